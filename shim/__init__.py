@@ -1,0 +1,75 @@
+"""Make `torch.export` and iree-turbine's `aot.export` mean the same on every torch release.
+
+Importing this package activates it, unless `TORCH_EXPORT_SHIM=off`. It imports no torch.
+"""
+
+from __future__ import annotations
+
+import importlib as _importlib
+import os as _os
+import typing as _typing
+
+from . import _patches
+from ._patching import patcher as _patcher_module
+from ._patching import status as _status
+from ._structure.errors import StructureError
+
+if _typing.TYPE_CHECKING:
+    from contextlib import AbstractContextManager
+
+    from ._structure.normalize import normalize
+    from ._tools.explain import explain
+    from ._tools.infer import infer_shapes
+    from ._tools.verify import verify
+
+__all__ = [
+    "StructureError",
+    "disabled",
+    "explain",
+    "infer_shapes",
+    "install",
+    "normalize",
+    "status",
+    "uninstall",
+    "verify",
+]
+
+_NEED_TORCH = {
+    "normalize": "._structure.normalize",
+    "explain": "._tools.explain",
+    "infer_shapes": "._tools.infer",
+    "verify": "._tools.verify",
+}
+_patcher = _patcher_module.Patcher(_patches.PATCHES, _patches.SUPPORTED, _patches.__name__)
+
+
+def install() -> None:
+    """Patch torch and turbine, now or when they are imported. Calling it again does nothing."""
+    _patcher.install()
+
+
+def uninstall() -> None:
+    """Restore everything that was patched."""
+    _patcher.uninstall()
+
+
+def disabled() -> AbstractContextManager[None]:
+    """Run a `with` block on stock torch. It holds for all threads."""
+    return _patcher.disabled()
+
+
+def status() -> _status.Status:
+    """The versions found and the state of each patch. Print it, or read its fields."""
+    return _status.report(_patcher, _patches.NEWEST_TESTED)
+
+
+if not _typing.TYPE_CHECKING:  # so that a type checker still reports a misspelt name
+
+    def __getattr__(name: str) -> _typing.Any:
+        if name not in _NEED_TORCH:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(_importlib.import_module(_NEED_TORCH[name], __name__), name)
+
+
+if _os.environ.get("TORCH_EXPORT_SHIM", "").strip().lower() != "off":
+    install()

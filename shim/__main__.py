@@ -1,0 +1,53 @@
+"""The command line: `python -m shim status` and `python -m shim run`."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+import runpy
+import sys
+from contextlib import suppress
+
+from . import _patches, status
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(prog="python -m shim")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("status", help="show the versions found and the state of each patch")
+    run = commands.add_parser(
+        "run",
+        help="run a script or a module with the shim active",
+        usage="python -m shim run (SCRIPT | -m MODULE) [ARGS ...]",
+    )
+    match argv:  # what follows the script is the script's, even --help or --
+        case ["run", "-m", module, *args]:
+            sys.argv = [module, *args]
+            runpy.run_module(module, run_name="__main__", alter_sys=True)
+        case ["run", script, *args] if not script.startswith("-"):
+            if not os.path.exists(script):
+                run.error(f"no such file: {script}")
+            sys.argv = [script, *args]
+            if not getattr(sys.flags, "safe_path", False):
+                sys.path[0] = os.path.dirname(os.path.realpath(script))
+            runpy.run_path(script, run_name="__main__")
+        case _:
+            if parser.parse_args(argv).command == "run":
+                run.error("give a script, or -m and a module")
+            return _show_status()
+    return 0
+
+
+def _show_status() -> int:
+    # A patch waits for its target, and only applying it shows whether it fails.
+    for module in sorted({each.module for patch in _patches.PATCHES for each in patch.changes}):
+        with suppress(Exception):
+            importlib.import_module(module)
+    found = status()
+    print(found)
+    return int(any(patch.state == "failed" for patch in found.patches))
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,79 @@
+"""`Dim.AUTO`, `Dim.DYNAMIC` and `Dim.STATIC` for the releases that lack them.
+
+A named `Dim` gives an axis a symbol, then demands that tracing learnt nothing about it. A hint
+is the symbol without the demand. So a hint is traced as a named dim, and its constraint is
+dropped just before torch checks it.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch.export import Dim
+
+from .._structure.dims import DimHint, HintType
+from ._types import Original
+
+AUTO, DYNAMIC, STATIC = DimHint(HintType.AUTO), DimHint(HintType.DYNAMIC), DimHint(HintType.STATIC)
+
+_UNCONSTRAINED = "_shim_auto_"
+
+
+def with_bounds(hint: Any, min: int | None = None, max: int | None = None) -> DimHint:
+    return DimHint(HintType[hint.name])(min, max)
+
+
+def unconstrained_dim(number: int) -> Any:
+    return Dim(f"{_UNCONSTRAINED}{number}")
+
+
+def relax(
+    produce_guards: Original, shape_env: Any, fakes: Any, sources: Any, *rest: Any, **options: Any
+) -> Any:
+    # Torch's solver reasons about every source that has a name, so these lose theirs.
+    names = shape_env.source_name_to_debug_name
+    free = {source for source, name in names.items() if name.startswith(_UNCONSTRAINED)}
+    for source in free:
+        del names[source]
+    if free:
+        for source, context in zip(sources, options["input_contexts"], strict=True):
+            for axis in range(len(getattr(context, "constraint_sizes", ()))):
+                if f"{source.name()}.size()[{axis}]" in free:
+                    context.constraint_sizes[axis] = None
+        if equalities := options.get("equalities_inputs"):
+            options["equalities_inputs"] = _Equalities(equalities, free)
+    return produce_guards(shape_env, fakes, sources, *rest, **options)
+
+
+def skip_fixed_axes(
+    process: Original, fake_mode: Any, gm: Any, num_lifted: int, inputs: list[Any]
+) -> Any:
+    """Torch takes it for granted that an axis with a named dim has stayed symbolic."""
+    values = [node.meta["val"] for node in gm.graph.nodes if node.op == "placeholder"]
+    traced = dict(zip(map(id, inputs), values[num_lifted:], strict=False))
+    if constraints := gm.meta.get("input_shape_constraints"):
+        constraints[:] = [
+            each for each in constraints if type(traced[each["t_id"]].shape[each["dim"]]) is not int
+        ]
+    return process(fake_mode, gm, num_lifted, inputs)
+
+
+@dataclass(frozen=True)
+class _Equalities:
+    """The relations that the spec declares, and any other that involves a hinted axis."""
+
+    declared: Any
+    free: set[str]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.declared, name)
+
+    def is_equal(self, one: Any, other: Any) -> bool:
+        return self._either_is_free(one, other) or self.declared.is_equal(one, other)
+
+    def is_derived(self, one: Any, other: Any, relation: Any) -> bool:
+        return self._either_is_free(one, other) or self.declared.is_derived(one, other, relation)
+
+    def _either_is_free(self, one: Any, other: Any) -> bool:
+        return one.name() in self.free or other.name() in self.free

@@ -1,0 +1,104 @@
+"""Apply a table of patches as their targets are imported, and undo them."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import logging
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from types import ModuleType
+from typing import Any
+
+from wrapt import register_post_import_hook
+
+from .record import Patch, Releases, Wrap, release_of
+from .swap import Undo, swap
+
+_log = logging.getLogger("shim")
+
+
+class Patcher:
+    """Patches that share a target wrap it in the table's order, so the last one is called first."""
+
+    def __init__(self, patches: Sequence[Patch], supported: Releases, package: str) -> None:
+        self.patches = patches
+        self.supported = supported
+        self.active = False
+        self.failures: dict[Patch, str] = {}
+        self._package = package  # where the mends live
+        self._hooked = False
+        self._imported: dict[str, None] = {}
+        self._changes: dict[Patch, list[Wrap]] | None = None  # known once torch is imported
+        self._undos: dict[tuple[Patch, Wrap], Undo] = {}
+        self._lock = threading.RLock()
+
+    def install(self) -> None:
+        with self._lock:
+            self.active = True
+            hooked, self._hooked = self._hooked, True
+        if hooked:
+            return self._apply(list(self._imported))
+        modules = {change.module for patch in self.patches for change in patch.changes}
+        for name in [*sorted(modules), "torch"]:
+            register_post_import_hook(functools.partial(self._on_import, name), name)
+
+    def uninstall(self) -> None:
+        with self._lock:
+            self.active = False
+            while self._undos:
+                self._undos.popitem()[1]()
+
+    @contextmanager
+    def disabled(self) -> Iterator[None]:
+        was_active = self.active
+        self.uninstall()
+        try:
+            yield
+        finally:
+            self.install() if was_active else self.uninstall()
+
+    def is_applied(self, patch: Patch) -> bool:
+        return any((patch, change) in self._undos for change in patch.changes)
+
+    def _on_import(self, name: str, module: ModuleType) -> None:
+        self._imported[name] = None
+        if name == "torch":
+            # Some targets load while torch is half initialised, so all of them wait for this.
+            self._changes = self._select(str(getattr(module, "__version__", None)))
+        self._apply(list(self._imported) if name == "torch" else [name])
+
+    def _select(self, version: str) -> dict[Patch, list[Wrap]]:
+        with suppress(ValueError):
+            if (release := release_of(version)) in self.supported:
+                return {patch: patch.changes_on(release) for patch in self.patches}
+        _log.warning("shim supports torch %s and leaves torch %s alone", self.supported, version)
+        return {}
+
+    def _apply(self, modules: list[str]) -> None:
+        for patch, changes in (self._changes or {}).items():
+            for change in changes:
+                if self.active and change.module in modules and patch not in self.failures:
+                    try:
+                        self._make(patch, change)
+                    except Exception as error:  # never break the import that called us
+                        self._give_up(patch, f"{change.target}: {error}")
+
+    def _make(self, patch: Patch, change: Wrap) -> None:
+        mend = self._load(change.mend)  # imports, so it must not hold the lock
+        with self._lock:
+            if self.active and (patch, change) not in self._undos and change.module in sys.modules:
+                self._undos[patch, change] = swap(change, mend)
+
+    def _load(self, mend: str) -> Any:
+        module, _, name = mend.partition(":")
+        return getattr(importlib.import_module(f".{module}", self._package), name)
+
+    def _give_up(self, patch: Patch, reason: str) -> None:
+        with self._lock:
+            self.failures[patch] = reason
+            for key in reversed([key for key in self._undos if key[0] is patch]):
+                self._undos.pop(key)()
+        _log.warning("shim skipped its patch %r: %s", patch.id, reason)

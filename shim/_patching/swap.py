@@ -1,0 +1,78 @@
+"""Replace one attribute, and put it back without harming whoever else has wrapped it."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from .record import Add, Wrap
+
+Undo = Callable[[], None]
+
+# Marks a wrapper that was undone while another lay above it. Every copy of the shim reads it.
+_RETIRED = "__shim_retired__"
+
+
+def swap(change: Wrap, mend: Any) -> Undo:
+    """Make one change, and return the function that undoes it."""
+    *parents, name = change.target.partition(":")[2].split(".")
+    owner: Any = functools.reduce(getattr, parents, sys.modules[change.module])
+    if isinstance(change, Add):
+        return _add(owner, name, mend)
+
+    inherited = name not in vars(owner)
+    original = getattr(owner, name)
+    if not callable(original):
+        raise TypeError(f"{change.target} is not callable")
+    active = True
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return mend(original, *args, **kwargs) if active else original(*args, **kwargs)
+
+    def rebind(old: Any, new: Any) -> None:
+        for holder in [owner] if parents else _siblings(change.module):
+            if vars(holder).get(name) is old:
+                setattr(holder, name, new)
+
+    def undo() -> None:
+        nonlocal active
+        active = False
+        setattr(wrapper, _RETIRED, wrapper)
+        restored: Any = original
+        while getattr(restored, _RETIRED, None) is restored:  # `wraps` copies the mark upwards
+            restored = restored.__wrapped__
+        rebind(wrapper, restored)
+        if parents and vars(owner).get(name) is restored and _inherits(owner, name, restored):
+            delattr(owner, name)
+
+    if inherited:
+        setattr(owner, name, wrapper)
+    rebind(original, wrapper)
+    return undo
+
+
+def _add(owner: Any, name: str, value: Any) -> Undo:
+    def undo() -> None:
+        if vars(owner).get(name) is value:
+            delattr(owner, name)
+
+    if name not in vars(owner):
+        setattr(owner, name, value)
+    return undo
+
+
+def _inherits(cls: type, name: str, value: Any) -> bool:
+    return any(getattr(base, name, None) is value for base in cls.__bases__)
+
+
+def _siblings(module: str) -> list[Any]:
+    """A module, its package and the rest of that package: all that may import a name from it."""
+    package = module.rpartition(".")[0] or module
+    return [
+        each
+        for name, each in list(sys.modules.items())
+        if name.startswith(package) and name[len(package) :][:1] in ("", ".") and each is not None
+    ]

@@ -1,0 +1,80 @@
+"""The one matcher: pair the children of a node with those of another container.
+
+The other container may hold specs, devices, or the arguments of a later call.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch.utils import _pytree as pytree
+
+from .errors import Faults, a, listed
+from .tree import Kind, Node, is_sequence, open_container
+
+Pairs = list[tuple[Node, Any]]
+
+
+def match(node: Node, other: Any, faults: Faults, *, whole: bool = False) -> Pairs:
+    """Pair what can be paired and report the rest. Unless `whole`, keys may be left out."""
+    keyed = node.kind is Kind.MAPPING or bool(node.keys)
+    if node.kind is Kind.REGISTERED and _same_class(node, other):
+        values, keys, _ = open_container(other)
+        # Fields that hold None are no children, so an instance's places mean nothing.
+        by_name = keyed and len(keys) == len(values)
+        other = dict(zip(keys, values, strict=True)) if by_name else values
+    elif keyed and node.kind is not Kind.MAPPING and _is_namedtuple(other):
+        other = other._asdict()
+
+    if isinstance(other, Mapping) and keyed:
+        noun = "key" if node.kind is Kind.MAPPING else "field"
+        return match_keys(node, other, faults, noun, whole=whole)
+    if is_sequence(other) and node.kind is not Kind.MAPPING:
+        return _match_places(node, other, faults)
+    if node.kind is Kind.MAPPING:
+        wanted = f"the keys {listed(list(node.keys))}, which bind by name"
+    else:
+        wanted = f"{len(node.children)} {'fields' if keyed else 'elements by position'}"
+    faults.add(node.path, f"{faults.ours} {wanted}; {faults.theirs} {a(other)}")
+    return []
+
+
+def match_keys(
+    node: Node, other: Mapping[Any, Any], faults: Faults, noun: str, *, whole: bool = False
+) -> Pairs:
+    children = dict(zip(node.keys, node.children, strict=True))
+    unknown = [key for key in other if key not in children]
+    if not whole:
+        for key in unknown:
+            if node.kind is not Kind.REGISTERED or getattr(node.value, str(key), ...) is not None:
+                faults.add_unknown(node.path, noun, key, children)
+            elif other[key] is not None:
+                faults.add(f"{node.path}.{key}", "is None in the argument")
+    elif unknown or len(other) != len(children):
+        missing = [key for key in children if key not in other]
+        sides = {"unexpected": unknown, "missing": missing}
+        detail = "".join(f"; {side} {listed(keys)}" for side, keys in sides.items() if keys)
+        faults.add_count(node.path, noun, len(children), len(other), detail)
+    return [(child, other[key]) for key, child in children.items() if key in other]
+
+
+def by_key(path: str, children: Mapping[Any, Node]) -> Node:
+    """A node for a mapping that the call implies, such as its parameters by name."""
+    return Node(path, Kind.MAPPING, {}, tuple(children.values()), tuple(children), dict)
+
+
+def _match_places(node: Node, other: Sequence[Any], faults: Faults) -> Pairs:
+    if len(other) != len(node.children):
+        faults.add_count(node.path, "element", len(node.children), len(other))
+        return []
+    return list(zip(node.children, other, strict=True))
+
+
+def _same_class(node: Node, other: Any) -> bool:
+    # By name, as torch compares them, so that a class may be defined again.
+    return type(other) in pytree.SUPPORTED_NODES and str(type(other)) == str(node.type)
+
+
+def _is_namedtuple(value: Any) -> bool:
+    return isinstance(value, tuple) and hasattr(value, "_asdict")

@@ -1,0 +1,119 @@
+"""The argument tree of an exported program."""
+
+from __future__ import annotations
+
+import re
+from inspect import Parameter, Signature
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, SymIntArgument, TensorArgument
+
+from .call import Call, argument_paths
+from .tree import Kind, Node, build_from_spec, child_specs
+
+# In the graph module's `meta`, which decompositions keep and `save` does not write.
+_SIGNATURE = "shim.signature"
+
+
+def remember_signature(program: ExportedProgram, signature: Signature) -> None:
+    """Keep the model's parameter names and their order; defaults could hold anything."""
+    bare = [Parameter(each.name, each.kind) for each in signature.parameters.values()]
+    program.graph_module.meta[_SIGNATURE] = Signature(bare)
+
+
+def user_inputs(program: ExportedProgram) -> list[Any]:
+    """The graph's placeholders for the leaves of the call, in order."""
+    placeholders = [node for node in program.graph.nodes if node.op == "placeholder"]
+    pairs = zip(placeholders, program.graph_signature.input_specs, strict=True)
+    return [node for node, spec in pairs if spec.kind == InputKind.USER_INPUT]
+
+
+def input_values(program: ExportedProgram, call: Call) -> dict[Node, Any]:
+    """What the graph holds for each leaf of a call that fits it: a fake tensor, or a constant."""
+    placeholders, values = user_inputs(program), {}
+    # Go by the program's structure, in which a module among the arguments is several inputs.
+    specs = [spec for part in child_specs(program.call_spec.in_spec) for spec in child_specs(part)]
+    pending, index = list(zip(call.arguments, specs, strict=True))[::-1], 0
+    while pending:
+        node, spec = pending.pop()
+        if node.type is not None:
+            pending += list(zip(node.children, child_specs(spec), strict=True))[::-1]
+            continue
+        if spec.is_leaf():
+            values[node] = placeholders[index].meta.get("val")
+        index += spec.num_leaves
+    return values
+
+
+def shape_env_of(program: ExportedProgram) -> Any:
+    """Where the program's symbolic sizes live, or None if all of its inputs are static."""
+    for node in user_inputs(program):
+        value = node.meta.get("val")
+        for size in value.shape if isinstance(value, torch.Tensor) else [value]:
+            if isinstance(size, torch.SymInt) and size.node.shape_env is not None:
+                return size.node.shape_env
+    return None
+
+
+def exported_call(program: ExportedProgram) -> Call:
+    """The call that a program was exported for. A leaf holds its entry in the graph signature."""
+    specs = program.graph_signature.input_specs
+    inputs = (spec.arg for spec in specs if spec.kind == InputKind.USER_INPUT)
+
+    def leaf(path: str) -> Node:
+        value = next(inputs)
+        is_input = isinstance(value, TensorArgument | SymIntArgument)
+        return Node(path, Kind.TENSOR if is_input else Kind.CONSTANT, value)
+
+    args, kwargs = child_specs(program.call_spec.in_spec)
+    keywords = tuple(kwargs.context)
+    signature = program.graph_module.meta.get(_SIGNATURE)
+    if not (known := signature is not None):
+        signature = _stored_signature(_stored_names(program, args), keywords)
+    paths = argument_paths(signature, args.num_children, keywords)
+    arguments = zip(child_specs(args) + child_specs(kwargs), paths, strict=True)
+    nodes = tuple(build_from_spec(spec, path, leaf) for spec, path in arguments)
+    return Call("the exported program", (signature,), nodes, keywords, known)
+
+
+def _stored_signature(names: list[str], keywords: tuple[str, ...]) -> Signature:
+    """As much of the model's signature as a saved program records.
+
+    It lists keywords in the order of the example call, which need not be that of the parameters.
+    So only a lone keyword can also be passed by position, and not after `*args`.
+    """
+    after_star = bool(names and re.search(r"_\d+$", names[-1]))
+    by_position = [*names, *keywords] if len(keywords) == 1 and not after_star else names
+    try:
+        named = [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in by_position]
+        return Signature([*named, Parameter("_kwargs", Parameter.VAR_KEYWORD)])
+    except ValueError:  # what was recovered are not the names of parameters
+        return _stored_signature([], ())
+
+
+def _stored_names(program: ExportedProgram, args: Any) -> list[str]:
+    """The names of the arguments that were passed by position, or none if they are lost."""
+    stored = getattr(program.module_call_graph[0].signature, "forward_arg_names", None)
+    if stored := stored or program.graph_module.meta.get("forward_arg_names"):
+        return list(stored[: args.num_children])
+    # A placeholder is named after its parameter, followed by the keys that lead down to it.
+    placeholders, names = user_inputs(program), []
+    for index, spec in enumerate(child_specs(args)):
+        name = placeholders[0].name if spec.num_leaves else f"arg{index}"
+        placeholders = placeholders[spec.num_leaves :]
+        if re.fullmatch(r"arg\d+_1", name):  # not named at all
+            return []
+        names.append(name.rsplit("_", _underscores_in_first_path(spec))[0])
+    return names
+
+
+def _underscores_in_first_path(spec: Any) -> int:
+    count = 0
+    while spec.num_leaves and not spec.is_leaf():
+        node = build_from_spec(spec, "", lambda path: Node(path, Kind.TENSOR))
+        index, spec = next((i, s) for i, s in enumerate(child_specs(spec)) if s.num_leaves)
+        by_key = node.keys and node.kind is not Kind.REGISTERED
+        count += len(re.split(r"[^a-zA-Z0-9]", str(node.keys[index] if by_key else index)))
+    return count

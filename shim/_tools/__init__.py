@@ -1,0 +1,1 @@
+"""Tools for whoever writes a spec. Each is a walk over the argument tree, and patches nothing."""

@@ -1,0 +1,41 @@
+import pytest
+from torch.export import FlatArgsAdapter, export, unflatten
+
+from ..support import assert_same, first_two, t, two
+
+
+class Oldest(FlatArgsAdapter):
+    def adapt(self, target_spec, input_spec, input_args):
+        return input_args[:2]
+
+
+class WithMetadata(FlatArgsAdapter):
+    def adapt(self, target_spec, input_spec, input_args, metadata):
+        assert isinstance(metadata, dict)
+        return input_args[:2]
+
+
+class Newest(FlatArgsAdapter):
+    def adapt(self, target_spec, input_spec, input_args, metadata, obj):
+        return list(obj[:2])
+
+
+class Refuses(FlatArgsAdapter):
+    def adapt(self, *args, **kwargs):
+        raise NotImplementedError
+
+
+@pytest.mark.mends("adapter-signature")
+def test_adapter_written_for_any_release():
+    x, y = t(3), t(4)
+    program = export(two(), (x, y))
+    for adapter in (Oldest(), WithMetadata(), Newest()):
+        assert_same(unflatten(program, adapter)(x, y, t(5)), two()(x, y))
+
+
+def test_the_adapter_gets_only_what_the_shim_cannot_align():
+    xs = [t(3), t(4)]
+    run = unflatten(export(first_two(), (tuple(xs),)), Refuses())
+    assert_same(run(xs), first_two()(xs))
+    with pytest.raises(NotImplementedError):
+        run([*xs, t(5)])

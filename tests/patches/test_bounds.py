@@ -1,0 +1,24 @@
+import pytest
+from torch.export import export
+
+from ..support import BOTH_MODES, assert_runs, bounds, dim, input_sizes, module, t, two
+
+
+@pytest.mark.mends("keyword-bounds")
+def test_keywords_keep_their_bounds():
+    few, many = {0: dim("few", max=9)}, {0: dim("many", max=50)}
+    for strict in BOTH_MODES:
+        for shapes in ({"x": few, "y": many}, (few, many)):
+            kwargs = {"y": t(4, 5), "x": t(4, 3)}
+            program = export(two(), (), kwargs, dynamic_shapes=shapes, strict=strict)
+            assert [shape[1] for shape in input_sizes(program)] == [5, 3]
+            assert [bounds(program, index, 0).upper for index in (0, 1)] == [50, 9]
+
+
+def test_star_kwargs_between_named_keywords(strict):
+    model = module(lambda self, x, y, **extra: (x * 2, y + 1, extra["a"] - 1, extra["b"] * 3))
+    kwargs = {"b": t(4), "y": t(4), "a": t(4)}
+    shapes = {name: {0: dim(name, max=10 + index)} for index, name in enumerate("xbya")}
+    program = export(model, (t(4),), kwargs, dynamic_shapes=shapes, strict=strict)
+    assert [bounds(program, index, 0).upper for index in range(4)] == [10, 11, 12, 13]
+    assert_runs(program, model, t(10), a=t(13), b=t(11), y=t(12))

@@ -1,0 +1,248 @@
+import collections
+import copy
+import types
+
+import pytest
+import torch
+from torch.export import export, unflatten
+
+import shim
+
+from ..support import (
+    RELEASE,
+    Batch,
+    Pair,
+    Replicated,
+    Split,
+    assert_same,
+    first_two,
+    keyed,
+    module,
+    only_on,
+    reloaded,
+    t,
+    two,
+)
+
+
+def callables(program, *, loaded=True):
+    copied = copy.deepcopy(copy.deepcopy(program.module()))
+    found = [program.module(), copied, unflatten(program)]
+    return [*found, reloaded(program).module(), unflatten(reloaded(program))] if loaded else found
+
+
+def assert_all_run(program, model, *args, **kwargs):
+    for run in callables(program):
+        assert_same(run(*args, **kwargs), model(*args, **kwargs))
+
+
+@pytest.mark.mends("module-calls")
+def test_module_takes_a_list_for_a_tuple():
+    xs = [t(3), t(4)]
+    assert_same(export(first_two(), (tuple(xs),)).module()(xs), first_two()(xs))
+
+
+@pytest.mark.mends("module-calls")
+def test_a_copy_of_the_module_drops_nothing():
+    run = copy.deepcopy(export(first_two(), ([t(3), t(4)],)).module())
+    with pytest.raises(ValueError, match="xs: the program takes 2 elements, the call has 3"):
+        run([t(3), t(4), t(5)])
+
+
+@pytest.mark.mends("unflattened-calls")
+def test_unflattened_module_binds_a_dict_by_key():
+    feed = {"mask": t(3), "ids": t(3)}
+    run = unflatten(export(keyed(), ({"ids": t(3), "mask": t(3)},)))
+    assert_same(run(feed), keyed()(feed))
+
+
+@pytest.mark.mends("parameter-names")
+def test_positional_arguments_for_keywords():
+    x, y = t(3), t(3)
+    program = export(two(), (), {"y": t(3), "x": t(3)})
+    for run in [*callables(program, loaded=False), program.run_decompositions().module()]:
+        assert_same(run(x, y), two()(x, y))
+
+
+def test_any_sequence_and_any_mapping(strict):
+    model = module(lambda self, feed: (feed["a"][0] * 2, feed["a"][1][0] + 1, feed["b"] - 1))
+    program = export(model, ({"a": (t(3), Pair(t(3), t(3))), "b": t(3)},), strict=strict)
+    feed = {"b": t(3), "a": collections.deque([t(3), [t(3), t(3)]])}
+    assert_all_run(program, model, types.MappingProxyType(feed))
+
+
+def test_keywords_in_any_order(strict):
+    assert_all_run(export(two(), (), {"x": t(3), "y": t(3)}, strict=strict), two(), y=t(3), x=t(3))
+
+
+def test_keyword_for_a_positional(strict):
+    model = module(lambda self, kv_cache, feed_1, x: kv_cache[0][0] - feed_1["input_ids"] * x)
+    cache, feed, x = [[t(3)]], {"input_ids": t(3)}, t(3)
+    program = export(model, (cache, feed, x), strict=strict)
+    for run in callables(program, loaded=RELEASE >= (2, 4)):  # 2.3 saves no names
+        assert_same(run(x=x, feed_1=feed, kv_cache=cache), model(cache, feed, x))
+
+
+def test_positional_for_the_only_keyword():
+    program = export(two(), (t(3),), {"y": t(3)})
+    x, y = t(3), t(3)
+    for run in callables(program):
+        assert_same(run(x, y), two()(x, y))
+
+
+def test_a_loaded_program_does_not_guess_the_order_of_keywords():
+    run = reloaded(export(two(), (), {"y": t(3), "x": t(3)})).module()
+    with pytest.raises(ValueError, match="a loaded program knows only part of"):
+        run(t(3), t(3))
+
+
+def test_a_positional_does_not_fill_a_later_parameter():
+    model = module(lambda self, x, mask=None, bias=None: x + bias)
+    for run in callables(export(model, (t(3),), {"bias": t(3)}), loaded=False):
+        with pytest.raises(ValueError, match="unexpected 'mask'; missing 'bias'"):
+            run(t(3), t(3))
+
+
+def nested(self, feed, image, item, mask, *rest):
+    return feed["kv"][0] + image.shards[0] + item.ids + rest[0]
+
+
+def nested_call(**changed):
+    arguments = {
+        "feed": {"kv": [t(3), t(3)]},
+        "image": Split([t(3), t(3)], layout=0),
+        "item": Batch(t(3), t(3)),
+        "mask": None,
+    }
+    return [*(arguments | changed).values(), t(3)]
+
+
+@pytest.fixture(scope="module")
+def nested_runs():
+    return callables(export(module(nested), tuple(nested_call())), loaded=False)
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (nested_call(feed={"kv": [t(3)] * 3}), "feed['kv']: the program takes 2 elements, the call has 3"),
+        (nested_call(feed={"kv": [t(3)]}), "feed['kv']: the program takes 2 elements, the call has 1"),
+        (nested_call(feed={"kv": [t(3)] * 2, "x": t(3)}), "feed: the program takes 1 key, the call has 2; unexpected 'x'"),
+        (nested_call(feed={}), "feed: the program takes 1 key, the call has 0; missing 'kv'"),
+        (nested_call(feed=[[t(3), t(3)]]), "feed: the program takes the keys 'kv'"),
+        (nested_call(image=Split([t(3)] * 3, 0)), "image: the program takes 2 elements, the call has 3"),
+        (nested_call(image=Split([t(3)] * 2, 1)), "image: the program takes the context 0, the call has 1"),
+        (nested_call(image=Replicated([t(3)] * 2, 0)), "image: the program takes a Split"),
+        (nested_call(item=Batch(t(3), t(3), t(3))), "item: the program takes 2 fields, the call has 3"),
+        (nested_call(mask=t(3)), "mask: was None at export"),
+        ([*nested_call(), t(3)], "takes 5 arguments, the call has 6; unexpected 'rest[1]'"),
+        (nested_call()[:-1], "takes 5 arguments, the call has 4; missing 'rest[0]'"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_nothing_is_dropped(nested_runs, args, message):
+    for run in nested_runs:
+        with pytest.raises(shim.StructureError) as raised:
+            run(*args)
+        assert message in str(raised.value)
+
+
+def test_the_error_is_of_the_type_that_torch_raises():
+    program = export(first_two(), ([t(3), t(3)],))
+    for make in (lambda: program.module(), lambda: unflatten(program)):
+        with shim.disabled(), pytest.raises((TypeError, ValueError)) as stock:
+            make()([t(3)])
+        with pytest.raises(stock.type):
+            make()([t(3)])
+
+
+def test_an_argument_passed_twice():
+    with pytest.raises(TypeError, match="x: is passed both by position and by keyword"):
+        export(two(), (t(3), t(3))).module()(t(3), t(3), x=t(3))
+
+
+class Outer(torch.nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, feed, image):
+        return self.inner(feed, image)
+
+
+def mixed():
+    return module(lambda self, feed, image: feed["kv"][0] * image.shards[0] + image.shards[1])
+
+
+def mixed_call():
+    return {"kv": [t(3)]}, Replicated([t(3), t(3)])
+
+
+TRACERS = {
+    "strict": lambda run, args: export(run, args, strict=True).module(),
+    "nonstrict": lambda run, args: export(run, args, strict=False).module(),
+    "compile": lambda run, args: torch.compile(run, backend="eager"),
+    "fullgraph": lambda run, args: torch.compile(run, backend="eager", fullgraph=True),
+    "fx": lambda run, args: torch.fx.symbolic_trace(run),
+}
+MAKERS = {
+    "module": lambda program: program.module(),
+    "copy": lambda program: copy.deepcopy(program.module()),
+    "unflatten": unflatten,
+}
+
+
+@pytest.fixture(scope="module")
+def mixed_program():
+    return export(mixed(), mixed_call())
+
+
+@pytest.mark.parametrize("tracer", TRACERS)
+@pytest.mark.parametrize("maker", MAKERS)
+@pytest.mark.parametrize("wrap", [lambda run: run, Outer], ids=["alone", "nested"])
+def test_traced_again_wherever_stock_allows(mixed_program, wrap, maker, tracer):
+    args = mixed_call()
+
+    def works():
+        torch._dynamo.reset()
+        try:
+            traced = TRACERS[tracer](wrap(MAKERS[maker](mixed_program)), args)
+            assert_same(traced(*args), mixed()(*args))
+        except Exception as error:
+            return error
+        return True
+
+    if (ours := works()) is not True:
+        with shim.disabled():
+            assert works() is not True, ours
+
+
+def test_a_compiled_copy_drops_nothing():
+    copied = copy.deepcopy(export(first_two(), ([t(3), t(3)],)).module())
+    run, xs = torch.compile(copied, backend="eager"), (t(3), t(3))
+    assert_same(run(xs), first_two()(xs))
+    with pytest.raises(ValueError, match="xs: the program takes 2 elements, the call has 3"):
+        run([t(3), t(3), t(3)])
+
+
+def test_a_copy_whose_graph_was_given_flat_inputs():
+    run, xs = copy.deepcopy(export(first_two(), ([t(3), t(3)],)).module()), [t(3), t(3)]
+    run.graph.set_codegen(torch.fx.CodeGen())
+    run.recompile()
+    assert_same(run(*xs), first_two()(xs))
+
+
+@only_on("2.4", because="preserved signatures with registered nodes")
+def test_unflatten_with_a_preserved_signature(strict):
+    model, args = Outer(mixed()), mixed_call()
+    program = export(model, args, strict=strict, preserve_module_call_signature=("inner",))
+    run = unflatten(program)
+    assert_same(run({"kv": tuple(args[0]["kv"])}, args[1]), model(*args))
+    run.inner = mixed()
+    assert_same(run(*args), model(*args))
+
+
+def test_unflatten_with_nested_shards(strict):
+    image = Replicated([Split([t(3), t(4)])])
+    model = module(lambda self, image: image.shards[0].shards[0].sum() + image.shards[0].shards[1])
+    assert_all_run(export(model, (image,), strict=strict), model, image)

@@ -1,0 +1,57 @@
+from typing import NamedTuple
+
+import pytest
+import torch
+from torch.export import Dim, export
+
+from ..support import BOTH_MODES, Batch, Pair, Split, assert_runs, dim, module, only_on, reloaded, t
+
+
+def subtract(self, image, *rest, **extra):
+    return image.shards[0] - image.shards[1] + rest[0] * extra["mask"]
+
+
+def call(n, last=None):
+    return (Split([t(n, 3), t(n, 3)]), t(n, 3)), {"mask": t(last or n, 3)}
+
+
+@pytest.mark.mends("guard-paths")
+def test_inputs_that_share_a_dim():
+    model, (args, kwargs) = module(subtract), call(6)
+    for strict in BOTH_MODES:
+        program = export(model, *call(4), dynamic_shapes={0: dim()}, strict=strict)
+        for each in (program, program.run_decompositions(), reloaded(program)):
+            assert_runs(each, model, *args, **kwargs)
+
+
+@only_on("2.9", because="guards in module()")
+def test_a_renamed_guard_still_guards(strict):
+    def forward(self, image, **extra):
+        return image.shards[0] * (2 if extra["mask"].shape[0] % 2 == 0 else 3)
+
+    model, image = module(forward), Split([t(3)])
+    shapes = {"mask": {0: Dim.AUTO}}
+    program = export(model, (image,), {"mask": t(4)}, dynamic_shapes=shapes, strict=strict)
+    assert_runs(program, model, image, mask=t(6))
+    with pytest.raises(AssertionError, match="Guard failed"):
+        program.module()(image, mask=t(5))
+
+
+def test_fields_that_share_a_dim(strict):
+    model = module(lambda self, pair, item: pair[0] + pair.value + item.ids + item.mask)
+
+    def inputs(n):
+        return Pair(t(n), t(n)), Batch(t(n), t(n))
+
+    assert_runs(export(model, inputs(4), dynamic_shapes={0: dim()}, strict=strict), model, *inputs(5))
+
+
+class Quantized(NamedTuple):
+    k: torch.Tensor
+    k_scale: torch.Tensor
+
+
+def test_one_field_name_begins_another(strict):
+    model = module(lambda self, cache: cache.k * cache.k_scale)
+    program = export(model, (Quantized(t(4), t(4)),), dynamic_shapes={0: dim()}, strict=strict)
+    assert_runs(program, model, Quantized(t(5), t(5)))

@@ -1,0 +1,56 @@
+"""Structures that torch keeps by itself. These tests hold it to that on every release."""
+
+import pytest
+import torch
+from iree.turbine import aot
+from torch._higher_order_ops.wrap import wrap
+from torch.export import export
+from torch.utils._pytree import tree_structure
+
+from .support import RELEASE, assert_same, module, t
+
+
+def wrapped(self, x):
+    return wrap(lambda y: [{"a": -y}, (y.sin(), y.cos())], x)
+
+
+def branched(self, x):
+    return torch.cond(
+        x.sum() > 0,
+        lambda y: {"a": y.sin(), "b": (y + 1, y * 2)},
+        lambda y: {"a": y.cos(), "b": (y - 1, y * 3)},
+        (x,),
+    )
+
+
+def filled(self, x):
+    out = {}
+    out["doubled"] = x * 2
+    out["pair"] = (x + 1, x - 1)
+    return out
+
+
+def plain(value):
+    """The structure, with fx's frozen containers read as ordinary ones."""
+    if isinstance(value, dict):
+        return {key: plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(plain, value))
+    return value
+
+
+@pytest.mark.parametrize("forward", [wrapped, branched, filled])
+def test_outputs_keep_their_structure(forward, strict):
+    model = module(forward)
+    run = export(model, (t(3),), strict=strict).module()
+    for x in (torch.ones(3), -torch.ones(3)):
+        assert tree_structure(plain(run(x))) == tree_structure(plain(model(x)))
+        assert_same(run(x), model(x))
+
+
+@pytest.mark.parametrize("forward", [wrapped, branched, filled])
+def test_turbine_returns_every_leaf(forward):
+    output = aot.export(module(forward), args=(t(3),))
+    output.verify()
+    main = next(line for line in str(output.mlir_module).splitlines() if "@main" in line)
+    assert main.partition("->")[2].count("vtensor<[3],f32>") == 3

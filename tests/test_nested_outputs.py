@@ -7,7 +7,7 @@ from torch._higher_order_ops.wrap import wrap
 from torch.export import export
 from torch.utils._pytree import tree_structure
 
-from .support import RELEASE, assert_same, module, t
+from .support import assert_same, module, t
 
 
 def wrapped(self, x):
@@ -48,7 +48,8 @@ def test_outputs_keep_their_structure(forward, strict):
         assert_same(run(x), model(x))
 
 
-@pytest.mark.parametrize("forward", [wrapped, branched, filled])
+# Neither turbine 3.1 nor 3.9 imports `cond`.
+@pytest.mark.parametrize("forward", [wrapped, filled])
 def test_turbine_returns_every_leaf(forward):
     output = aot.export(module(forward), args=(t(3),))
     output.verify()

@@ -42,6 +42,12 @@ PATCHES = (
         _around_export("guards:rename_inputs"),
     ),
     Patch(
+        "guard-fields",
+        Releases("2.9"),
+        "`module()` is a `SyntaxError` if one field's name begins another's, as `k` and `k_scale`.",
+        (Wrap("torch.export._unlift:_convert_guards_code_to_fn", "guards:delimit_fields"),),
+    ),
+    Patch(
         "default-spec",
         Releases("2.5", "2.5"),
         "Without a spec, a node that flattens to a tuple dies with `Node type mismatch`.",

@@ -59,28 +59,37 @@ class _CallCheck:
     """A forward pre-hook. A call that is already right only pays for a look at its containers."""
 
     def __init__(self, program: ExportedProgram) -> None:
+        import torch._dynamo
+
         self.call = exported_call(program)
         self.in_spec = program.call_spec.in_spec
         self.count = len(self.call.arguments) - len(self.call.keywords)
         self.keywords = list(self.call.keywords)
         self.branches = _branches(self.call.arguments)
-        self.repair = torch._dynamo.disable(self._repair)
+        # Dynamo may inline the hook into a caller, but must not compile it as a frame of its own.
+        torch._dynamo.eval_frame.skip_code(_CallCheck.__call__.__code__)
+        self.check_outside_dynamo = torch._dynamo.disable(self._check)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _CallCheck:
         return self
 
     def __call__(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if (
+        if torch.compiler.is_dynamo_compiling() and self._fits(args, kwargs):
+            return None
+        return self.check_outside_dynamo(module, args, kwargs)
+
+    def _fits(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        return (
             len(args) == self.count
             and list(kwargs) == self.keywords
             and _all_fit(self.branches, (*args, *kwargs.values()))
-        ):
-            return None
-        return self.repair(module, args, kwargs)
+        )
 
-    def _repair(
+    def _check(
         self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Arguments | None:
+        if self._fits(args, kwargs):
+            return None
         if isinstance(module, torch.fx.GraphModule):
             # A pass may have given the graph other inputs, or the user turned the checks off.
             info = getattr(module.graph._codegen, "pytree_info", None)

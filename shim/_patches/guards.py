@@ -8,6 +8,8 @@ than the printed guards, because every program derived from this one prints them
 from __future__ import annotations
 
 import dataclasses
+import itertools
+import re
 from inspect import Parameter, Signature
 from typing import Any
 
@@ -32,6 +34,19 @@ def rename_inputs(
             program.graph_module, program.graph_signature
         )._guards_code
     return program
+
+
+def delimit_fields(make_guards: Original, guards: list[str], paths: list[Any]) -> Any:
+    """Paths are replaced as plain text, so `cache.k` would also match within `cache.k_scale`."""
+    texts = {f"L{pytree.keystr(path)}": index for index, path in enumerate(paths)}
+    paths = list(paths)
+    for text, following in itertools.pairwise(sorted(texts)):
+        if following.startswith(text):
+            *above, field = paths[texts[text]]
+            paths[texts[text]] = path = (*above, pytree.MappingKey(field.name))
+            pieces = (re.split(re.escape(text) + r"\b", guard) for guard in guards)
+            guards = [f"L{pytree.keystr(path)}".join(each) for each in pieces]
+    return make_guards(guards, paths)
 
 
 def _unresolved_sources(program: ExportedProgram, call: Call, shape_env: Any) -> dict[Any, Any]:

@@ -43,7 +43,14 @@ def relax(
                     context.constraint_sizes[axis] = None
         if equalities := options.get("equalities_inputs"):
             options["equalities_inputs"] = _Equalities(equalities, free)
-    return produce_guards(shape_env, fakes, sources, *rest, **options)
+    try:
+        return produce_guards(shape_env, fakes, sources, *rest, **options)
+    finally:
+        # To suggest `batch = 2 * _batch` the solver looks up a name, which no hint has.
+        congruences = getattr(shape_env.dim_constraints, "_congruences", {})
+        for symbol in list(congruences):
+            if not any(source.name() in names for source in shape_env.var_to_sources[symbol]):
+                del congruences[symbol]
 
 
 def skip_fixed_axes(

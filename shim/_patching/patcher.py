@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import importlib
+import importlib.machinery
 import logging
+import os
 import sys
 import threading
 from collections.abc import Iterator, Sequence
@@ -80,11 +82,15 @@ class Patcher:
     def _apply(self, modules: list[str]) -> None:
         for patch, changes in (self._changes or {}).items():
             for change in changes:
-                if self.active and change.module in modules and patch not in self.failures:
-                    try:
+                if not self.active or patch in self.failures:
+                    break
+                try:
+                    if change.module in modules:
                         self._make(patch, change)
-                    except Exception as error:  # never break the import that called us
-                        self._give_up(patch, f"{change.target}: {error}")
+                    elif _has_moved(change.module):
+                        raise ModuleNotFoundError("no such module")
+                except Exception as error:  # never break the import that called us
+                    self._give_up(patch, f"{change.target}: {error}")
 
     def _make(self, patch: Patch, change: Wrap) -> None:
         mend = self._load(change.mend)  # imports, so it must not hold the lock
@@ -102,3 +108,11 @@ class Patcher:
             for key in reversed([key for key in self._undos if key[0] is patch]):
                 self._undos.pop(key)()
         _log.warning("shim skipped its patch %r: %s", patch.id, reason)
+
+
+def _has_moved(module: str) -> bool:
+    """Whether a module's package is loaded and lacks it, so that its hook would wait for ever."""
+    path = getattr(sys.modules.get(module.rpartition(".")[0]), "__path__", None)
+    if module in sys.modules or not path or not all(map(os.path.isdir, path)):
+        return False
+    return importlib.machinery.PathFinder.find_spec(module, path) is None

@@ -13,7 +13,7 @@ from torch.export import dynamic_shapes as torch_dims
 from torch.utils import _pytree as pytree
 
 from .call import Call
-from .dims import as_hint, is_dim, is_dynamic
+from .dims import as_hint, is_dim, is_dynamic, is_named
 from .emit import sketch, spec_container
 from .errors import Faults, StructureError, a, plural
 from .match import match
@@ -28,7 +28,7 @@ class Alignment:
     faults: Faults = field(default_factory=Faults)
     specs: dict[Node, Any] = field(default_factory=dict)
     repairs: dict[Node, str] = field(default_factory=dict)
-    _sizes: dict[str, tuple[int, Node, int]] = field(default_factory=dict)
+    _sizes: dict[str, tuple[int, Node, int, Any]] = field(default_factory=dict)
 
     def visit(self, node: Node, spec: Any) -> None:
         if spec is None:
@@ -104,11 +104,15 @@ class Alignment:
         return axes
 
     def _dim(self, node: Node, axis: int, dim: Any, size: Any) -> None:
-        if isinstance(dim, str):
-            first, other, other_axis = self._sizes.setdefault(dim, (size, node, axis))
-            if first != size:
+        if isinstance(dim, str) or is_named(dim):
+            name = dim if isinstance(dim, str) else dim.__name__
+            first, other, other_axis, other_dim = self._sizes.setdefault(
+                name, (size, node, axis, dim)
+            )
+            # Between two of its own dims torch decides, and `draft_export` recovers.
+            if str in (type(dim), type(other_dim)) and first != size:
                 there = f"{first} at axis {other_axis} of {other.path}"
-                self.faults.add(node.path, f"{dim!r} is {size} at axis {axis}, but {there}")
+                self.faults.add(node.path, f"{name!r} is {size} at axis {axis}, but {there}")
         elif type(dim) is int:
             if dim != size:
                 self.faults.add(node.path, f"axis {axis} has size {size}, the spec says {dim}")

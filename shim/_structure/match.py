@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.utils import _pytree as pytree
 
-from .errors import Faults, a, listed
+from .errors import Faults, a, listed, plural
 from .tree import Kind, Node, is_sequence, open_container
 
 Pairs = list[tuple[Node, Any]]
@@ -35,7 +35,8 @@ def match(node: Node, other: Any, faults: Faults, *, whole: bool = False) -> Pai
     if node.kind is Kind.MAPPING:
         wanted = f"the keys {listed(list(node.keys))}, which bind by name"
     else:
-        wanted = f"{len(node.children)} {'fields' if keyed else 'elements by position'}"
+        wanted = plural(len(node.children), "field" if keyed else "element")
+        wanted += "" if keyed else " by position"
     faults.add(node.path, f"{faults.ours} {wanted}; {faults.theirs} {a(other)}")
     return []
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -48,7 +48,9 @@ def _bind_all(model: Any, examples: list[Any]) -> list[Call]:
     if len(examples) < 2:
         raise StructureError(f"infer_shapes needs two or more examples, not {len(examples)}")
     for number, example in enumerate(examples):
-        if not (is_sequence(example) and len(example) == 2):
+        if not (
+            is_sequence(example) and len(example) == 2 and isinstance(example[1], Mapping | None)
+        ):
             raise StructureError(f"examples[{number}] must be a pair of args and kwargs")
     return [bind(model, *example) for example in examples]
 

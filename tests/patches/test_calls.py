@@ -125,15 +125,33 @@ def nested_runs():
 @pytest.mark.parametrize(
     ("args", "message"),
     [
-        (nested_call(feed={"kv": [t(3)] * 3}), "feed['kv']: the program takes 2 elements, the call has 3"),
-        (nested_call(feed={"kv": [t(3)]}), "feed['kv']: the program takes 2 elements, the call has 1"),
-        (nested_call(feed={"kv": [t(3)] * 2, "x": t(3)}), "feed: the program takes 1 key, the call has 2; unexpected 'x'"),
+        (
+            nested_call(feed={"kv": [t(3)] * 3}),
+            "feed['kv']: the program takes 2 elements, the call has 3",
+        ),
+        (
+            nested_call(feed={"kv": [t(3)]}),
+            "feed['kv']: the program takes 2 elements, the call has 1",
+        ),
+        (
+            nested_call(feed={"kv": [t(3)] * 2, "x": t(3)}),
+            "feed: the program takes 1 key, the call has 2; unexpected 'x'",
+        ),
         (nested_call(feed={}), "feed: the program takes 1 key, the call has 0; missing 'kv'"),
         (nested_call(feed=[[t(3), t(3)]]), "feed: the program takes the keys 'kv'"),
-        (nested_call(image=Split([t(3)] * 3, 0)), "image: the program takes 2 elements, the call has 3"),
-        (nested_call(image=Split([t(3)] * 2, 1)), "image: the program takes the context 0, the call has 1"),
+        (
+            nested_call(image=Split([t(3)] * 3, 0)),
+            "image: the program takes 2 elements, the call has 3",
+        ),
+        (
+            nested_call(image=Split([t(3)] * 2, 1)),
+            "image: the program takes the context 0, the call has 1",
+        ),
         (nested_call(image=Replicated([t(3)] * 2, 0)), "image: the program takes a Split"),
-        (nested_call(item=Batch(t(3), t(3), t(3))), "item: the program takes 2 fields, the call has 3"),
+        (
+            nested_call(item=Batch(t(3), t(3), t(3))),
+            "item: the program takes 2 fields, the call has 3",
+        ),
         (nested_call(mask=t(3)), "mask: was None at export"),
         ([*nested_call(), t(3)], "takes 5 arguments, the call has 6; unexpected 'rest[1]'"),
         (nested_call()[:-1], "takes 5 arguments, the call has 4; missing 'rest[0]'"),

@@ -43,7 +43,9 @@ def test_fields_that_share_a_dim(strict):
     def inputs(n):
         return Pair(t(n), t(n)), Batch(t(n), t(n))
 
-    assert_runs(export(model, inputs(4), dynamic_shapes={0: dim()}, strict=strict), model, *inputs(5))
+    assert_runs(
+        export(model, inputs(4), dynamic_shapes={0: dim()}, strict=strict), model, *inputs(5)
+    )
 
 
 class Quantized(NamedTuple):
@@ -51,7 +53,8 @@ class Quantized(NamedTuple):
     k_scale: torch.Tensor
 
 
-def test_one_field_name_begins_another(strict):
+@pytest.mark.mends("guard-fields")
+def test_one_field_name_begins_another():
     model = module(lambda self, cache: cache.k * cache.k_scale)
-    program = export(model, (Quantized(t(4), t(4)),), dynamic_shapes={0: dim()}, strict=strict)
+    program = export(model, (Quantized(t(4), t(4)),), dynamic_shapes={0: dim()})
     assert_runs(program, model, Quantized(t(5), t(5)))

@@ -12,7 +12,9 @@ class Unregistered:
 
 def to_onnx(model, args, shapes, **options):
     model = model.eval()
-    return torch.onnx.export(model, args, dynamic_shapes=shapes, dynamo=True, verbose=False, **options)
+    return torch.onnx.export(
+        model, args, dynamic_shapes=shapes, dynamo=True, verbose=False, **options
+    )
 
 
 def test_list_for_tuple_spec_and_dict_output(tmp_path):

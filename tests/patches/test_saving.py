@@ -160,7 +160,9 @@ def test_load_in_a_fresh_process(tmp_path):
 
 
 def test_a_file_that_stock_can_save_is_not_changed(strict):
-    program = export(first_two(), ((t(3), t(4)),), dynamic_shapes=(({0: dim()}, None),), strict=strict)
+    program = export(
+        first_two(), ((t(3), t(4)),), dynamic_shapes=(({0: dim()}, None),), strict=strict
+    )
     named = export(sharded(), (Named([t(3), t(4)], {"axis": [0]}),), strict=strict)
     for each in (program, named):
         with shim.disabled():

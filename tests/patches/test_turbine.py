@@ -43,7 +43,7 @@ def test_arg_device_by_name():
 
 @pytest.mark.filterwarnings("ignore:When strict_export")
 def test_dynamic_shards(strict):
-    shapes = {"image": {0: "batch"}, "ids": {"a": {-1: dim()}}}
+    shapes = {"image": {0: "batch"}, "ids": {"a": {-1: dim("seq")}}}
     output = aot.export(model(), args=example(), dynamic_shapes=shapes, strict_export=strict)
     assert [shape for shape, _ in arguments(output)] == ["?,3", "?,5", "4,?"]
 

@@ -1,0 +1,115 @@
+import copy
+
+import pytest
+import torch
+from torch.export import Dim, export
+
+import shim
+
+from ..support import Split, assert_same, dim, module, only_on, reloaded, t, two
+
+
+def test_shared_and_derived_dims_are_honoured(strict):
+    half = Dim("half", min=3, max=10)
+    model = module(lambda self, image, y: (image.shards[0] + image.shards[1], y * 2))
+    args = (Split([t(8), t(8)]), t(5))
+    program = export(model, args, dynamic_shapes=({0: 2 * half}, {0: half + 1}), strict=strict)
+    for each in (program, reloaded(program)):
+        tried = shim.verify(model, each, args)
+        assert tried[0] == {"image[0].shape[0]": 8, "y.shape[0]": 5}
+        assert {tuple(sizes.values()) for sizes in tried} == {
+            (6, 4),
+            (8, 5),
+            (10, 6),
+            (16, 9),
+            (20, 11),
+        }
+
+
+def test_a_static_program_is_run_once():
+    args = (t(3), t(4))
+    assert shim.verify(two(), export(two(), args), args) == [{}]
+
+
+def test_token_ids_stay_valid():
+    model, ids = torch.nn.Embedding(5, 3), torch.tensor([[4, 0, 2], [1, 3, 4]])
+    program = export(model, (ids,), dynamic_shapes=(("batch", "seq"),))
+    tried = shim.verify(model, program, (), {"input": ids})
+    assert {"input.shape[0]": 4, "input.shape[1]": 6} in tried
+
+
+def shifted(offset):
+    return module(lambda self, x: {"same": x * 2, "off": [x + (offset if x.shape[0] > 4 else 0)]})
+
+
+@pytest.fixture(scope="module")
+def unshifted():
+    model = module(lambda self, x: {"same": x * 2, "off": [x + 0]})
+    return export(model, (t(4),), dynamic_shapes=({0: dim()},))
+
+
+def test_a_difference_names_the_sizes_the_output_and_the_error(unshifted):
+    with pytest.raises(AssertionError) as raised:
+        shim.verify(shifted(0.25), unshifted, (t(4),))
+    assert str(raised.value).splitlines() == [
+        "the program differs from the model at x.shape[0] = 5",
+        "  output['off'][0]: the largest error is 0.25 (rtol=1e-05, atol=1e-05)",
+    ]
+
+
+def test_tolerances(unshifted):
+    assert len(shim.verify(shifted(0.25), unshifted, (t(4),), atol=0.3)) > 1
+    with pytest.raises(AssertionError, match="largest error is nan"):
+        shim.verify(shifted(float("nan")), unshifted, (t(4),), atol=1e9)
+
+
+def test_outputs_of_another_shape_or_structure(unshifted):
+    model = module(lambda self, x: {"same": x[:2] * 2, "more": x})
+    with pytest.raises(AssertionError) as raised:
+        shim.verify(model, unshifted, (t(4),))
+    assert "output['same']: the program gives float32[4], the model float32[2]" in str(raised.value)
+    assert "output['more']: only the model returns it" in str(raised.value)
+
+
+def test_an_example_that_the_program_does_not_take(unshifted):
+    with pytest.raises(AssertionError, match=r"the program fails at x.shape\[0\] = 100"):
+        shim.verify(shifted(0), unshifted, (t(100),))
+
+
+def test_sizes_that_a_condition_excludes_are_passed_over():
+    model = module(lambda self, x: x * 2 if x.shape[0] % 2 == 0 else x * 3)
+    tried = shim.verify(model, export(model, (t(6),), dynamic_shapes=({0: "n"},)), (t(6),))
+    assert [sizes["x.shape[0]"] for sizes in tried] == [6, 12, 2]
+
+
+def test_a_size_that_is_the_sum_of_two():
+    model, args = module(lambda self, a, b, mask: torch.cat([a, b]) * mask), (t(3), t(4), t(7))
+    tried = shim.verify(model, export(model, args, dynamic_shapes={0: Dim.AUTO}), args)
+    assert len(tried) > 1
+    assert all(
+        sizes["a.shape[0]"] + sizes["b.shape[0]"] == sizes["mask.shape[0]"] for sizes in tried
+    )
+
+
+@only_on("2.8", because="dynamic ints")
+def test_a_dynamic_int():
+    model, args = module(lambda self, x, n: x * n), (t(3), 4)
+    assert {"n": 8} in shim.verify(model, export(model, args, dynamic_shapes={"n": Dim.AUTO}), args)
+
+
+class Stateful(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x):
+        self.calls.add_(1)
+        return x.mul_(2) + self.calls
+
+
+def test_neither_the_model_nor_the_example_is_changed():
+    model, x = Stateful(), t(4)
+    program = export(model, (x,), dynamic_shapes=({0: dim()},))
+    before = copy.deepcopy([model.calls, x, torch.get_rng_state()])
+    assert len(shim.verify(model, program, (x,))) > 1
+    assert_same([model.calls, x, torch.get_rng_state()], before)

@@ -50,14 +50,12 @@ def main():
     block, example = ResnetBlock().eval(), inputs(batch=2)
     shapes = {"image": {0: "batch"}, "time": {0: "batch"}}
 
-    print(f"Stock torch {torch.__version__}, given one spec for each shard:")
-    per_shard = [{0: torch.export.Dim("batch", min=2, max=64)}] * DEVICES
-    with shim.disabled():
-        try:
-            stock = aot.export(block, args=example, dynamic_shapes=(per_shard, per_shard))
-            print(f"  exports {stock}")
-        except Exception as error:
-            print(f"  fails with {type(error).__name__}: {str(error).splitlines()[0][:150]}")
+    print(f"Stock torch {torch.__version__}:")
+    try:
+        with shim.disabled():
+            aot.export(block, args=example, dynamic_shapes=shapes)
+    except Exception as error:
+        print(f"  fails with {type(error).__name__}: {str(error).splitlines()[0]}")
 
     print(f"\nWith the shim:\n{shim.explain(block, example, dynamic_shapes=shapes)}\n")
     devices = {"image": [0, 1], "time": [0, 1]}

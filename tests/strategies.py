@@ -120,7 +120,7 @@ def tensors_in(value):
         return [value]
     if isinstance(value, Batch):
         children = [value.ids, value.mask]
-    elif isinstance(value, (Split, Replicated)):  # noqa: UP038
+    elif isinstance(value, (Split, Replicated)):
         children = value.shards
     else:
         children = value.values() if isinstance(value, dict) else value

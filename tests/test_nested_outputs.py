@@ -7,7 +7,7 @@ from torch._higher_order_ops.wrap import wrap
 from torch.export import export
 from torch.utils._pytree import tree_structure
 
-from .support import assert_same, module, t
+from .support import assert_same, module, only_on, t
 
 
 def wrapped(self, x):
@@ -39,7 +39,10 @@ def plain(value):
     return value
 
 
-@pytest.mark.parametrize("forward", [wrapped, branched, filled])
+@pytest.mark.parametrize(
+    "forward",
+    [wrapped, pytest.param(branched, marks=only_on("2.4", because="containers from cond")), filled],
+)
 def test_outputs_keep_their_structure(forward, strict):
     model = module(forward)
     run = export(model, (t(3),), strict=strict).module()

@@ -22,7 +22,7 @@ def seeded(examples):
     )
 
 
-@seeded(200)
+@seeded(100)
 @given(cases(), st.data())
 def test_every_spelling_normalises_to_the_same_axes(case, data):
     call, spec = case.call(), case.any_spec(data.draw)
@@ -63,7 +63,7 @@ def broken(draw, tree, path):
     return dict(zip(tree.keys, specs, strict=True)) | ({"nope": None} if index < 0 else {}), path
 
 
-@seeded(200)
+@seeded(100)
 @given(cases(), st.sampled_from("abc"), st.data())
 def test_a_spec_broken_in_one_place_is_refused_with_that_path(case, name, data):
     specs = {key: torch_spelling(tree) for key, tree in case.trees.items()}

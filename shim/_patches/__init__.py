@@ -15,7 +15,8 @@ _TRACE = "torch.export._trace"
 _PROGRAM = "torch.export.exported_program:ExportedProgram"
 _UNFLATTENED = "torch.export.unflatten:UnflattenedModule"
 _DIMS = "torch.export.dynamic_shapes"
-_SERDE = "torch._export.serde.serialize"
+_WRITER = "torch._export.serde.serialize:GraphModuleSerializer"
+_READER = "torch._export.serde.serialize:GraphModuleDeserializer"
 _ONNX = "torch.onnx._internal.exporter"
 
 
@@ -34,6 +35,17 @@ PATCHES = (
         Releases("2.4", "2.13"),
         "Keywords out of signature order get each other's bounds, and `**kwargs` are miscounted.",
         (*_around_export("bounds:note_call"), Wrap(f"{_TRACE}:make_constraints", "bounds:reorder")),
+    ),
+    Patch(
+        "unread-inputs",
+        Releases("2.3", "2.9"),
+        "Strict export silently makes a shard static if `forward` does not read it.",
+        (
+            *_around_export("unread:note_axes"),
+            Wrap(
+                "torch._dynamo.eval_frame:FlattenInputOutputSignature.__init__", "unread:add_axes"
+            ),
+        ),
     ),
     Patch(
         "guard-paths",
@@ -115,10 +127,7 @@ PATCHES = (
         "node-attributes",
         Releases("2.5", "2.7"),
         "Non-strict export rebuilds the nodes among a module's attributes with `None` for tensors.",
-        (
-            Wrap("torch._functorch.aot_autograd:_detect_attribute_assignment", "attributes:watch"),
-            Wrap(f"{_TRACE}:_detect_attribute_assignment", "attributes:watch", Releases("2.6")),
-        ),
+        (Wrap("torch._functorch.aot_autograd:_detect_attribute_assignment", "attributes:watch"),),
     ),
     Patch(
         "dim-hints",
@@ -137,6 +146,16 @@ PATCHES = (
         Releases("2.5", "2.7"),
         "A hint takes no bounds, as in `Dim.AUTO(max=64)`.",
         (Add(f"{_DIMS}:_DimHint.__call__", "hints:with_bounds"),),
+    ),
+    Patch(
+        "compound-sizes",
+        Releases("2.3", "2.3"),
+        "A program cannot be called if one of its sizes is the sum of two others.",
+        (
+            Wrap(
+                "torch._export.utils:_check_input_constraints_for_graph", "sums:skip_compound_sizes"
+            ),
+        ),
     ),
     Patch(
         "flatten-specs",
@@ -171,9 +190,9 @@ PATCHES = (
         SUPPORTED,
         "`save` refuses a class with no serialised name, and turns tuples in a context to lists.",
         (
-            Wrap(f"{_SERDE}:GraphModuleSerializer.serialize_module_call_signature", "saving:write"),
-            Wrap(f"{_SERDE}:GraphModuleDeserializer.deserialize", "saving:resolve_first"),
-            Wrap(f"{_SERDE}:treespec_loads", "saving:read"),
+            Wrap(f"{_WRITER}.serialize_module_call_signature", "saving:write"),
+            Wrap(f"{_READER}.deserialize", "saving:resolve_first"),
+            Wrap(f"{_READER}.deserialize_module_call_signature", "saving:read"),
         ),
     ),
     Patch(

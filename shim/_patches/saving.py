@@ -23,11 +23,12 @@ from ._types import Original
 
 _LEAF = pytree.tree_structure(None)
 _PROTOCOL = 1
+_SIDES = {"in_spec": "input", "out_spec": "output"}
 
 
 def write(serialize: Original, serializer: Any, signature: Any) -> Any:
     ours = {}
-    for field, side in (("in_spec", "input"), ("out_spec", "output")):
+    for field, side in _SIDES.items():
         text = json.dumps([_PROTOCOL, _dump(getattr(signature, field), side)])
         if _needs_shim(text):
             ours[field] = text
@@ -35,8 +36,12 @@ def write(serialize: Original, serializer: Any, signature: Any) -> Any:
     return dataclasses.replace(serialize(serializer, left_to_torch), **ours)
 
 
-def read(loads: Original, text: str) -> Any:
-    return _load(json.loads(text)[1]) if _needs_shim(text) else loads(text)
+def read(deserialize: Original, deserializer: Any, signature: Any) -> Any:
+    ours = _written_by_shim(signature)
+    left_to_torch = dataclasses.replace(
+        signature, **dict.fromkeys(ours, pytree.treespec_dumps(_LEAF))
+    )
+    return dataclasses.replace(deserialize(deserializer, left_to_torch), **ours)
 
 
 def resolve_first(
@@ -44,8 +49,8 @@ def resolve_first(
 ) -> Any:
     """Ask for a missing class before torch unpickles the example inputs, which would import it."""
     for entry in graph.module_call_graph:
-        for text in (entry.signature.in_spec, entry.signature.out_spec) if entry.signature else ():
-            read(str, text)
+        if entry.signature:
+            _written_by_shim(entry.signature)
     return deserialize(deserializer, graph, *rest, **options)
 
 
@@ -59,6 +64,11 @@ def replace_when_done(package: Original, f: Any, *rest: Any, **options: Any) -> 
         package(draft, *rest, **options)
         shutil.copyfile(draft, target)  # keeps the file's owner, mode and links
     return os.fspath(f)
+
+
+def _written_by_shim(signature: Any) -> dict[str, Any]:
+    texts = {field: getattr(signature, field) for field in _SIDES}
+    return {field: _load(json.loads(text)[1]) for field, text in texts.items() if _needs_shim(text)}
 
 
 def _needs_shim(text: str) -> bool:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from .record import Add, Wrap
@@ -33,7 +35,7 @@ def swap(change: Wrap, mend: Any) -> Undo:
         return mend(original, *args, **kwargs) if active else original(*args, **kwargs)
 
     def rebind(old: Any, new: Any) -> None:
-        for holder in [owner] if parents else _siblings(change.module):
+        for holder in [owner] if parents else [owner, *_modules_beside(change.module)]:
             if vars(holder).get(name) is old:
                 setattr(holder, name, new)
 
@@ -41,9 +43,7 @@ def swap(change: Wrap, mend: Any) -> Undo:
         nonlocal active
         active = False
         setattr(wrapper, _RETIRED, wrapper)
-        restored: Any = original
-        while getattr(restored, _RETIRED, None) is restored:  # `wraps` copies the mark upwards
-            restored = restored.__wrapped__
+        restored = inspect.unwrap(original, stop=lambda each: not _is_retired(each))
         rebind(wrapper, restored)
         if parents and vars(owner).get(name) is restored and _inherits(owner, name, restored):
             delattr(owner, name)
@@ -64,15 +64,16 @@ def _add(owner: Any, name: str, value: Any) -> Undo:
     return undo
 
 
+def _is_retired(function: Any) -> bool:
+    return getattr(function, _RETIRED, None) is function  # `wraps` copies the mark upwards
+
+
 def _inherits(cls: type, name: str, value: Any) -> bool:
     return any(getattr(base, name, None) is value for base in cls.__bases__)
 
 
-def _siblings(module: str) -> list[Any]:
-    """A module, its package and the rest of that package: all that may import a name from it."""
-    package = module.rpartition(".")[0] or module
-    return [
-        each
-        for name, each in list(sys.modules.items())
-        if name.startswith(package) and name[len(package) :][:1] in ("", ".") and each is not None
-    ]
+def _modules_beside(module: str) -> list[Any]:
+    """The loaded modules of the same library, any of which may have imported the name."""
+    library = module.partition(".")[0] + "."
+    modules = (each for name, each in list(sys.modules.items()) if name.startswith(library))
+    return [each for each in modules if type(each) is ModuleType]

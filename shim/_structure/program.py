@@ -94,7 +94,7 @@ def _stored_signature(names: list[str], keywords: tuple[str, ...]) -> Signature:
 
 
 def _stored_names(program: ExportedProgram, args: Any) -> list[str]:
-    """The names of the arguments that were passed by position, or none if they are lost."""
+    """The names of the arguments that were passed by position, as far as they can be found."""
     stored = getattr(program.module_call_graph[0].signature, "forward_arg_names", None)
     if stored := stored or program.graph_module.meta.get("forward_arg_names"):
         return list(stored[: args.num_children])
@@ -103,9 +103,10 @@ def _stored_names(program: ExportedProgram, args: Any) -> list[str]:
     for index, spec in enumerate(child_specs(args)):
         name = placeholders[0].name if spec.num_leaves else f"arg{index}"
         placeholders = placeholders[spec.num_leaves :]
-        if re.fullmatch(r"arg\d+_1", name):  # not named at all
-            return []
-        names.append(name.rsplit("_", _underscores_in_first_path(spec))[0])
+        named = not re.fullmatch(r"arg\d+_1", name)
+        names.append(
+            name.rsplit("_", _underscores_in_first_path(spec))[0] if named else f"arg{index}"
+        )
     return names
 
 

@@ -7,6 +7,7 @@ import shim
 from ..support import (
     BOTH_MODES,
     RELEASE,
+    Split,
     assert_runs,
     bounds,
     dim,
@@ -104,12 +105,23 @@ def test_sizes_that_the_model_relates(strict):
     assert_runs(reloaded(program), model, t(7), t(14), t(6))
 
 
-def test_a_size_that_is_the_sum_of_two(strict):
+@pytest.mark.mends("compound-sizes")
+def test_a_size_that_is_the_sum_of_two():
     model = module(lambda self, past, new, mask: torch.cat([past, new]) * mask)
     shapes = ({0: "past"}, {0: "new"}, {0: "total"})
-    program = export(model, (t(5), t(3), t(8)), dynamic_shapes=shapes, strict=strict)
-    assert_runs(program, model, t(2), t(9), t(11))
-    assert_runs(reloaded(program), model, t(2), t(9), t(11))
+    for strict in BOTH_MODES:
+        program = export(model, (t(5), t(3), t(8)), dynamic_shapes=shapes, strict=strict)
+        assert_runs(program, model, t(2), t(9), t(11))
+        assert_runs(reloaded(program), model, t(2), t(9), t(11))
+
+
+@pytest.mark.mends("unread-inputs")
+def test_a_shard_that_forward_does_not_read():
+    model = module(lambda self, x: x.shards[0] * 2)
+    for each in (dim(), Dim.AUTO, "batch"):
+        program = export(model, (Split([t(4), t(4)]),), dynamic_shapes={0: each}, strict=True)
+        for run in (program, reloaded(program), program.run_decompositions()):
+            assert_runs(run, model, Split([t(6), t(6)]))
 
 
 @pytest.mark.parametrize(

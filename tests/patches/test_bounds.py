@@ -15,6 +15,7 @@ def test_keywords_keep_their_bounds():
             assert [bounds(program, index, 0).upper for index in (0, 1)] == [50, 9]
 
 
+@pytest.mark.behaviour
 def test_star_kwargs_between_named_keywords(strict):
     model = module(lambda self, x, y, **extra: (x * 2, y + 1, extra["a"] - 1, extra["b"] * 3))
     kwargs = {"b": t(4), "y": t(4), "a": t(4)}

@@ -75,6 +75,7 @@ def test_keywords_in_any_order(strict):
     assert_all_run(export(two(), (), {"x": t(3), "y": t(3)}, strict=strict), two(), y=t(3), x=t(3))
 
 
+@pytest.mark.behaviour
 def test_keyword_for_a_positional(strict):
     model = module(lambda self, kv_cache, feed_1, x: kv_cache[0][0] - feed_1["input_ids"] * x)
     cache, feed, x = [[t(3)]], {"input_ids": t(3)}, t(3)

@@ -17,7 +17,8 @@ def to_onnx(model, args, shapes, **options):
     )
 
 
-def test_list_for_tuple_spec_and_dict_output(tmp_path):
+@pytest.mark.behaviour
+def test_onnx_with_a_list_for_a_tuple_and_a_dict_output(tmp_path):
     import onnxruntime
 
     model = module(lambda self, xs: {"sum": xs[0] + xs[1], "doubled": xs[0] * 2})

@@ -6,6 +6,8 @@ import zipfile
 
 import pytest
 import torch
+from torch._export.serde.schema import ModuleCallSignature
+from torch._export.serde.serialize import GraphModuleDeserializer
 from torch.export import export
 
 import shim
@@ -179,7 +181,7 @@ def test_a_refused_save_leaves_the_file_whole(tmp_path):
     path = tmp_path / "model.pt2"
     path.write_bytes(b"yesterday's program")
     program = export(sharded(), (Split([t(3), t(4)], Mesh(2)),), strict=False)
-    with pytest.raises(ValueError, match="cannot save the Split .* its context holds a Mesh"):
+    with pytest.raises(ValueError, match=r"cannot save the Split .* its context holds a Mesh"):
         torch.export.save(program, path)
     assert path.read_bytes() == b"yesterday's program"
     assert list(tmp_path.iterdir()) == [path]
@@ -210,8 +212,9 @@ def test_a_class_that_no_other_process_could_find():
     ],
 )
 def test_a_stored_name_that_cannot_be_honoured(name, context, message):
-    from torch._export.serde import serialize
-
     entry = {"type": name, "context": json.dumps(context), "children_spec": []}
+    text = json.dumps([1, entry])
     with pytest.raises(shim.StructureError, match=message):
-        serialize.treespec_loads(json.dumps([1, entry]))
+        GraphModuleDeserializer().deserialize_module_call_signature(
+            ModuleCallSignature([], [], text, text)
+        )

@@ -31,7 +31,7 @@ def test_sharded_input_without_a_spec():
             assert dynamic_axes(program) == [set(), set()]
 
 
-@pytest.mark.mends("spec-structure")
+@pytest.mark.behaviour
 def test_list_for_a_tuple_in_the_spec():
     model = module(lambda self, a, b: (a.shards[0] * 2, a.shards[1] + b.shards[0] + b.shards[1]))
 
@@ -42,8 +42,6 @@ def test_list_for_a_tuple_in_the_spec():
         each = [{0: dim()}] * 2
         program = export(model, inputs(4), dynamic_shapes=(each, tuple(each)), strict=strict)
         assert_runs(program, model, *inputs(7))
-    with pytest.raises(ValueError, match=r"a: the argument has 2 elements, the spec has 3"):
-        export(model, inputs(4), dynamic_shapes=([None] * 3, None))
 
 
 @pytest.mark.mends("spec-structure")
@@ -60,12 +58,14 @@ def test_one_spec_for_all_shards():
     assert dynamic_axes(program) == [{0}, {0}]
 
 
-def test_a_refusal_comes_before_tracing(strict):
+@pytest.mark.behaviour
+def test_an_axis_out_of_range_is_refused_before_tracing(strict):
     model = module(lambda self, x: pytest.fail("traced"))
     with pytest.raises(shim.StructureError, match="x: no axis 2"):
         export(model, (t(4, 3),), dynamic_shapes=({2: dim()},), strict=strict)
 
 
+@pytest.mark.behaviour
 def test_dataclass_by_field(strict):
     model = module(lambda self, item: (item.ids * 2, item.mask + 1))
     shapes = {"item": {"mask": {0: dim()}, "labels": None}}

@@ -13,9 +13,18 @@ from shim._patching.status import report, support_of
 
 EVERY = Releases("2.3")
 NUMBERS = itertools.count()
+CORE = """
+def greet(name):
+    return name
+class Base:
+    def size(self):
+        return 1
+class Child(Base):
+    pass
+"""
 FILES = {
     "__init__": "",
-    "core": "def greet(name):\n    'Say hello.'\n    return name\nclass Base:\n    def size(self): return 1\nclass Child(Base): pass",
+    "core": CORE,
     "sibling": "from .core import greet",
     "mends": "def shout(original, *args): return original(*args) * 2\nVALUE = 7",
 }

@@ -69,7 +69,7 @@ def test_rows_follow_the_graph_and_say_what_is_static():
 
 def test_the_source_runs_on_stock_torch(strict):
     def forward(self, image, time, pair, *rest):
-        return image.shards[0] * 2, time.shards[1] + 1, pair.key - 1, rest[0]["a"] * 3, rest[1] + 1
+        return sum(image.shards), sum(time.shards), pair.key - 1, rest[0]["a"] * 3, rest[1] + 1
 
     half = dim("half", max=30)
     args = (

@@ -42,7 +42,8 @@ def test_examples_may_be_spelled_differently():
         (([t(2), t(2)], 1), "x: examples[0] has 1 element, examples[1] has 2"),
         (
             ([t(2, 2)], 1),
-            "x[0]: examples[0] has a float32 tensor with 1 axis, examples[1] has a float32 tensor with 2 axes",
+            "x[0]: examples[0] has a float32 tensor with 1 axis, examples[1] has a float32 "
+            "tensor with 2 axes",
         ),
         (([t(2).double()], 1), "examples[1] has a float64 tensor"),
         (([t(2)], 2), "y: examples[0] has 1, examples[1] has 2"),

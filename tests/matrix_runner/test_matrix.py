@@ -1,0 +1,103 @@
+import configparser
+import itertools
+import re
+
+import pytest
+
+from matrix import __main__ as command
+from matrix import grid, pages, runner
+from matrix.releases import RELEASES, choose
+from shim._patches import NEWEST_TESTED, SUPPORTED
+
+from ..support import ROOT
+
+TOX = configparser.ConfigParser(interpolation=None)
+TOX.read(ROOT / "tox.ini")
+
+
+def setting(section, key, environment):
+    """The lines of a tox setting whose factors hold for an environment."""
+    factors, found = environment.split("-"), []
+    for line in TOX[section][key].strip().splitlines():
+        condition, _, value = line.rpartition(": ")
+        alternatives = [each.split("-") for each in condition.split(",")]
+        if not condition or any(
+            all((factor.lstrip("!") in factors) != factor.startswith("!") for factor in each)
+            for each in alternatives
+        ):
+            found.append(value)
+    return found
+
+
+def test_tox_has_the_environments_of_the_table():
+    listed = []
+    for line in TOX["tox"]["env_list"].split():
+        prefix, releases = re.fullmatch(r"([^{]*)\{?([^}]*)\}?", line).groups()
+        listed += [prefix + release for release in releases.split(",")]
+    assert sorted(listed) == sorted(pages.ENVIRONMENTS)
+
+
+@pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.torch)
+def test_tox_has_the_pins_of_the_table(release):
+    assert setting("testenv", "base_python", release.torch) == [f"python{release.python}"]
+    packages = ["iree-turbine", "iree-base-compiler", "iree-base-runtime"]
+    assert setting("iree", "deps", release.torch) == [
+        f"{each}=={release.iree}" for each in packages
+    ]
+    for environment in release.model_environments:
+        assert f"torch=={release.torch}" in setting("models", "deps", environment)
+
+
+def test_the_table_has_every_supported_minor():
+    minors = list(dict.fromkeys(release.minor for release in RELEASES))
+    assert minors[0] == SUPPORTED.first
+    assert NEWEST_TESTED in minors
+    for (_, earlier), (_, later) in itertools.pairwise(minor.split(".") for minor in minors):
+        assert int(later) in (int(earlier) + 1, 0)
+
+
+def test_choosing_releases():
+    assert [each.torch for each in choose("2.16, 2.5,2.5.0")] == ["2.5.0", "2.5.1", "2.16.0"]
+    with pytest.raises(ValueError, match=r"no release '2\.1'"):
+        choose("2.1")
+
+
+JUNIT = """<testsuite>
+<testcase classname="a" name="test_shards[strict]"/>
+<testcase classname="a" name="test_shards[nonstrict]"><failure/></testcase>
+<testcase classname="a" name="test_two_words[shim]"/>
+<testcase classname="a" name="test_two_words[unpatched]"><failure/></testcase>
+<testcase classname="a" name="test_onnx"><skipped/></testcase>
+</testsuite>"""
+
+
+def test_reading_a_report(tmp_path):
+    (tmp_path / "report.xml").write_text(JUNIT)
+    found = grid.read_junit(tmp_path / "report.xml", qualified=False)
+    assert found == {"shards": "fail", "two words": "pass", "onnx": "skip"}
+    assert "a.test_shards" in grid.read_junit(tmp_path / "report.xml", qualified=True)
+
+
+def test_the_grid_as_a_table_and_as_json(tmp_path):
+    results = {
+        "2.5.1": grid.Result("passed", {"shards": {"stock": "fail", "shim": "pass"}}),
+        "2.6.0": grid.Result("not installed"),
+    }
+    assert grid.as_markdown(results).splitlines()[2:] == [
+        "| behaviour                | 2.5.1  | 2.6.0         |",
+        "| ------------------------ | ------ | ------------- |",
+        "| shards                   | ✗✓     |               |",
+        "| all tests, with the shim | passed | not installed |",
+    ]
+    grid.dump(results, tmp_path / "grid.json")
+    assert grid.load(tmp_path / "grid.json") == results
+
+
+def test_a_release_that_fails_to_install_is_a_failure(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(runner, "WORK", tmp_path)
+    monkeypatch.setattr(runner, "_tox", lambda *arguments: False)
+    monkeypatch.setattr(command.importlib.util, "find_spec", lambda name: name)
+    assert command.main(["--releases", "2.5", "--", str(tmp_path)]) == 1
+    assert capsys.readouterr().out.endswith("0 passed, 1 failed\n")
+    assert grid.load(tmp_path / "grid.json") == {"2.5.1": grid.Result("not installed")}
+    assert not (tmp_path / "2.5.1").exists()

@@ -9,7 +9,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from . import grid, runner
+from . import grid, pages, runner
 from .releases import RELEASES, UNSUPPORTED, choose
 
 
@@ -46,8 +46,6 @@ def main(argv: list[str]) -> int:
     grid.dump(results, options.json)
     print(f"As JSON: {options.json}")
     if not plan.tests:
-        from . import pages
-
         pages.record(results)
     passed = sum(result.outcome == "passed" for result in results.values())
     print(f"{passed} passed, {len(results) - passed} failed")
@@ -86,7 +84,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     if options.tests and not Path(options.tests[0].partition("::")[0]).exists():
         parser.error(f"no such path: {options.tests[0]}")
     if importlib.util.find_spec("tox") is None:
-        parser.error("it needs tox: pip install tox tox-uv wrapt")
+        parser.error("it needs tox: pip install tox tox-uv")
     options.requirements = [
         str(Path(each).resolve()) if each.startswith(".") else each for each in options.requirements
     ]

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import re
 
-from shim._patches import NEWEST_TESTED, PATCHES
-from shim._patching.record import release_of
-
 from . import grid
 from .releases import RELEASES, UNSUPPORTED
 from .runner import ROOT
+
+_NEWEST_TESTED = re.compile(r'(?<=^NEWEST_TESTED = ")[\d.]+', re.MULTILINE)
 
 DOCS = ROOT / "docs"
 ENVIRONMENTS = [
@@ -20,10 +19,12 @@ ENVIRONMENTS = [
 
 
 def patches_page() -> str:
+    from shim._patches import PATCHES  # only here, so that a run needs nothing but tox
+
     lines = [
         "# Patches",
         "",
-        "`python -m matrix.pages` writes this page from the records in `shim/_patches/__init__.py`.",
+        "`python -m matrix.pages` writes this page from the table in `shim/_patches/__init__.py`.",
         "`python -m shim status` shows which of them apply to the installed torch.",
         "",
         "| Patch | Torch | The fault | What is patched |",
@@ -48,16 +49,9 @@ def record(results: grid.Grid) -> None:
     (DOCS / "grid.md").write_text(head + grid.as_markdown(merged), encoding="utf-8")
 
     newest = RELEASES[-1]
-    result = results.get(newest.torch)
-    if (
-        result
-        and result.outcome == "passed"
-        and release_of(newest.minor) > release_of(NEWEST_TESTED)
-    ):
+    if newest.torch in results and results[newest.torch].outcome == "passed":
         table = ROOT / "shim" / "_patches" / "__init__.py"
-        table.write_text(
-            re.sub(r'(?<=^NEWEST_TESTED = ")[\d.]+', newest.minor, table.read_text(), flags=re.M)
-        )
+        table.write_text(_NEWEST_TESTED.sub(newest.minor, table.read_text()))
 
 
 if __name__ == "__main__":

@@ -15,8 +15,10 @@ _TRACE = "torch.export._trace"
 _PROGRAM = "torch.export.exported_program:ExportedProgram"
 _UNFLATTENED = "torch.export.unflatten:UnflattenedModule"
 _DIMS = "torch.export.dynamic_shapes"
-_WRITER = "torch._export.serde.serialize:GraphModuleSerializer"
-_READER = "torch._export.serde.serialize:GraphModuleDeserializer"
+_SERDE = "torch._export.serde.serialize"
+_WRITER = f"{_SERDE}:GraphModuleSerializer"
+_READER = f"{_SERDE}:GraphModuleDeserializer"
+_AOT = "iree.turbine.aot"
 _ONNX = "torch.onnx._internal.exporter"
 
 
@@ -30,6 +32,12 @@ def _around_export(mend: str) -> tuple[Wrap, ...]:
 
 # A later patch wraps an earlier one, so a call of `export` passes through these from the bottom up.
 PATCHES = (
+    Patch(
+        "compiled-module",
+        Releases("2.3", "2.10"),
+        "Non-strict export cannot trace the result of `torch.compile`.",
+        _around_export("compiled:bypass_compiler"),
+    ),
     Patch(
         "keyword-bounds",
         Releases("2.4", "2.13"),
@@ -97,12 +105,6 @@ PATCHES = (
         _around_export("spec:normalize_spec"),
     ),
     Patch(
-        "compiled-module",
-        Releases("2.3", "2.10"),
-        "Non-strict export cannot trace the result of `torch.compile`.",
-        _around_export("compiled:bypass_compiler"),
-    ),
-    Patch(
         "keyless-nodes",
         SUPPORTED,
         "A node registered without `flatten_with_keys_fn` can be neither exported nor passed.",
@@ -125,7 +127,7 @@ PATCHES = (
     ),
     Patch(
         "node-attributes",
-        Releases("2.5", "2.7"),
+        Releases("2.4", "2.7"),
         "Non-strict export rebuilds the nodes among a module's attributes with `None` for tensors.",
         (Wrap("torch._functorch.aot_autograd:_detect_attribute_assignment", "attributes:watch"),),
     ),
@@ -149,8 +151,8 @@ PATCHES = (
     ),
     Patch(
         "compound-sizes",
-        Releases("2.3", "2.3"),
-        "A program cannot be called if one of its sizes is the sum of two others.",
+        Releases("2.3", "2.6"),
+        "If one size is the sum of two others, a call fails or freezes the sum for later calls.",
         (
             Wrap(
                 "torch._export.utils:_check_input_constraints_for_graph", "sums:skip_compound_sizes"
@@ -196,6 +198,12 @@ PATCHES = (
         ),
     ),
     Patch(
+        "load-warning",
+        Releases("2.10", "2.14"),
+        "`load` logs a malformed warning for an input of a user's class, which fails under pytest.",
+        (Wrap(f"{_SERDE}:deserialize_torch_artifact", "saving:complete_warning"),),
+    ),
+    Patch(
         "whole-files",
         Releases("2.8"),
         "A `save` that fails has already destroyed the file that it was to replace.",
@@ -214,9 +222,19 @@ PATCHES = (
         (Wrap(f"{_ONNX}._compat:export_compat", "onnx:spell_out_spec"),),
     ),
     Patch(
+        "compiled-checks",
+        Releases("2.3", "2.8"),
+        "IREE cannot compile the checks on sizes that `named-axes` writes into the graph.",
+        (Wrap(f"{_AOT}.compiled_module:ExportTargetDef.__init__", "conditions:hide_from_turbine"),),
+    ),
+    Patch(
         "named-devices",
         SUPPORTED,
         "Turbine's `arg_device` takes only flat indices, and ignores any other key.",
-        (Wrap("iree.turbine.aot.compiled_module:ExportTargetDef.__init__", "devices:by_name"),),
+        (
+            Wrap(f"{_AOT}.compiled_module:ExportTargetDef.__init__", "devices:by_name"),
+            Wrap(f"{_AOT}.exporter:export", "devices:check_export"),
+            Wrap(f"{_AOT}.fx_programs:FxProgramsBuilder.export_program", "devices:check_program"),
+        ),
     ),
 )

@@ -8,19 +8,17 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
 
 from .._structure.call import bind
-from .._structure.conform import Arguments, conform_or_raise, is_opaque, was_none
+from .._structure.conform import Arguments, conform_or_raise
 from .._structure.errors import CallError
-from .._structure.program import exported_call, remember_signature
-from .._structure.tree import Node
+from .._structure.outline import fits, outline
+from .._structure.program import exported_call, has_call, remember_signature
 from ._types import Original
 
 _log = logging.getLogger("shim")
 
-# A node's class, its length, its context, and the outline of each child that needs a look.
-_Outline = tuple[Any, int, Any, tuple[tuple[int, Any], ...]]
+_PLAIN = (None, list, tuple, namedtuple, dict)
 
 
 def record_signature(
@@ -34,7 +32,8 @@ def record_signature(
 def check_module(
     module_of: Original, program: ExportedProgram, /, *args: Any, **kwargs: Any
 ) -> Any:
-    return _hooked(module_of(program, *args, **kwargs), _CallCheck(program))
+    module = module_of(program, *args, **kwargs)
+    return _hooked(module, _CallCheck(program)) if has_call(program) else module
 
 
 def check_copy(deepcopy: Original, module: Any, memo: dict[int, Any]) -> Any:
@@ -47,11 +46,16 @@ def check_unflattened(
     init: Original, module: Any, export_module: ExportedProgram, *args: Any, **kwargs: Any
 ) -> None:
     init(module, export_module, *args, **kwargs)
-    _hooked(module, _CallCheck(export_module))
+    if has_call(export_module):
+        _hooked(module, _CallCheck(export_module))
 
 
 def _hooked(module: Any, check: _CallCheck) -> Any:
     module.register_forward_pre_hook(check, prepend=True, with_kwargs=True)
+    # Dynamo may read an OrderedDict in the order of insertion, so make that the same.
+    hooks = list(module._forward_pre_hooks.items())
+    module._forward_pre_hooks.clear()
+    module._forward_pre_hooks.update(hooks)
     return module
 
 
@@ -65,16 +69,19 @@ class _CallCheck:
         self.in_spec = program.call_spec.in_spec
         self.count = len(self.call.arguments) - len(self.call.keywords)
         self.keywords = list(self.call.keywords)
-        self.branches = _branches(self.call.arguments)
-        # Dynamo may inline the hook into a caller, but must not compile it as a frame of its own.
-        torch._dynamo.eval_frame.skip_code(_CallCheck.__call__.__code__)
+        self.outline = outline(self.call.arguments)
+        # Dynamo may inline the hook into a caller, but must not compile any of it as a frame of
+        # its own. A node's `flatten_fn` is not ours to mark, so that takes the slower `disable`.
+        for function in (_CallCheck.__call__, _CallCheck._fits, fits):
+            torch._dynamo.eval_frame.skip_code(function.__code__)
+        self.plain = all(node.type in _PLAIN for node in self.call.nodes())
         self.check_outside_dynamo = torch._dynamo.disable(self._check)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _CallCheck:
         return self
 
     def __call__(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if torch.compiler.is_dynamo_compiling() and self._fits(args, kwargs):
+        if (self.plain or torch.compiler.is_dynamo_compiling()) and self._fits(args, kwargs):
             return None
         return self.check_outside_dynamo(module, args, kwargs)
 
@@ -82,7 +89,7 @@ class _CallCheck:
         return (
             len(args) == self.count
             and list(kwargs) == self.keywords
-            and _all_fit(self.branches, (*args, *kwargs.values()))
+            and fits(self.outline, (*args, *kwargs.values()))
         )
 
     def _check(
@@ -105,39 +112,3 @@ class _CallCheck:
             return None
         _log.debug("brought a call into the structure of the exported program")
         return repaired
-
-
-def _branches(nodes: tuple[Node, ...]) -> tuple[tuple[int, Any], ...]:
-    return tuple(
-        (index, _outline(node))
-        for index, node in enumerate(nodes)
-        if was_none(node) or not (node.type is None or is_opaque(node))
-    )
-
-
-def _outline(node: Node) -> _Outline:
-    cls = (
-        type(None) if node.type is None else node.context if node.type is namedtuple else node.type
-    )
-    return cls, len(node.children), node.context, _branches(node.children)
-
-
-def _all_fit(branches: tuple[tuple[int, _Outline], ...], values: Any) -> bool:
-    for index, (cls, count, context, below) in branches:
-        value = values[index]
-        if type(value) is not cls:
-            return False
-        if value is None:
-            continue
-        if cls is dict:
-            if list(value) != context:
-                return False
-            value = list(value.values())
-        elif cls is not tuple and cls is not list and cls is not context:
-            value, found = pytree.SUPPORTED_NODES[cls].flatten_fn(value)
-            value = list(value)
-            if found != context:
-                return False
-        if len(value) != count or (below and not _all_fit(below, value)):
-            return False
-    return True

@@ -6,6 +6,7 @@ and a program that forgets the condition is silently wrong for every other size.
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,9 +14,11 @@ import torch
 from torch.export import ExportedProgram
 
 from .._structure.program import shape_env_of, user_inputs
+from ._types import Original
 
+_FAILED = "Guard failed: "
 _NEIGHBOURHOOD = range(-16, 17)
-_LARGEST_SIZE = 2**31
+_LARGEST_SIZE = 2**31 - 1
 
 
 def assert_in_graph(program: ExportedProgram, conditions: Iterable[Any]) -> None:
@@ -35,12 +38,36 @@ def assert_in_graph(program: ExportedProgram, conditions: Iterable[Any]) -> None
         program.graph_module.recompile()
 
 
+def hide_from_turbine(
+    init: Original, definition: Any, target: Any, *rest: Any, **options: Any
+) -> None:
+    """IREE cannot compile these checks. Its code does not check ranges either."""
+    if isinstance(target, ExportedProgram) and any(map(_is_ours, target.graph.nodes)):
+        graph = copy.deepcopy(target.graph)
+        unused = list(filter(_is_ours, graph.nodes))
+        while unused:
+            node = unused.pop()
+            inputs = node.all_input_nodes
+            graph.erase_node(node)
+            unused += [each for each in inputs if each.op == "call_function" and not each.users]
+        target = copy.copy(target)
+        target._graph_module = torch.fx.GraphModule(target.graph_module, graph)
+    init(definition, target, *rest, **options)
+
+
+def _is_ours(node: Any) -> bool:
+    is_check = node.target is torch.ops.aten._assert_scalar.default
+    return is_check and str(node.args[1]).startswith(_FAILED)
+
+
 def _can_fail(condition: Any, program: ExportedProgram) -> bool:
     """Most conditions are truisms that sympy cannot prove, so look for a size that breaks it."""
     import sympy
 
     if isinstance(condition, sympy.Ne) and 1 in condition.args:
         return False  # torch assumes throughout that no size is 1, and never checks
+    if any(abs(number) >= _LARGEST_SIZE for number in condition.atoms(sympy.Integer)):
+        return False  # it only picks a kernel, or stands for "no end" in a slice
     examples = {
         symbol: shape_env_of(program).size_hint(symbol) for symbol in condition.free_symbols
     }
@@ -50,7 +77,7 @@ def _can_fail(condition: Any, program: ExportedProgram) -> bool:
         rest = sum(examples.values()) - example
         near = {abs(mark) + step for mark in landmarks for step in (-rest, -1, 0, 1)}
         for size in near | {example + step for step in _NEIGHBOURHOOD} | {2 * example, 2**20}:
-            if max(2, bounds.lower) <= size <= min(_LARGEST_SIZE, bounds.upper):
+            if max(2, bounds.lower) <= size <= bounds.upper:
                 probe = {key: sympy.Integer(n) for key, n in (examples | {symbol: size}).items()}
                 try:
                     if condition.xreplace(probe) is sympy.false:
@@ -77,7 +104,7 @@ def _insert(program: ExportedProgram, condition: Any, axes: dict[Any, tuple[Any,
             for symbol, source in sources.items()
         }
         holds = sympy_interp(PythonReferenceAnalysis, sizes, condition).node
-        message = f"Guard failed: {condition.xreplace(names)}"
+        message = f"{_FAILED}{condition.xreplace(names)}"
         check = graph.call_function(torch.ops.aten._assert_scalar.default, (holds, message))
 
     # The verifier, `save` and `unflatten` want a value on each node, and a place in the model.

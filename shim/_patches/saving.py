@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import logging
 import os
 import shutil
 import tempfile
@@ -52,6 +53,22 @@ def resolve_first(
         if entry.signature:
             _written_by_shim(entry.signature)
     return deserialize(deserializer, graph, *rest, **options)
+
+
+def complete_warning(load: Original, /, *args: Any, **kwargs: Any) -> Any:
+    """Torch's warning about pickled example inputs has two `%s` and one argument."""
+
+    def add_the_error(record: logging.LogRecord) -> bool:
+        if record.exc_info and isinstance(record.args, tuple):
+            record.args += record.exc_info[1:2] * (str(record.msg).count("%s") - len(record.args))
+        return True
+
+    log = logging.getLogger(load.__module__)
+    log.addFilter(add_the_error)
+    try:
+        return load(*args, **kwargs)
+    finally:
+        log.removeFilter(add_the_error)
 
 
 def replace_when_done(package: Original, f: Any, *rest: Any, **options: Any) -> Any:

@@ -1,7 +1,7 @@
 """Let a program be called when one of its sizes depends on several others, as `past + new` does.
 
-Torch compares such a size with the symbolic expression itself, which fixes the symbols at their
-example values. Later releases leave that axis to the operators, and so does this.
+Torch compares such a size with the symbolic expression itself, which refuses a valid call or
+fixes the sum at its example value. Later releases leave that axis to the operators, as this does.
 """
 
 from __future__ import annotations

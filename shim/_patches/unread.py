@@ -12,6 +12,7 @@ from typing import Any
 from .._structure.align import align
 from .._structure.call import bind
 from .._structure.dims import axes_of, is_dynamic
+from .._structure.program import symbolic_sizes
 from ._types import Original
 
 _dynamic_axes: ContextVar[dict[int, set[int]]] = ContextVar("dynamic_axes")  # by id(tensor)
@@ -33,9 +34,14 @@ def note_axes(
         }
     )
     try:
-        return export(mod, args, kwargs, dynamic_shapes, **options)
+        program = export(mod, args, kwargs, dynamic_shapes, **options)
     finally:
         _dynamic_axes.reset(token)
+    # A symbol that was made up afterwards may have no range, and `load` needs one.
+    for size in symbolic_sizes(program) if specs else ():
+        if (expr := size.node.expr).is_Symbol and expr not in program.range_constraints:
+            program.range_constraints[expr] = size.node.shape_env.var_to_range[expr]
+    return program
 
 
 def add_axes(init: Original, transformer: Any, graph: Any, inputs: list[Any], *rest: Any) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from inspect import Parameter, Signature
@@ -86,13 +87,17 @@ def argument_paths(signature: Signature, count: int, keywords: Iterable[str]) ->
 
 
 def is_compiled(model: Any) -> bool:
-    return isinstance(model, torch.nn.Module) and list(model._modules) == ["_orig_mod"]
+    eval_frame = sys.modules.get("torch._dynamo.eval_frame")
+    return isinstance(model, getattr(eval_frame, "OptimizedModule", ()))
 
 
 def _describe(model: Any) -> tuple[str, tuple[Signature, ...]]:
     if not isinstance(model, torch.nn.Module):
         return getattr(model, "__qualname__", "the model"), (inspect.signature(model),)
-    signature = inspect.signature(model.forward)
+    try:
+        signature = inspect.signature(model.forward)
+    except ValueError:  # TorchScript
+        signature = inspect.signature(lambda *args, **kwargs: None)
     if is_compiled(model):
         title, inner = _describe(model._orig_mod)
         return title, (signature, inner[-1])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from inspect import Parameter, Signature
 from typing import Any
 
@@ -47,14 +48,26 @@ def input_values(program: ExportedProgram, call: Call) -> dict[Node, Any]:
     return values
 
 
-def shape_env_of(program: ExportedProgram) -> Any:
-    """Where the program's symbolic sizes live, or None if all of its inputs are static."""
+def symbolic_sizes(program: ExportedProgram) -> Iterator[torch.SymInt]:
     for node in user_inputs(program):
         value = node.meta.get("val")
         for size in value.shape if isinstance(value, torch.Tensor) else [value]:
-            if isinstance(size, torch.SymInt) and size.node.shape_env is not None:
-                return size.node.shape_env
-    return None
+            if isinstance(size, torch.SymInt) and getattr(size.node, "shape_env", None):
+                yield size
+
+
+def shape_env_of(program: ExportedProgram) -> Any:
+    """Where the program's symbolic sizes live, or None if all of its inputs are static."""
+    return next((size.node.shape_env for size in symbolic_sizes(program)), None)
+
+
+def has_call(program: ExportedProgram) -> bool:
+    """False for a program that was put together, or had its inputs changed, by hand."""
+    spec = program.call_spec.in_spec
+    if spec is None or [part.type for part in child_specs(spec)] != [tuple, dict]:
+        return False
+    kinds = [each.kind for each in program.graph_signature.input_specs]
+    return bool(spec.num_leaves == kinds.count(InputKind.USER_INPUT))
 
 
 def exported_call(program: ExportedProgram) -> Call:

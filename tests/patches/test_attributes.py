@@ -36,7 +36,7 @@ def test_sharded_weight_as_an_attribute():
     assert_runs(export(model, (t(3),), strict=False), model, t(3))
 
 
-@only_on("2.5", "2.7", because="the check that node-attributes wraps")
+@only_on("2.4", "2.7", because="the check that node-attributes wraps")
 def test_an_assigned_tensor_is_still_refused():
     model = Assigns()
     weight, last = model.weight, model.last

@@ -111,6 +111,7 @@ def test_a_size_that_is_the_sum_of_two():
     shapes = ({0: "past"}, {0: "new"}, {0: "total"})
     for strict in BOTH_MODES:
         program = export(model, (t(5), t(3), t(8)), dynamic_shapes=shapes, strict=strict)
+        assert_runs(program, model, t(5), t(3), t(8))
         assert_runs(program, model, t(2), t(9), t(11))
         assert_runs(reloaded(program), model, t(2), t(9), t(11))
 

@@ -18,7 +18,6 @@ from ..support import (
     first_two,
     keyed,
     module,
-    only_on,
     reloaded,
     t,
     two,
@@ -190,11 +189,15 @@ class Outer(torch.nn.Module):
 
 
 def mixed():
-    return module(lambda self, feed, image: feed["kv"][0] * image.shards[0] + image.shards[1])
+    def forward(self, feed, image):
+        shards = image if isinstance(image, list) else image.shards
+        return feed["kv"][0] * shards[0] + shards[1]
+
+    return module(forward)
 
 
-def mixed_call():
-    return {"kv": [t(3)]}, Replicated([t(3), t(3)])
+def mixed_call(container=Replicated):
+    return {"kv": [t(3)]}, container([t(3), t(3)])
 
 
 TRACERS = {
@@ -211,21 +214,22 @@ MAKERS = {
 }
 
 
-@pytest.fixture(scope="module")
-def mixed_program():
-    return export(mixed(), mixed_call())
+@pytest.fixture(scope="module", params=[Replicated, list])
+def exported(request):
+    args = mixed_call(request.param)
+    return export(mixed(), args), args
 
 
 @pytest.mark.parametrize("tracer", TRACERS)
 @pytest.mark.parametrize("maker", MAKERS)
 @pytest.mark.parametrize("wrap", [lambda run: run, Outer], ids=["alone", "nested"])
-def test_traced_again_wherever_stock_allows(mixed_program, wrap, maker, tracer):
-    args = mixed_call()
+def test_traced_again_wherever_stock_allows(exported, wrap, maker, tracer):
+    program, args = exported
 
     def works():
         torch._dynamo.reset()
         try:
-            traced = TRACERS[tracer](wrap(MAKERS[maker](mixed_program)), args)
+            traced = TRACERS[tracer](wrap(MAKERS[maker](program)), args)
             assert_same(traced(*args), mixed()(*args))
         except Exception as error:
             return error
@@ -251,7 +255,6 @@ def test_a_copy_whose_graph_was_given_flat_inputs():
     assert_same(run(*xs), first_two()(xs))
 
 
-@only_on("2.4", because="preserved signatures with registered nodes")
 def test_unflatten_with_a_preserved_signature(strict):
     model, args = Outer(mixed()), mixed_call()
     program = export(model, args, strict=strict, preserve_module_call_signature=("inner",))

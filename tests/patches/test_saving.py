@@ -2,6 +2,7 @@ import collections
 import enum
 import io
 import json
+import logging
 import zipfile
 
 import pytest
@@ -101,6 +102,14 @@ def test_save_a_node_without_a_serialised_name():
 @pytest.mark.mends("saved-types")
 def test_save_a_tuple_in_a_context():
     image = Named([t(3), t(4)], layout=(0, 2))
+    assert_runs(reloaded(export(sharded(), (image,))), sharded(), image)
+
+
+@pytest.mark.mends("load-warning")
+def test_load_logs_no_malformed_warning(caplog, monkeypatch):
+    logger = logging.getLogger(GraphModuleDeserializer.__module__)
+    monkeypatch.setattr(logger, "handlers", [caplog.handler])  # it raises what it cannot format
+    image = Named([t(3), t(4)])
     assert_runs(reloaded(export(sharded(), (image,))), sharded(), image)
 
 

@@ -5,8 +5,9 @@ import torch
 from iree.turbine import aot
 
 import shim
+from examples.iree_cpu import compile_for_cpus, run_on_cpus
 
-from ..support import Replicated, Split, dim, module, only_on, sharded, t
+from ..support import Replicated, Split, assert_same, dim, module, only_on, sharded, t
 
 
 def arguments(output):
@@ -96,6 +97,24 @@ def test_devices_follow_the_order_of_the_graph(program, placed, expected):
 def test_devices_that_do_not_fit(program, placed, message):
     with pytest.raises(shim.StructureError, match=re.escape(message)):
         aot.export(program, arg_device=placed)
+
+
+def test_a_wrong_name_is_refused_before_tracing():
+    options = {"args": (t(3),), "arg_device": {"y": 0}}
+    with pytest.raises(shim.StructureError, match="no argument 'y'"):
+        aot.export(module(lambda self, x: pytest.fail("traced")), **options)
+    with pytest.raises(shim.StructureError, match="no argument 'y'"):
+        aot.FxProgramsBuilder(sharded()).export_program(
+            lambda _, x: pytest.fail("traced"), **options
+        )
+
+
+@pytest.mark.mends("compiled-checks")
+def test_a_condition_on_sizes_compiles():
+    model = module(lambda self, x: x * 2 if x.shape[2] % 2 == 0 else x * 3)
+    image = t(3, 3, 12, 8)
+    exported = aot.export(model, args=(t(2, 3, 8, 8),), dynamic_shapes=({0: "batch", 2: "height"},))
+    assert_same(run_on_cpus(compile_for_cpus(exported, 1), [image], [0]), model(image))
 
 
 @only_on("2.6", because="constant inputs need the IREE 3.9 of these environments")

@@ -60,6 +60,7 @@ PATCHES = (
         Releases("2.9"),
         "A guard names an input by a path that is never resolved: `name 'L' is not defined`.",
         _around_export("guards:rename_inputs"),
+        upstream="https://github.com/pytorch/pytorch/issues/172903",
     ),
     Patch(
         "guard-fields",
@@ -91,6 +92,7 @@ PATCHES = (
         SUPPORTED,
         "One tensor passed as two examples becomes one input: `a - b` exports as `b - b`.",
         _around_export("examples:separate"),
+        upstream="https://github.com/pytorch/pytorch/issues/144683",
     ),
     Patch(
         "parameter-names",

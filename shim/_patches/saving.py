@@ -13,6 +13,7 @@ import os
 import shutil
 import tempfile
 from collections import defaultdict, namedtuple
+from pathlib import Path
 from typing import Any
 
 from torch.utils import _pytree as pytree
@@ -72,14 +73,16 @@ def complete_warning(load: Original, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def replace_when_done(package: Original, f: Any, *rest: Any, **options: Any) -> Any:
-    if not isinstance(f, str | os.PathLike) or not os.path.isfile(f):
+    target = Path(f).resolve() if isinstance(f, str | os.PathLike) else None
+    if not target or (target.exists() and not (target.is_file() and os.access(target, os.W_OK))):
         return package(f, *rest, **options)
-    target = os.path.realpath(f)
-    beside = os.path.dirname(target) if os.access(os.path.dirname(target), os.W_OK) else None
+    beside = target.parent if os.access(target.parent, os.W_OK) else None
     with tempfile.TemporaryDirectory(dir=beside) as folder:
-        draft = os.path.join(folder, os.path.basename(f))  # the archive records its own name
+        draft = Path(folder, Path(f).name)  # the archive records its own name
         package(draft, *rest, **options)
-        shutil.copyfile(draft, target)  # keeps the file's owner, mode and links
+        if target.exists():
+            shutil.copymode(target, draft)
+        shutil.move(draft, target)
     return os.fspath(f)
 
 

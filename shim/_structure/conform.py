@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import namedtuple
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch.utils import _pytree as pytree
 from .call import Call, argument_paths
 from .errors import CallError, Faults, a
 from .match import by_key, match, match_keys
-from .tree import Kind, Node
+from .tree import Kind, Node, build
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -33,6 +34,11 @@ def conform(call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], faults: F
             faults.add(path, "is passed both by position and by keyword")
         given[path] = value
 
+    if not call.knows_signature:
+        given = _assign_to_keywords(
+            call, given, paths[len(call.arguments) - len(call.keywords) : len(args)]
+        )
+
     expected = by_key("", {node.path: node for node in call.arguments})
     pairs = match_keys(expected, given, faults, "argument", whole=True)
     if faults and not call.knows_signature:
@@ -45,12 +51,43 @@ def conform(call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], faults: F
 
 def was_none(node: Node) -> bool:
     """Whether the graph ignores this input, with no check of torch's to say so."""
-    return node.kind is Kind.CONSTANT and getattr(node.value, "value", ...) is None
+    return node.kind is Kind.CONSTANT and node.value is None
 
 
 def is_opaque(node: Node) -> bool:
     """Torch registers the class of a module that is an input only while the program runs."""
     return node.type is not None and node.type not in pytree.SUPPORTED_NODES
+
+
+def _assign_to_keywords(call: Call, given: dict[str, Any], surplus: list[str]) -> dict[str, Any]:
+    """Where the order of the parameters is lost, a positional can only go where alone it fits."""
+    positional, keywords = call.split(call.arguments)
+    unfilled = [node for node in keywords.values() if node.path not in given]
+    after_star = positional and re.search(r"_\d+$", positional[-1].path)  # as torch names *args
+    if after_star or len(unfilled) != len(surplus):
+        return given
+    names = {}
+    for path in surplus:
+        match [node for node in unfilled if len(unfilled) == 1 or _could_be(node, given[path])]:
+            case [node]:
+                names[path] = node.path
+    if len(set(names.values())) < len(surplus):
+        return given
+    return {names.get(path, path): value for path, value in given.items()}
+
+
+def _could_be(node: Node, value: Any) -> bool:
+    faults = Faults()
+    leaves = build(_conform(node, value, faults), "").leaves()
+    return not faults and all(map(_leaf_could_be, node.leaves(), leaves))
+
+
+def _leaf_could_be(ours: Node, theirs: Node) -> bool:
+    if not (torch.is_tensor(ours.value) and theirs.kind is Kind.TENSOR):
+        return bool(torch.is_tensor(ours.value)) == (theirs.kind is Kind.TENSOR)
+    sizes = zip(ours.value.shape, theirs.value.shape, strict=False)
+    same_sizes = all(type(size) is not int or size == given for size, given in sizes)
+    return same_sizes and bool(ours.value.dim() == theirs.value.dim())
 
 
 def _conform(node: Node, value: Any, faults: Faults) -> Any:

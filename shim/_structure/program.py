@@ -71,39 +71,33 @@ def has_call(program: ExportedProgram) -> bool:
 
 
 def exported_call(program: ExportedProgram) -> Call:
-    """The call that a program was exported for. A leaf holds its entry in the graph signature."""
+    """The call that a program was exported for. Its tensors are the graph's fake ones."""
     specs = program.graph_signature.input_specs
-    inputs = (spec.arg for spec in specs if spec.kind == InputKind.USER_INPUT)
+    kinds = (spec.arg for spec in specs if spec.kind == InputKind.USER_INPUT)
+    inputs = zip(kinds, user_inputs(program), strict=True)
 
     def leaf(path: str) -> Node:
-        value = next(inputs)
-        is_input = isinstance(value, TensorArgument | SymIntArgument)
-        return Node(path, Kind.TENSOR if is_input else Kind.CONSTANT, value)
+        argument, placeholder = next(inputs)
+        if isinstance(argument, TensorArgument | SymIntArgument):
+            return Node(path, Kind.TENSOR, placeholder.meta.get("val"))
+        return Node(path, Kind.CONSTANT, getattr(argument, "value", argument))
 
     args, kwargs = child_specs(program.call_spec.in_spec)
     keywords = tuple(kwargs.context)
-    signature = program.graph_module.meta.get(_SIGNATURE)
-    if not (known := signature is not None):
-        signature = _stored_signature(_stored_names(program, args), keywords)
+    known = program.graph_module.meta.get(_SIGNATURE)
+    signature = known or _stored_signature(_stored_names(program, args))
     paths = argument_paths(signature, args.num_children, keywords)
     arguments = zip(child_specs(args) + child_specs(kwargs), paths, strict=True)
     nodes = tuple(build_from_spec(spec, path, leaf) for spec, path in arguments)
-    return Call("the exported program", (signature,), nodes, keywords, known)
+    return Call("the exported program", (signature,), nodes, keywords, known is not None)
 
 
-def _stored_signature(names: list[str], keywords: tuple[str, ...]) -> Signature:
-    """As much of the model's signature as a saved program records.
-
-    It lists keywords in the order of the example call, which need not be that of the parameters.
-    So only a lone keyword can also be passed by position, and not after `*args`.
-    """
-    after_star = bool(names and re.search(r"_\d+$", names[-1]))
-    by_position = [*names, *keywords] if len(keywords) == 1 and not after_star else names
+def _stored_signature(names: list[str]) -> Signature:
+    """A saved program lists keywords in the order of the example, not in that of the parameters."""
     try:
-        named = [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in by_position]
-        return Signature([*named, Parameter("_kwargs", Parameter.VAR_KEYWORD)])
+        return Signature([Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in names])
     except ValueError:  # what was recovered are not the names of parameters
-        return _stored_signature([], ())
+        return Signature()
 
 
 def _stored_names(program: ExportedProgram, args: Any) -> list[str]:

@@ -96,6 +96,12 @@ def test_a_loaded_program_does_not_guess_the_order_of_keywords():
         run(t(3), t(3))
 
 
+def test_a_loaded_program_takes_positionals_that_fit_only_one_way():
+    run = reloaded(export(two(), (), {"y": t(4, 5), "x": t(4, 3)})).module()
+    x, y = t(4, 3), t(4, 5)
+    assert_same(run(x, y), two()(x, y))
+
+
 def test_a_positional_does_not_fill_a_later_parameter():
     model = module(lambda self, x, mask=None, bias=None: x + bias)
     for run in callables(export(model, (t(3),), {"bias": t(3)}), loaded=False):

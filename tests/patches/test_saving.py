@@ -199,9 +199,13 @@ def test_a_refused_save_leaves_the_file_whole(tmp_path):
 def test_saving_over_a_file(tmp_path):
     path, xs = tmp_path / "model.pt2", [t(3), t(4)]
     path.write_bytes(b"yesterday's program" * 10_000)
-    torch.export.save(export(first_two(), (xs,)), path)
+    path.chmod(0o640)
+    link = tmp_path / "link.pt2"
+    link.symlink_to(path)
+    torch.export.save(export(first_two(), (xs,)), link)
     assert_runs(torch.export.load(path), first_two(), xs)
-    assert list(tmp_path.iterdir()) == [path]
+    assert sorted(tmp_path.iterdir()) == [link, path]
+    assert (link.is_symlink(), path.stat().st_mode & 0o777) == (True, 0o640)
 
 
 def test_a_class_that_no_other_process_could_find():

@@ -85,6 +85,10 @@ def _calling() -> Figures:
             _model(lambda self, xs: [x + 1 for x in xs]),
             [torch.ones(4, 3) for _ in range(64)],
         ),
+        "a dict": (
+            _model(lambda self, xs: [x + 1 for x in xs.values()]),
+            {f"x{n}": torch.ones(4, 3) for n in range(64)},
+        ),
         "32 pairs": (_on_cache(), _cache(64)),
     }
     makers: dict[str, Callable[[Any], Any]] = {

@@ -11,12 +11,12 @@ import typing as _typing
 
 from . import _patches
 from ._patching import patcher as _patcher_module
-from ._patching import status as _status
 from ._structure.errors import StructureError
 
 if _typing.TYPE_CHECKING:
     from contextlib import AbstractContextManager
 
+    from ._patching.status import Status
     from ._structure.normalize import normalize
     from ._tools.explain import explain
     from ._tools.infer import infer_shapes
@@ -58,9 +58,11 @@ def disabled() -> AbstractContextManager[None]:
     return _patcher.disabled()
 
 
-def status() -> _status.Status:
+def status() -> Status:
     """The versions found and the state of each patch. Print it, or read its fields."""
-    return _status.report(_patcher, _patches.NEWEST_TESTED)
+    from ._patching.status import report
+
+    return report(_patcher, _patches.NEWEST_TESTED)
 
 
 if not _typing.TYPE_CHECKING:  # so that a type checker still reports a misspelt name

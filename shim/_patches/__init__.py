@@ -190,6 +190,12 @@ PATCHES = (
         (Wrap(f"{_UNFLATTENED}.__init__", "adapter:bridge"),),
     ),
     Patch(
+        "unflatten-meta",
+        Releases("2.7", "2.15"),
+        "Once a program has been unflattened, its `module()` cannot be deep-copied.",
+        (Wrap(f"{_UNFLATTENED}.__init__", "adapter:unshare_metadata"),),
+    ),
+    Patch(
         "saved-types",
         SUPPORTED,
         "`save` refuses a class with no serialised name, and turns tuples in a context to lists.",

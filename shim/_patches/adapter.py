@@ -1,4 +1,4 @@
-"""Call a `FlatArgsAdapter` with the arguments that it was written for."""
+"""What a `FlatArgsAdapter` is given: the arguments that it was written for, and its metadata."""
 
 from __future__ import annotations
 
@@ -21,6 +21,15 @@ def bridge(
     adapter = module.flat_args_adapter
     if adapter is not None and _takes(adapter.adapt) not in (None, _takes(FlatArgsAdapter.adapt)):
         module.flat_args_adapter = _Bridge(adapter, export_module.graph_module.meta)
+
+
+def unshare_metadata(
+    init: Original, module: Any, export_module: ExportedProgram, *args: Any, **kwargs: Any
+) -> None:
+    """Torch offers the module to its adapter by storing it in the program's own `meta`."""
+    init(module, export_module, *args, **kwargs)
+    module.meta = dict(module.meta)
+    export_module.graph_module.meta.pop("unflattened_module", None)
 
 
 def _takes(adapt: Original) -> frozenset[str] | None:

@@ -33,13 +33,16 @@ def check_module(
     module_of: Original, program: ExportedProgram, /, *args: Any, **kwargs: Any
 ) -> Any:
     module = module_of(program, *args, **kwargs)
-    return _hooked(module, _CallCheck(program)) if has_call(program) else module
+    if has_call(program):
+        _check_first(module, _CallCheck(program))
+    return module
 
 
 def check_copy(deepcopy: Original, module: Any, memo: dict[int, Any]) -> Any:
     copy = deepcopy(module, memo)
-    hooks = [hook for hook in module._forward_pre_hooks.values() if isinstance(hook, _CallCheck)]
-    return _hooked(copy, hooks[0]) if hooks else copy
+    if check := getattr(type(module), "_shim_check", None):
+        _check_first(copy, check)
+    return copy
 
 
 def check_unflattened(
@@ -47,20 +50,23 @@ def check_unflattened(
 ) -> None:
     init(module, export_module, *args, **kwargs)
     if has_call(export_module):
-        _hooked(module, _CallCheck(export_module))
+        module.register_forward_pre_hook(_CallCheck(export_module), with_kwargs=True)
 
 
-def _hooked(module: Any, check: _CallCheck) -> Any:
-    module.register_forward_pre_hook(check, prepend=True, with_kwargs=True)
-    # Dynamo may read an OrderedDict in the order of insertion, so make that the same.
-    hooks = list(module._forward_pre_hooks.items())
-    module._forward_pre_hooks.clear()
-    module._forward_pre_hooks.update(hooks)
-    return module
+def _check_first(module: torch.fx.GraphModule, check: _CallCheck) -> None:
+    """Each graph module has a class of its own. A pre-hook would cost a bare copy twice as much."""
+    cls: Any = type(module)
+    cls._shim_check, cls._call_impl = check, _checked_call
+
+
+def _checked_call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if repaired := module._shim_check(module, args, kwargs):
+        args, kwargs = repaired
+    return torch.nn.Module._call_impl(module, *args, **kwargs)
 
 
 class _CallCheck:
-    """A forward pre-hook. A call that is already right only pays for a look at its containers."""
+    """Returns repaired arguments, as a forward pre-hook does, or None for a call that is right."""
 
     def __init__(self, program: ExportedProgram) -> None:
         import torch._dynamo
@@ -70,9 +76,9 @@ class _CallCheck:
         self.count = len(self.call.arguments) - len(self.call.keywords)
         self.keywords = list(self.call.keywords)
         self.outline = outline(self.call.arguments)
-        # Dynamo may inline the hook into a caller, but must not compile any of it as a frame of
+        # Dynamo may inline the check into a caller, but must not compile any of it as a frame of
         # its own. A node's `flatten_fn` is not ours to mark, so that takes the slower `disable`.
-        for function in (_CallCheck.__call__, _CallCheck._fits, fits):
+        for function in (_checked_call, _CallCheck.__call__, _CallCheck._fits, fits):
             torch._dynamo.eval_frame.skip_code(function.__code__)
         self.plain = all(node.type in _PLAIN for node in self.call.nodes())
         self.check_outside_dynamo = torch._dynamo.disable(self._check)
@@ -97,12 +103,11 @@ class _CallCheck:
     ) -> Arguments | None:
         if self._fits(args, kwargs):
             return None
+        if not getattr(module, "validate_inputs", True):
+            return None
         if isinstance(module, torch.fx.GraphModule):
-            # A pass may have given the graph other inputs, or the user turned the checks off.
             info = getattr(module.graph._codegen, "pytree_info", None)
-            if not (
-                info and info.in_spec == self.in_spec and getattr(module, "validate_inputs", True)
-            ):
+            if info is None or info.in_spec != self.in_spec:  # a pass has given it other inputs
                 return None
         try:
             repaired = conform_or_raise(self.call, args, kwargs)

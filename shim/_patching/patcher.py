@@ -32,8 +32,8 @@ class Patcher:
         self.failures: dict[Patch, str] = {}
         self._package = package  # where the mends live
         self._hooked = False
-        self._imported: dict[str, None] = {}
-        self._changes: dict[Patch, list[Wrap]] | None = None  # known once torch is imported
+        self._imported: set[str] = set()
+        self._changes: dict[Patch, list[Wrap]] = {}  # known once torch is imported
         self._undos: dict[tuple[Patch, Wrap], Undo] = {}
         self._lock = threading.RLock()
 
@@ -60,13 +60,14 @@ class Patcher:
         try:
             yield
         finally:
-            self.install() if was_active else self.uninstall()
+            if was_active:
+                self.install()
 
     def is_applied(self, patch: Patch) -> bool:
         return any((patch, change) in self._undos for change in patch.changes)
 
     def _on_import(self, name: str, module: ModuleType) -> None:
-        self._imported[name] = None
+        self._imported.add(name)
         if name == "torch":
             # Some targets load while torch is half initialised, so all of them wait for this.
             self._changes = self._select(str(getattr(module, "__version__", None)))
@@ -80,7 +81,7 @@ class Patcher:
         return {}
 
     def _apply(self, modules: list[str]) -> None:
-        for patch, changes in (self._changes or {}).items():
+        for patch, changes in self._changes.items():
             for change in changes:
                 if not self.active or patch in self.failures:
                     break
@@ -95,7 +96,7 @@ class Patcher:
     def _make(self, patch: Patch, change: Wrap) -> None:
         mend = self._load(change.mend)  # imports, so it must not hold the lock
         with self._lock:
-            if self.active and (patch, change) not in self._undos and change.module in sys.modules:
+            if self.active and (patch, change) not in self._undos:
                 self._undos[patch, change] = swap(change, mend)
 
     def _load(self, mend: str) -> Any:

@@ -35,9 +35,8 @@ def conform(call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], faults: F
         given[path] = value
 
     if not call.knows_signature:
-        given = _assign_to_keywords(
-            call, given, paths[len(call.arguments) - len(call.keywords) : len(args)]
-        )
+        surplus = paths[len(call.arguments) - len(call.keywords) : len(args)]
+        given = _assign_to_keywords(call, given, surplus)
 
     expected = by_key("", {node.path: node for node in call.arguments})
     pairs = match_keys(expected, given, faults, "argument", whole=True)

@@ -14,29 +14,37 @@ from torch.utils import _pytree as pytree
 from .conform import is_opaque, was_none
 from .tree import Node
 
-# The children that need a look, each by its place. First those that are a list or tuple of leaves,
-# with class and length; then the others, also with context and an outline of their own.
-Outline = tuple[tuple[tuple[int, Any, int], ...], tuple[tuple[int, Any, int, Any, Any], ...]]
+# The children of a node by their places: the leaves; the lists and tuples of leaves, with class and
+# length; and the others, also with their context and an outline of their own.
+Outline = tuple[
+    tuple[int, ...], tuple[tuple[int, Any, int], ...], tuple[tuple[int, Any, int, Any, Any], ...]
+]
 
 
 def outline(nodes: tuple[Node, ...]) -> Outline:
-    flat = []
+    leaves, flat = [], []
     others: list[tuple[int, Any, int, Any, Any]] = []
     for place, node in enumerate(nodes):
         if was_none(node):
             others.append((place, type(None), 0, None, None))
-        elif node.type is not None and not is_opaque(node):
+        elif node.type is None:
+            leaves.append(place)
+        elif not is_opaque(node):
             cls = node.context if node.type is namedtuple else node.type
             below = outline(node.children)
-            if node.type in (list, tuple, namedtuple) and not any(below):
+            if node.type in (list, tuple, namedtuple) and not any(below[1:]):
                 flat.append((place, cls, len(node.children)))
             else:
                 others.append((place, cls, len(node.children), node.context, below))
-    return tuple(flat), tuple(others)
+    return tuple(leaves), tuple(flat), tuple(others)
 
 
 def fits(expected: Outline, values: Any) -> bool:
-    flat, others = expected
+    leaves, flat, others = expected
+    for place in leaves:
+        cls = type(values[place])
+        if cls is list or cls is tuple or cls is dict:
+            return False
     for place, cls, count in flat:
         value = values[place]
         if type(value) is not cls or len(value) != count:

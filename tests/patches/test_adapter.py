@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 from torch.export import FlatArgsAdapter, export, unflatten
 
@@ -31,6 +33,14 @@ def test_adapter_written_for_any_release():
     program = export(two(), (x, y))
     for adapter in (Oldest(), WithMetadata(), Newest()):
         assert_same(unflatten(program, adapter)(x, y, t(5)), two()(x, y))
+
+
+@pytest.mark.mends("unflatten-meta")
+def test_deep_copy_after_unflatten():
+    x, y = t(3), t(4)
+    program = export(two(), (x, y))
+    unflatten(program)
+    assert_same(copy.deepcopy(program.module())(x, y), two()(x, y))
 
 
 def test_the_adapter_gets_only_what_the_shim_cannot_align():

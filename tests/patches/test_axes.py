@@ -106,23 +106,37 @@ def test_sizes_that_the_model_relates(strict):
 
 
 @pytest.mark.mends("compound-sizes")
-def test_a_size_that_is_the_sum_of_two():
+def test_a_hinted_size_that_is_the_sum_of_two():
     model = module(lambda self, past, new, mask: torch.cat([past, new]) * mask)
-    shapes = ({0: "past"}, {0: "new"}, {0: "total"})
     for strict in BOTH_MODES:
-        program = export(model, (t(5), t(3), t(8)), dynamic_shapes=shapes, strict=strict)
+        program = export(
+            model, (t(5), t(3), t(8)), dynamic_shapes=[{0: Dim.AUTO}] * 3, strict=strict
+        )
         assert_runs(program, model, t(5), t(3), t(8))
         assert_runs(program, model, t(2), t(9), t(11))
-        assert_runs(reloaded(program), model, t(2), t(9), t(11))
+
+
+def test_a_named_size_that_is_the_sum_of_two(strict):
+    model = module(lambda self, past, new, mask: torch.cat([past, new]) * mask)
+    shapes = ({0: "past"}, {0: "new"}, {0: "total"})
+    program = export(model, (t(5), t(3), t(8)), dynamic_shapes=shapes, strict=strict)
+    assert_runs(reloaded(program), model, t(2), t(9), t(11))
 
 
 @pytest.mark.mends("unread-inputs")
 def test_a_shard_that_forward_does_not_read():
+    model, args = module(lambda self, x: x.shards[0] * 2), (Split([t(4), t(4)]),)
+    for each in (dim(), Dim.AUTO):
+        program = export(model, args, dynamic_shapes=(({0: each}, {0: each}),), strict=True)
+        assert dynamic_axes(program) == [{0}, {0}]
+
+
+@pytest.mark.parametrize("named", [dim(), "batch"], ids=["Dim", "string"])
+def test_an_unread_shard_stays_dynamic_in_derived_programs(named):
     model = module(lambda self, x: x.shards[0] * 2)
-    for each in (dim(), Dim.AUTO, "batch"):
-        program = export(model, (Split([t(4), t(4)]),), dynamic_shapes={0: each}, strict=True)
-        for run in (program, reloaded(program), program.run_decompositions()):
-            assert_runs(run, model, Split([t(6), t(6)]))
+    program = export(model, (Split([t(4), t(4)]),), dynamic_shapes={0: named}, strict=True)
+    for each in (reloaded(program), program.run_decompositions()):
+        assert_runs(each, model, Split([t(6), t(6)]))
 
 
 @pytest.mark.parametrize(

@@ -158,6 +158,7 @@ def nested_runs():
             nested_call(item=Batch(t(3), t(3), t(3))),
             "item: the program takes 2 fields, the call has 3",
         ),
+        ([*nested_call()[:-1], [t(3)]], "rest[0]: the program takes 1 value, the call has a list"),
         (nested_call(mask=t(3)), "mask: was None at export"),
         ([*nested_call(), t(3)], "takes 5 arguments, the call has 6; unexpected 'rest[1]'"),
         (nested_call()[:-1], "takes 5 arguments, the call has 4; missing 'rest[0]'"),

@@ -6,7 +6,7 @@ from ..support import BOTH_MODES, assert_runs, dim, dynamic_axes, t, two
 
 
 @pytest.mark.mends("compiled-module")
-def test_result_of_torch_compile():
+def test_compiled_module_by_its_own_parameter_names():
     for strict in BOTH_MODES:
         model = torch.nn.Linear(3, 2)
         compiled = torch.compile(model, backend="eager")

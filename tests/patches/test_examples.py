@@ -44,7 +44,9 @@ def test_export_leaves_no_marks_on_tensors():
         x, y = t(4, 3), t(4, 5)
         torch._dynamo.mark_static(y, 1)
         before = copy.deepcopy([vars(x), vars(y)])
-        export(two(), (x, y), dynamic_shapes=({0: Dim.AUTO}, None), strict=strict)
+        export(
+            two(), (x, y), dynamic_shapes=({0: getattr(Dim, "AUTO", dim())}, None), strict=strict
+        )
         assert [vars(x), vars(y)] == before
 
 
@@ -74,8 +76,8 @@ def test_model_that_changes_its_dict_input():
     for strict in BOTH_MODES:
         for model in map(module, (overwrite, add_key, remove_key)):
             feed = {"ids": t(4), "mask": t(4)}
-            before = dict(feed)
-            program = export(model, (feed,), dynamic_shapes={0: dim()}, strict=strict)
+            before, shapes = dict(feed), (dict.fromkeys(feed, (dim(),)),)
+            program = export(model, (feed,), dynamic_shapes=shapes, strict=strict)
             assert list(feed) == list(before)
             assert all(feed[key] is before[key] for key in before)
             fresh = {"ids": t(6), "mask": t(6)}

@@ -11,17 +11,24 @@ def subtract(self, image, *rest, **extra):
     return image.shards[0] - image.shards[1] + rest[0] * extra["mask"]
 
 
-def call(n, last=None):
-    return (Split([t(n, 3), t(n, 3)]), t(n, 3)), {"mask": t(last or n, 3)}
+def call(n):
+    return (Split([t(n, 3), t(n, 3)]), t(n, 3)), {"mask": t(n, 3)}
 
 
 @pytest.mark.mends("guard-paths")
-def test_inputs_that_share_a_dim():
-    model, (args, kwargs) = module(subtract), call(6)
+def test_shards_and_variadics_that_share_a_dim():
+    model, (args, kwargs), axes = module(subtract), call(6), {0: dim()}
+    shapes = ((axes, axes), (axes,), {"mask": axes})
     for strict in BOTH_MODES:
-        program = export(model, *call(4), dynamic_shapes={0: dim()}, strict=strict)
-        for each in (program, program.run_decompositions(), reloaded(program)):
+        program = export(model, *call(4), dynamic_shapes=shapes, strict=strict)
+        for each in (program, program.run_decompositions()):
             assert_runs(each, model, *args, **kwargs)
+
+
+def test_mended_guards_are_saved(strict):
+    model, (args, kwargs) = module(subtract), call(6)
+    program = export(model, *call(4), dynamic_shapes={0: dim()}, strict=strict)
+    assert_runs(reloaded(program), model, *args, **kwargs)
 
 
 @only_on("2.9", because="guards in module()")
@@ -55,6 +62,6 @@ class Quantized(NamedTuple):
 
 @pytest.mark.mends("guard-fields")
 def test_one_field_name_begins_another():
-    model = module(lambda self, cache: cache.k * cache.k_scale)
-    program = export(model, (Quantized(t(4), t(4)),), dynamic_shapes={0: dim()})
+    model, axes = module(lambda self, cache: cache.k * cache.k_scale), {0: dim()}
+    program = export(model, (Quantized(t(4), t(4)),), dynamic_shapes=(Quantized(axes, axes),))
     assert_runs(program, model, Quantized(t(5), t(5)))

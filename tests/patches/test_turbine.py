@@ -110,7 +110,7 @@ def test_a_wrong_name_is_refused_before_tracing():
 
 
 @pytest.mark.mends("compiled-checks")
-def test_a_condition_on_sizes_compiles():
+def test_iree_compiles_a_branch_on_a_named_axis():
     model = module(lambda self, x: x * 2 if x.shape[2] % 2 == 0 else x * 3)
     image = t(3, 3, 12, 8)
     exported = aot.export(model, args=(t(2, 3, 8, 8),), dynamic_shapes=({0: "batch", 2: "height"},))

@@ -229,6 +229,14 @@ def test_a_registered_subclass_of_dict():
     assert len(program.range_constraints) == 1
 
 
+def test_fields_of_a_dataclass_with_a_flatten_function_of_its_own():
+    cache = dataclasses.make_dataclass("Cache", ["key", "value"])
+    torch.utils._pytree.register_pytree_node(
+        cache, lambda each: ((each.value, each.key), None), lambda values, _: cache(*values[::-1])
+    )
+    assert shim.normalize(one(), (cache(t(4), t(4)),), None, ({"key": S},)) == ((None, S),)
+
+
 @only_on("2.3", "2.7", because="no dynamic ints")
 def test_a_dynamic_int_is_refused_where_torch_has_none():
     with pytest.raises(shim.StructureError, match="y: this torch cannot make an int dynamic"):

@@ -57,7 +57,7 @@ def _pytest(
     report = WORK / environment / f"shim-{shim}.xml"
     report.unlink(missing_ok=True)
     options = ("-q", "-p", "no:cacheprovider", f"--junit-xml={report}")
-    quiet = ("--tb=no",) if shim == "off" else ()
+    quiet = ("--tb=no",) if shim == "off" else ("--tb=short", "--show-capture=no")
     passed = _tox(
         environment, plan, "--skip-pkg-install", "--", *options, *quiet, *arguments, shim=shim
     )

@@ -17,6 +17,7 @@ from .._structure.program import shape_env_of, user_inputs
 from ._types import Original
 
 _FAILED = "Guard failed: "
+_HAS_CHECKS = "shim.has_checks"
 _NEIGHBOURHOOD = range(-16, 17)
 _LARGEST_SIZE = 2**31 - 1
 
@@ -35,6 +36,7 @@ def assert_in_graph(program: ExportedProgram, conditions: Iterable[Any]) -> None
     for condition in binding:
         _insert(program, condition, axes)
     if binding:
+        program.graph_module.meta[_HAS_CHECKS] = True
         program.graph_module.recompile()
 
 
@@ -42,14 +44,15 @@ def hide_from_turbine(
     init: Original, definition: Any, target: Any, *rest: Any, **options: Any
 ) -> None:
     """IREE cannot compile these checks. Its code does not check ranges either."""
-    if isinstance(target, ExportedProgram) and any(map(_is_ours, target.graph.nodes)):
+    if isinstance(target, ExportedProgram) and (
+        _HAS_CHECKS in target.graph_module.meta or any(map(_is_ours, target.graph.nodes))
+    ):
         graph = copy.deepcopy(target.graph)
-        unused = list(filter(_is_ours, graph.nodes))
-        while unused:
-            node = unused.pop()
-            inputs = node.all_input_nodes
-            graph.erase_node(node)
-            unused += [each for each in inputs if each.op == "call_function" and not each.users]
+        # Decomposing may drop a check and leave its arithmetic, which only `meta` then tells of.
+        for node in reversed(list(graph.nodes)):
+            is_size = isinstance(node.meta.get("val"), torch.SymInt | torch.SymBool)
+            if _is_ours(node) or (is_size and node.op == "call_function" and not node.users):
+                graph.erase_node(node)
         target = copy.copy(target)
         target._graph_module = torch.fx.GraphModule(target.graph_module, graph)
     init(definition, target, *rest, **options)

@@ -66,8 +66,10 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         default=[],
         help="install this too: a requirement or a project's folder; may be repeated",
     )
-    parser.add_argument("--keep", action="store_true", help="keep the environments, 6 GB each")
-    parser.add_argument("--jobs", type=int, default=2, help="environments at a time (default: 2)")
+    parser.add_argument(
+        "--keep", action="store_true", help="keep the environments, up to 8 GB each"
+    )
+    parser.add_argument("--jobs", type=int, default=1, help="environments at a time (default: 1)")
     parser.add_argument(
         "--json", type=Path, default=runner.WORK / "grid.json", help="where the grid goes"
     )

@@ -26,7 +26,7 @@ def main(argv: list[str]) -> int:
 
     def run(environment: str) -> grid.Result:
         place = f"[{environments.index(environment) + 1}/{len(environments)}] {environment}"
-        print(f"{place} ...", flush=True)
+        print(f"{place} ...\n", end="", flush=True)  # one write, so that jobs do not mix
         start = time.monotonic()
         result = runner.run(environment, plan, with_control=environment in releases)
         log = runner.log_of(environment)

@@ -9,21 +9,23 @@ import importlib as _importlib
 import os as _os
 import typing as _typing
 
-from . import _patches
-from ._patching import patcher as _patcher_module
-from ._structure.errors import StructureError
+from . import _faults
+from ._arguments.errors import SizeWarning, StructureError
 
 if _typing.TYPE_CHECKING:
     from contextlib import AbstractContextManager
 
-    from ._patching.status import Status
-    from ._structure.normalize import normalize
+    from ._backends.iree import compile_iree
+    from ._hook.status import Status
+    from ._spec.normalize import normalize
     from ._tools.explain import explain
     from ._tools.infer import infer_shapes
     from ._tools.verify import verify
 
 __all__ = [
+    "SizeWarning",
     "StructureError",
+    "compile_iree",
     "disabled",
     "explain",
     "infer_shapes",
@@ -35,34 +37,34 @@ __all__ = [
 ]
 
 _NEED_TORCH = {
-    "normalize": "._structure.normalize",
+    "compile_iree": "._backends.iree",
+    "normalize": "._spec.normalize",
     "explain": "._tools.explain",
     "infer_shapes": "._tools.infer",
     "verify": "._tools.verify",
 }
-_patcher = _patcher_module.Patcher(_patches.PATCHES, _patches.SUPPORTED, _patches.__name__)
 
 
 def install() -> None:
     """Patch torch and turbine, now or when they are imported. Calling it again does nothing."""
-    _patcher.install()
+    _faults.patcher.install()
 
 
 def uninstall() -> None:
     """Restore everything that was patched."""
-    _patcher.uninstall()
+    _faults.patcher.uninstall()
 
 
 def disabled() -> AbstractContextManager[None]:
     """Run a `with` block on stock torch. It holds for all threads."""
-    return _patcher.disabled()
+    return _faults.patcher.disabled()
 
 
 def status() -> Status:
     """The versions found and the state of each patch. Print it, or read its fields."""
-    from ._patching.status import report
+    from ._hook.status import report
 
-    return report(_patcher, _patches.NEWEST_TESTED)
+    return report(_faults.patcher, _faults.NEWEST_TESTED, _faults.NOTES)
 
 
 if not _typing.TYPE_CHECKING:  # so that a type checker still reports a misspelt name

@@ -1,4 +1,4 @@
-"""The command line: `python -m shim status` and `python -m shim run`."""
+"""The command line: `python -m shim status`, `run` and `matrix`."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import runpy
 import sys
 from contextlib import suppress
 
-from . import _patches, status
+from . import _faults, status
 
 
 def main(argv: list[str]) -> int:
@@ -21,7 +21,10 @@ def main(argv: list[str]) -> int:
         help="run a script or a module with the shim active",
         usage="python -m shim run (SCRIPT | -m MODULE) [ARGS ...]",
     )
+    commands.add_parser("matrix", help="run this repository's tests on real torch releases")
     match argv:  # what follows the script is the script's, even --help or --
+        case ["matrix", *args]:
+            return _run_matrix(args)
         case ["run", "-m", module, *args]:
             sys.argv = [module, *args]
             runpy.run_module(module, run_name="__main__", alter_sys=True)
@@ -39,9 +42,20 @@ def main(argv: list[str]) -> int:
     return 0
 
 
+def _run_matrix(argv: list[str]) -> int:
+    """The wheel has the runner inside this package, and a clone has it beside."""
+    here = os.path.dirname(os.path.abspath(__file__))
+    if os.path.isdir(os.path.join(here, "_matrix")):
+        runner = importlib.import_module("._matrix.__main__", __package__)
+    else:
+        sys.path.insert(0, os.path.dirname(here))
+        runner = importlib.import_module("matrix.__main__")
+    return int(runner.main(argv, command="python -m shim matrix"))
+
+
 def _show_status() -> int:
     # A patch waits for its target, and only applying it shows whether it fails.
-    for module in sorted({each.module for patch in _patches.PATCHES for each in patch.changes}):
+    for module in sorted({each.module for fault in _faults.FAULTS for each in fault.changes}):
         with suppress(Exception):
             importlib.import_module(module)
     found = status()

@@ -2,10 +2,10 @@
 
 import pytest
 import torch._dynamo
+from shim._patching.patcher import Patcher
 
 import shim
 from shim import _patches
-from shim._patching.patcher import Patcher
 
 from .support import RELEASE
 

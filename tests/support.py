@@ -11,10 +11,9 @@ from typing import NamedTuple
 
 import pytest
 import torch
+from shim._patching.record import Releases, release_of
 from torch.export import Dim
 from torch.utils import _pytree as pytree
-
-from shim._patching.record import Releases, release_of
 
 ROOT = Path(__file__).parent.parent
 RELEASE = release_of(torch.__version__)

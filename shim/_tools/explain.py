@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from .._structure.align import Alignment, align, is_container
-from .._structure.call import Call, bind
-from .._structure.dims import as_hint, axes_of, is_dynamic
-from .._structure.errors import StructureError, a
-from .._structure.normalize import resolve
-from .._structure.tree import Kind, Node
+from .._arguments.call import Call, bind
+from .._arguments.errors import StructureError, a
+from .._arguments.tree import Kind, Node
+from .._spec.align import Alignment, align, is_container
+from .._spec.dims import as_hint, axes_of, is_dynamic, must_be_dynamic
+from .._spec.normalize import resolve
 from .source import as_source
 
 _FEWEST_TO_FOLD = 5
@@ -73,8 +73,14 @@ def _rows(call: Call, alignment: Alignment) -> Iterator[Row]:
             if id(node.value) in seen:
                 repairs += ("copy of a tensor used twice",)
             seen.add(id(node.value))
-            axes = axes_of(spec)
-            shape = [_name(axes.get(axis), size) for axis, size in enumerate(node.value.shape)]
+            axes, shape = axes_of(spec), []
+            for axis, size in enumerate(node.value.shape):
+                dim = axes.get(axis)
+                if is_dynamic(dim) and size < 2:
+                    is_widened = must_be_dynamic(dim)
+                    repairs += (f"axis {axis} {'is widened' if is_widened else 'stays static'}",)
+                    dim = dim if is_widened else None
+                shape.append(_name(dim, size))
             yield Row(next(numbers), node.path, node.value.dtype, tuple(shape), repairs)
         elif node.kind is Kind.CONSTANT and is_dynamic(spec):
             yield Row(next(numbers), node.path, int, (_name(spec, node.value),), repairs)

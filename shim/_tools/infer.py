@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 
-from .._structure.align import align
-from .._structure.call import Call, bind
-from .._structure.conform import conform
-from .._structure.emit import emit
-from .._structure.errors import Faults, StructureError, a, plural
-from .._structure.tree import Kind, Node, build, is_sequence
+from .._arguments.call import Call, bind
+from .._arguments.conform import conform
+from .._arguments.errors import Faults, StructureError, a, plural
+from .._arguments.tree import Kind, Node, build, is_sequence
+from .._spec.align import align
+from .._spec.emit import emit
 
 
 def infer_shapes(model: Any, examples: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
@@ -63,10 +64,7 @@ def _like(first: Call, other: Call, number: int) -> list[Node]:
     for ours, theirs in zip([] if faults else first.leaves(), leaves, strict=False):
         if (expected := _describe(ours)) != (found := _describe(theirs)):
             faults.add(ours.path, f"{faults.ours} {expected}, {faults.theirs} {found}")
-    if faults:
-        raise StructureError(
-            faults.message(f"the examples of {first.title} differ in more than sizes")
-        )
+    faults.raise_any(f"the examples of {first.title} differ in more than sizes")
     return leaves
 
 
@@ -81,7 +79,8 @@ def _describe(leaf: Node) -> str:
 
 
 def _new_name(path: str, axis: int, taken: Iterable[str]) -> str:
-    name = "_".join([*re.findall(r"\w+", path), f"dim{axis}"])
-    while name in taken:
-        name += "_"
-    return name
+    """After the first axis that has it, as `cache_2` for axis 2 of `cache[0].key`."""
+    words = re.findall(r"[^\W\d]\w*", path) or ["dim"]
+    short = [f"{words[0]}_{axis}", f"{words[-1]}_{axis}"]
+    numbered = (f"{short[-1]}_{number}" for number in itertools.count(2))
+    return next(name for name in itertools.chain(short, numbered) if name not in taken)

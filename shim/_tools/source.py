@@ -11,12 +11,11 @@ from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
-from torch.export import dynamic_shapes as torch_dims
-
-from .._structure.call import Call
-from .._structure.dims import as_hint, axes_of, is_dynamic, is_named, is_torch_hint
-from .._structure.emit import spec_container
-from .._structure.tree import Kind, Node
+from .. import _torch
+from .._arguments.call import Call
+from .._arguments.tree import Kind, Node
+from .._spec.dims import as_hint, axes_of, derivation, is_dynamic, is_named, is_torch_hint, root_of
+from .._spec.emit import spec_container
 
 _FEWEST_TO_FOLD = 3
 
@@ -46,7 +45,7 @@ class _Writer:
         self.definitions: dict[str, str] = {}  # by variable
         self.variables: dict[str, str] = {}  # by the name of the dim
         dims = [dim for spec in specs.values() for dim in axes_of(spec).values()]
-        roots = [getattr(dim, "root", dim) for dim in dims if is_named(dim)]
+        roots = [root_of(dim) for dim in dims if is_named(dim)]
         self.named = {dim.__name__: dim for dim in roots}
 
     def node(self, node: Node) -> str:
@@ -79,8 +78,7 @@ class _Writer:
     def dim(self, dim: Any) -> str:
         self.imports.add("from torch.export import Dim")
         if hint := as_hint(dim):
-            native = getattr(torch_dims, "_DimHint", None)
-            if not is_torch_hint(dim) or (self.named and not hasattr(native, "DYNAMIC")):
+            if not is_torch_hint(dim) or (self.named and not _torch.HINTS_MIX_WITH_DIMS):
                 self.notes.add(f"# On this torch, {hint!r} needs `import shim` here.")
             return repr(hint)
         if isinstance(dim, str):
@@ -89,8 +87,7 @@ class _Writer:
             return repr(dim)
         if not hasattr(dim, "root"):
             return self.variable(dim.__name__, dim)
-        root, offset = self.variable(dim.root.__name__, dim.root), dim.fn(0)
-        scale = dim.fn(1) - offset
+        root, (scale, offset) = self.variable(dim.root.__name__, dim.root), derivation(dim)
         term = root if scale == 1 else f"{scale} * {root}"
         return f"{term} {'-' if offset < 0 else '+'} {abs(offset)}" if offset else term
 

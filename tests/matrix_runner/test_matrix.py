@@ -3,11 +3,11 @@ import itertools
 import re
 
 import pytest
+from shim._patches import NEWEST_TESTED, SUPPORTED
 
 from matrix import __main__ as command
 from matrix import grid, pages, runner
 from matrix.releases import RELEASES, choose
-from shim._patches import NEWEST_TESTED, SUPPORTED
 
 from ..support import ROOT
 

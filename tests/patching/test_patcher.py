@@ -6,7 +6,6 @@ import itertools
 import sys
 
 import pytest
-
 from shim._patching.patcher import Patcher
 from shim._patching.record import Add, Patch, Releases, Wrap, release_of
 from shim._patching.status import report, support_of

@@ -7,10 +7,10 @@ import re
 import sys
 
 import pytest
-
-import shim
 from shim._patches import NEWEST_TESTED, PATCHES
 from shim._patching.record import Add, release_of
+
+import shim
 
 from ..support import RELEASE, ROOT
 

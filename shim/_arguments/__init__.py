@@ -1,0 +1,1 @@
+"""Bind a call, build its tree, match other containers against it, and word refusals."""

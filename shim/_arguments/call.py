@@ -1,0 +1,118 @@
+"""Bind the arguments of a call to the parameters of `forward`."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from inspect import Parameter, Signature
+from typing import Any
+
+import torch
+
+from .. import _torch
+from .errors import CallError, a
+from .tree import Kind, Node, build, is_sequence
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Call:
+    title: str
+    # Torch reads a spec against the first, and paths are named after the last. There are two for
+    # a module that was compiled or made from a program, whose `forward` has other parameters.
+    signatures: tuple[Signature, ...]
+    arguments: tuple[Node, ...]  # in the order of the graph's inputs: by position, then by keyword
+    keywords: tuple[str, ...]
+    knows_signature: bool = True
+
+    def split(self, values: Sequence[Any]) -> Arguments:
+        """Pass one value for each argument, the way that the arguments were passed."""
+        count = len(self.arguments) - len(self.keywords)
+        return tuple(values[:count]), dict(zip(self.keywords, values[count:], strict=True))
+
+    def values(self, new: Mapping[Node, Any] = {}) -> Arguments:
+        """The call as `(args, kwargs)`, with the leaves in `new` replaced."""
+        return self.split([node.replace(new) if new else node.value for node in self.arguments])
+
+    def nodes(self) -> list[Node]:
+        return [node for argument in self.arguments for node in argument.walk()]
+
+    def leaves(self) -> list[Node]:
+        return [node for node in self.nodes() if node.type is None]
+
+    def tensors(self) -> list[Node]:
+        return [node for node in self.nodes() if node.kind is Kind.TENSOR]
+
+    def parameters(self, signature: Signature) -> dict[str, Node]:
+        """A node for each parameter, in the signature's order, whether it was passed or not."""
+        args, kwargs = self.split(self.arguments)
+        bound = signature.bind_partial(*args, **kwargs).arguments
+        return {name: _parameter(name, bound.get(name)) for name in signature.parameters}
+
+
+def bind(model: Any, args: Any, kwargs: Any = None) -> Call:
+    """The argument tree of `model(*args, **kwargs)`."""
+    title, signatures = _describe(model)
+    if isinstance(args, torch.Tensor):
+        args = (args,)
+    args, kwargs = () if args is None else args, {} if kwargs is None else kwargs
+    if not is_sequence(args):
+        raise CallError(f"args must be a sequence or one tensor, not {a(args)}")
+    if not isinstance(kwargs, Mapping):
+        raise CallError(f"kwargs must be a mapping, not {a(kwargs)}")
+    try:
+        signatures[-1].bind_partial(*args, **kwargs)
+    except TypeError:  # a hook on the outer module may adapt them
+        signatures = signatures[:1]
+    try:
+        signatures[0].bind(*args, **kwargs)
+    except TypeError as error:
+        raise CallError(f"the arguments do not fit {title}: {error}") from None
+    paths = argument_paths(signatures[-1], len(args), kwargs)
+    arguments = tuple(map(build, [*args, *kwargs.values()], paths))
+    return Call(title, signatures, arguments, tuple(kwargs))
+
+
+def argument_paths(signature: Signature, count: int, keywords: Iterable[str]) -> list[str]:
+    """What to call each argument. The name is the same by position and by keyword."""
+    by_kind: dict[Any, list[str]] = {}
+    for parameter in signature.parameters.values():
+        by_kind.setdefault(parameter.kind, []).append(parameter.name)
+    only_by_position = by_kind.get(Parameter.POSITIONAL_ONLY, [])
+    named = only_by_position + by_kind.get(Parameter.POSITIONAL_OR_KEYWORD, [])
+    star, stars = by_kind.get(Parameter.VAR_POSITIONAL), by_kind.get(Parameter.VAR_KEYWORD)
+
+    paths = named[:count]
+    for index in range(len(named), count):
+        paths.append(f"{star[0]}[{index - len(named)}]" if star else f"args[{index}]")
+    for key in keywords:
+        paths.append(f"{stars[0]}[{key!r}]" if stars and key in only_by_position else key)
+    return paths
+
+
+def _describe(model: Any) -> tuple[str, tuple[Signature, ...]]:
+    if not isinstance(model, torch.nn.Module):
+        function = model.func if isinstance(model, functools.partial) else model
+        return getattr(function, "__qualname__", "the model"), (inspect.signature(model),)
+    try:
+        signature = inspect.signature(model.forward)
+    except ValueError:  # TorchScript
+        signature = inspect.signature(lambda *args, **kwargs: None)
+    if _torch.is_compiled(model):
+        title, inner = _describe(model._orig_mod)
+        return title, (signature, inner[-1])
+    title, recorded = f"{type(model).__name__}.forward", getattr(model.forward, "recorded", None)
+    return title, (signature, recorded) if isinstance(recorded, Signature) else (signature,)
+
+
+def _parameter(name: str, bound: Node | tuple[Node, ...] | dict[str, Node] | None) -> Node:
+    if bound is None:
+        return Node(name, Kind.NOT_PASSED)
+    if isinstance(bound, tuple):
+        return Node(name, Kind.SEQUENCE, (), bound, type=tuple)
+    if isinstance(bound, dict):
+        return Node(name, Kind.MAPPING, {}, tuple(bound.values()), tuple(bound), dict, list(bound))
+    return bound

@@ -1,0 +1,117 @@
+"""Bring a later call into the structure that a program was exported for, or refuse it."""
+
+from __future__ import annotations
+
+import re
+from collections import namedtuple
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from .. import _torch
+from .call import Arguments, Call, argument_paths
+from .errors import CallError, Faults, a
+from .match import by_key, match, match_keys
+from .tree import Kind, Node, build
+
+
+def conform_or_raise(call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+    faults = Faults(ours="the program takes", theirs="the call has")
+    arguments = conform(call, args, kwargs, faults)
+    faults.raise_any(f"the call does not fit {call.title}", CallError)
+    return arguments
+
+
+def conform(call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], faults: Faults) -> Arguments:
+    """The arguments as `call` passed them, in its containers. Unchanged if there are faults."""
+    given: dict[str, Any] = {}
+    paths = argument_paths(call.signatures[-1], len(args), kwargs)
+    for path, value in zip(paths, [*args, *kwargs.values()], strict=True):
+        if path in given:
+            faults.add(path, "is passed both by position and by keyword")
+        given[path] = value
+
+    if not call.knows_signature:
+        surplus = paths[len(call.arguments) - len(call.keywords) : len(args)]
+        given = _assign_to_keywords(call, given, surplus)
+
+    expected = by_key("", {node.path: node for node in call.arguments})
+    pairs = match_keys(expected, given, faults, "argument", whole=True)
+    if faults and not call.knows_signature:
+        faults.add("", "a program without a record knows only part of its model's signature")
+        faults.add("", "pass each argument as it was passed at export")
+    values = [_conform(node, value, faults) for node, value in pairs]
+    return (args, kwargs) if faults else call.split(values)
+
+
+def was_none(node: Node) -> bool:
+    """Whether the graph ignores this input, with no check of torch's to say so."""
+    return node.kind is Kind.CONSTANT and node.value is None
+
+
+def is_opaque(node: Node) -> bool:
+    """Torch registers the class of a module that is an input only while the program runs."""
+    return node.type is not None and node.type not in pytree.SUPPORTED_NODES
+
+
+def _assign_to_keywords(call: Call, given: dict[str, Any], surplus: list[str]) -> dict[str, Any]:
+    """Where the order of the parameters is lost, a positional can only go where alone it fits."""
+    positional, keywords = call.split(call.arguments)
+    unfilled = [node for node in keywords.values() if node.path not in given]
+    after_star = positional and re.search(r"_\d+$", positional[-1].path)  # as torch names *args
+    if after_star or len(unfilled) != len(surplus):
+        return given
+    names = {}
+    for path in surplus:
+        match [node for node in unfilled if len(unfilled) == 1 or _could_be(node, given[path])]:
+            case [node]:
+                names[path] = node.path
+    if len(set(names.values())) < len(surplus):
+        return given
+    return {names.get(path, path): value for path, value in given.items()}
+
+
+def _could_be(node: Node, value: Any) -> bool:
+    faults = Faults()
+    leaves = build(_conform(node, value, faults), "").leaves()
+    return not faults and all(map(_leaf_could_be, node.leaves(), leaves))
+
+
+def _leaf_could_be(ours: Node, theirs: Node) -> bool:
+    if not (torch.is_tensor(ours.value) and theirs.kind is Kind.TENSOR):
+        return bool(torch.is_tensor(ours.value)) == (theirs.kind is Kind.TENSOR)
+    sizes = zip(ours.value.shape, theirs.value.shape, strict=False)
+    same_sizes = all(type(size) is not int or size == given for size, given in sizes)
+    return same_sizes and bool(ours.value.dim() == theirs.value.dim())
+
+
+def _conform(node: Node, value: Any, faults: Faults) -> Any:
+    if isinstance(value, torch.fx.Proxy) or is_opaque(node):
+        return value
+    if node.type is None:
+        if was_none(node) and value is not None:
+            faults.add(node.path, f"was None at export, so the program would ignore {a(value)}")
+        elif _torch.node_type(value) in pytree.SUPPORTED_NODES:
+            faults.add(node.path, f"{faults.ours} 1 value, {faults.theirs} {a(value)}")
+        return value
+    if node.kind is Kind.REGISTERED and str(type(value)) != str(node.type):
+        faults.add(node.path, f"{faults.ours} a {node.type.__name__}, {faults.theirs} {a(value)}")
+        return value
+
+    before = faults.count
+    pairs = match(node, value, faults, whole=True)
+    values = [_conform(*pair, faults) for pair in pairs]
+    if faults.count > before:
+        return value
+    if node.kind is Kind.REGISTERED:
+        _, context = pytree.SUPPORTED_NODES[type(value)].flatten_fn(value)
+        if context != node.context:
+            faults.add(
+                node.path,
+                f"{faults.ours} the context {node.context!r}, {faults.theirs} {context!r}",
+            )
+            return value
+        if all(new is old for new, (_, old) in zip(values, pairs, strict=True)):
+            return value
+    return tuple.__new__(node.context, values) if node.type is namedtuple else node.holding(values)

@@ -1,0 +1,99 @@
+"""How the shim words a refusal. Imports no torch."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+_MOST_FAULTS = 30
+_MOST_NAMES = 5
+_LONGEST_PATH = 120
+
+
+class StructureError(ValueError):
+    """A spec, a call or a saved program does not fit the arguments that it describes."""
+
+    __module__ = __name__.rsplit(".", 2)[0]  # tracebacks show the public name
+
+
+class CallError(StructureError, TypeError):
+    """Arguments that a callable cannot take. Torch raises either base for that."""
+
+
+class SizeError(StructureError, RuntimeError, AssertionError):
+    """Sizes that a program does not take. Torch raises either of the last two for that."""
+
+
+class LoadError(StructureError, RuntimeError):
+    """A file that cannot be loaded here. Torch mostly raises a `RuntimeError` for that."""
+
+
+class SizeWarning(RuntimeWarning):
+    """A program runs at a size of 1, although it was traced as if no dynamic size were 1."""
+
+    __module__ = StructureError.__module__
+
+
+@dataclass
+class Faults:
+    """Collects everything that is wrong with one call, so that one error can list it all."""
+
+    ours: str = "the argument has"
+    theirs: str = "the spec has"
+    count: int = 0
+    lines: list[str] = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return self.count > 0
+
+    def add(self, path: str, text: str) -> None:
+        self.count += 1
+        if self.count <= _MOST_FAULTS:
+            if len(path) > _LONGEST_PATH:
+                path = f"{path[: _LONGEST_PATH // 2]}...{path[-_LONGEST_PATH // 2 :]}"
+            line = f"{path}: {text}" if path else text
+            self.lines.append(" ".join(line.splitlines()))
+
+    def add_count(self, path: str, noun: str, ours: int, theirs: int, detail: str = "") -> None:
+        self.add(path, f"{self.ours} {plural(ours, noun)}, {self.theirs} {theirs}{detail}")
+
+    def add_unknown(self, path: str, noun: str, key: object, known: Iterable[object]) -> None:
+        # Looking for the nearest name is the one slow step, so only a shown fault pays for it.
+        advice = _advice(key, list(known)) if self.count < _MOST_FAULTS else ""
+        self.add(path, f"no {noun} {key!r}{advice}")
+
+    def message(self, headline: str, *footer: str) -> str:
+        hidden = self.count - len(self.lines)
+        lines = [*self.lines, f"... and {hidden} more"] if hidden else self.lines
+        return "\n".join([headline, *(f"  {line}" for line in lines), *footer])
+
+    def raise_any(self, headline: str, error: type[Exception] = StructureError) -> None:
+        if self:
+            raise error(self.message(headline))
+
+
+def plural(count: int, noun: str) -> str:
+    if count == 1:
+        return f"1 {noun}"
+    return f"{count} {'axes' if noun == 'axis' else noun + 's'}"
+
+
+def listed(keys: list[object]) -> str:
+    shown = ", ".join(map(repr, keys[:_MOST_NAMES]))
+    return shown if len(keys) <= _MOST_NAMES else f"{shown} and {len(keys) - _MOST_NAMES} more"
+
+
+def a(value: object) -> str:
+    """The class of `value` with its article: "a list"."""
+    if value is None:
+        return "None"
+    name = type(value).__name__
+    return f"{'an' if name[0] in 'AEIOUaeiou' else 'a'} {name}"
+
+
+def _advice(key: object, known: list[object]) -> str:
+    by_text = {str(name): name for name in known}
+    if nearest := difflib.get_close_matches(str(key), by_text, n=1):
+        return f"; did you mean {by_text[nearest[0]]!r}?"
+    return f"; there is only {listed(known)}" if known else ""

@@ -1,0 +1,1 @@
+"""What follows an export: turbine and IREE, ONNX, AOTInductor."""

@@ -1,0 +1,129 @@
+"""Give turbine's importer a copy of each program, in the spellings that it and IREE take.
+
+Every route ends in `import_exported_program`: a module, a program, a builder and a class.
+"""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from iree.compiler.extras import fx_importer
+from torch.export import ExportedProgram
+from torch.export.graph_signature import ConstantArgument
+from torch.fx import Node
+
+from .. import _torch
+from .._faults import mends
+from .._program import rewriting
+from .._program.rewriting import before
+from .._torch import Original
+from . import operators
+
+aten = torch.ops.aten
+
+_BITWISE = {
+    aten.__and__: aten.bitwise_and,
+    aten.__or__: aten.bitwise_or,
+    aten.__xor__: aten.bitwise_xor,
+    aten.__lshift__: aten.bitwise_left_shift,
+    aten.__rshift__: aten.bitwise_right_shift,
+}
+_ON_SIZES = {torch.sym_max: torch.ops.prim.max.int, torch.sym_min: torch.ops.prim.min.int}
+_VERSION_1_CHECK = "Guard failed: "
+
+
+def import_program(
+    import_it: Original,
+    module_builder: Any,
+    exported_program: ExportedProgram,
+    *args: Any,
+    **options: Any,
+) -> Any:
+    def is_known(target: Any) -> bool:
+        name = f"torch.{target}".removesuffix(".default")
+        return target in fx_importer.SYMBOLIC_TORCH_OPS or bool(
+            module_builder.context.is_registered_operation(name)
+        )
+
+    program = exported_program
+    if mends("iree-operators"):
+        program = operators.without_refused(program, is_known)
+    lowered = rewriting.editable(program)  # the importer itself rewrites nodes, too
+    if mends("compiled-checks"):
+        _drop_size_assertions(lowered)
+    if mends("iree-spellings"):
+        for node in rewriting.nodes_of(lowered):
+            _respell(node)
+        _drop_constants(lowered)
+    function = import_it(module_builder, lowered, *args, **options)
+    function.shim_program = program  # what `compile_iree` checks calls against
+    return function
+
+
+def _drop_size_assertions(program: ExportedProgram) -> None:
+    """Compiled code checks no sizes in any case. Those that import cleanly stay, for the MLIR."""
+    spare: set[Node] = set()
+    for node in reversed(list(rewriting.nodes_of(program))):
+        is_assertion = node.target is aten._assert_scalar.default
+        if is_assertion or (rewriting.is_arithmetic(node) and spare.issuperset(node.users)):
+            spare.add(node)
+    if not all(map(_imports_cleanly, spare)):
+        for node in reversed(list(rewriting.nodes_of(program))):
+            if node in spare:
+                node.graph.erase_node(node)
+
+
+def _imports_cleanly(node: Node) -> bool:
+    if node.target is aten._assert_scalar.default:
+        return not str(node.args[1]).startswith(_VERSION_1_CHECK)
+    if isinstance(node.target, _torch.OpOverload):
+        return True
+    is_whole = not any(isinstance(_value(each), float | torch.SymFloat) for each in node.args)
+    is_known = node.target.__name__ in fx_importer.PY_BUILTIN_TO_TORCH_OP
+    return is_whole and is_known and node.target is not operator.mod
+
+
+def _respell(node: Node) -> None:
+    if isinstance(node.target, _torch.OpOverload):
+        packet, overload = node.target.overloadpacket, _torch.schema_of(node.target).overload_name
+        if packet in _BITWISE:
+            packet = _BITWISE[packet]
+            node.target = getattr(packet, overload, None) or packet.Tensor_Scalar
+        _take_size_as_scalar(node)
+    elif call := rewriting.in_whole_numbers(node):
+        rewriting.become(node, call)
+    if isinstance(node.meta.get("val"), torch.SymInt):
+        if node.target is operator.mod:
+            size, divisor = node.args
+            whole = before(node, operator.floordiv, size, divisor)
+            rewriting.become(node, (operator.sub, size, before(node, operator.mul, whole, divisor)))
+        node.target = _ON_SIZES.get(node.target, node.target)
+
+
+def _take_size_as_scalar(node: Node) -> None:
+    """`tensor + size` is traced as `add.Tensor`, whose second argument must be a tensor in MLIR."""
+    schema = _torch.schema_of(node.target)
+    is_size = len(node.args) > 1 and isinstance(_value(node.args[1]), torch.SymInt | torch.SymFloat)
+    if is_size and isinstance(schema.arguments[1].type, torch.TensorType):
+        scalar = schema.overload_name.replace("Tensor", "Scalar") or "Scalar"
+        node.target = getattr(node.target.overloadpacket, scalar, node.target)
+
+
+def _drop_constants(program: ExportedProgram) -> None:
+    """Turbine takes no constant as a result, and before 3.2 none as an input."""
+    signature, nodes = program.graph_signature, list(program.graph.nodes)
+    if not hasattr(fx_importer.GraphNodeImporter, "import_constant"):
+        for node, spec in zip(nodes, list(signature.input_specs), strict=False):
+            if isinstance(spec.arg, ConstantArgument) and not node.users:
+                program.graph.erase_node(node)
+                signature.input_specs.remove(spec)
+    pairs = zip(nodes[-1].args[0], signature.output_specs, strict=True)
+    kept = [(result, spec) for result, spec in pairs if not isinstance(spec.arg, ConstantArgument)]
+    nodes[-1].args = (tuple(result for result, _ in kept),)
+    signature.output_specs = [spec for _, spec in kept]
+
+
+def _value(argument: Any) -> Any:
+    return argument.meta.get("val") if isinstance(argument, Node) else argument

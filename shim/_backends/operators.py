@@ -1,0 +1,89 @@
+"""Decompose the operators that IREE's front end refuses, and no others.
+
+`python -m matrix.operators --renew` measures the list. A line is an operator, or, where IREE
+takes some of its uses, the operator and a refused use: the ranks of its tensors, and its modes.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from iree.turbine import aot
+from torch.export import ExportedProgram
+from torch.fx import Node
+from torch.utils import _pytree as pytree
+
+from .. import _torch
+from .._program.rewriting import editable, nodes_of
+
+LIST = Path(__file__).with_name("refused-by-iree.txt")
+
+
+@functools.cache
+def listed() -> frozenset[str]:
+    return frozenset(LIST.read_text().splitlines())
+
+
+def without_refused(program: ExportedProgram, is_known: Callable[[Any], bool]) -> ExportedProgram:
+    """`is_known` says whether IREE has heard of an operator at all."""
+    tried: set[Any] = set()
+    if any(map(_writes_beyond_the_graph, calls_in(program))):
+        program = decomposed(program, ())
+    while refused := {
+        node.target
+        for node in calls_in(program)
+        if node.target not in tried and _is_refused(node, is_known)
+    }:
+        tried |= refused
+        if any(_can_decompose(each) for each in refused):
+            program = decomposed(program, refused)
+    return program
+
+
+def decomposed(program: ExportedProgram, operators: Iterable[Any]) -> ExportedProgram:
+    """Turbine's table, as the user has set it, comes first. It covers what decomposing brings."""
+    kernels = {each: _torch.composite_kernel(each) for each in operators}
+    kept = {node.target for node in calls_in(program)} - kernels.keys()
+    own = {op: each for op, each in aot.current_aot_decompositions().items() if op not in kept}
+    table = {op: kernel for op, kernel in kernels.items() if kernel} | own
+    return editable(program).run_decompositions(table)
+
+
+def calls_in(program: ExportedProgram) -> list[Node]:
+    return [node for node in nodes_of(program) if isinstance(node.target, _torch.OpOverload)]
+
+
+def use_of(node: Node) -> str:
+    words = [str(node.target)]
+    for each in pytree.tree_leaves((node.args, node.kwargs)):
+        value = each.meta.get("val") if isinstance(each, Node) else each
+        if isinstance(value, torch.Tensor):
+            words.append(str(value.dim()))
+        elif isinstance(value, str):
+            words.append(value.replace(" ", ""))
+    return " ".join(words)
+
+
+def _is_refused(node: Node, is_known: Callable[[Any], bool]) -> bool:
+    return not is_known(node.target) or not listed().isdisjoint([str(node.target), use_of(node)])
+
+
+def _can_decompose(operator: Any) -> bool:
+    """Any decomposition also turns an operator that writes in place into one that does not."""
+    in_table = operator in aot.current_aot_decompositions()
+    return (
+        in_table or _torch.schema_of(operator).is_mutable or bool(_torch.composite_kernel(operator))
+    )
+
+
+def _writes_beyond_the_graph(node: Node) -> bool:
+    """Turbine learns of a write to an input, a buffer or a view only from a functional graph."""
+    if not (_torch.schema_of(node.target).is_mutable and node.all_input_nodes):
+        return False
+    written = node.all_input_nodes[0]
+    is_fresh = isinstance(written.target, _torch.OpOverload) and not written.target.is_view
+    return not is_fresh or len(written.users) > 1

@@ -1,0 +1,1 @@
+"""The pipeline behind `torch.export.export`, its steps, and the mends inside the tracer."""

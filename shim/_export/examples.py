@@ -1,0 +1,51 @@
+"""What torch is given in place of the caller's tensors and model."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from .._arguments.tensors import resized, twin
+from .._arguments.tree import Node
+from .._faults import mends
+from .state import Export
+
+_log = logging.getLogger("shim")
+
+
+def replacements(export: Export) -> dict[Node, torch.Tensor]:
+    sizes: dict[Node, dict[int, int]] = {}
+    for axis, size in export.widened.items():
+        sizes.setdefault(axis.node, {})[axis.index] = size
+    new = {node: resized(node.value, sizes[node]) for node in sizes}
+    if mends("aliased-examples"):
+        # The tracers tell tensors apart by identity, the model's own weights among them.
+        seen = set(map(id, tensors_of(export.model)))
+        for node in export.call.tensors():
+            if id(node.value) in seen and node not in new:
+                _log.debug("%s: %s: copied, because it is used twice", export.call.title, node.path)
+                new[node] = twin(node.value)
+            seen.add(id(node.value))
+    return new
+
+
+def tensors_of(model: object) -> Iterator[torch.Tensor]:
+    for module in model.modules() if isinstance(model, torch.nn.Module) else ():
+        for holder in (vars(module), module._parameters, module._buffers):
+            yield from filter(torch.is_tensor, holder.values())
+
+
+class _Uncompiled(torch.nn.Module):  # type: ignore[misc]
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._orig_mod(*args, **kwargs)
+
+
+def uncompiled(compiled: torch.nn.Module) -> torch.nn.Module:
+    """The module inside, under the names that strict export gives its weights, with the hooks."""
+    module = _Uncompiled()
+    module._orig_mod = compiled._orig_mod
+    vars(module).update({name: each for name, each in vars(compiled).items() if "_hook" in name})
+    return module

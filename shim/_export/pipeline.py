@@ -1,0 +1,90 @@
+"""The one wrapper of torch's export, and the steps that it takes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from .. import _torch
+from .._arguments.call import bind
+from .._arguments.errors import StructureError
+from .._arguments.snapshot import preserved
+from .._faults import mends
+from .._program import registry
+from .._program.modules import check_of
+from .._sizes.watch import Watch, watching
+from .._spec.normalize import read, resolve, respell, spell_out_default
+from .._torch import Original
+from . import dims, examples, failures, guards, recording, widening
+from .state import Export, Traced, current, one_at_a_time
+
+
+def export(
+    trace: Original,
+    mod: torch.nn.Module,
+    args: Any,
+    kwargs: Any = None,
+    dynamic_shapes: Any = None,
+    **options: Any,
+) -> ExportedProgram:
+    if (outer := current.get()) and outer.model is mod:  # one entry of torch calls the other
+        return trace(mod, args, kwargs, dynamic_shapes, **options)
+
+    with one_at_a_time():
+        export = read_call(mod, args, kwargs, dynamic_shapes, options.get("strict", True))
+        errors = []
+        for export.widened in widening.candidates(export):
+            try:
+                export.examples = examples.replacements(export)
+                export.stand_ins = dims.stand_ins(export)
+                call, spec = export.call.values(export.examples), write_spec(export)
+                with in_progress(export):
+                    traced = Traced(trace(export.model, *call, spec, **options), export.call)
+                dims.settle(export, traced)
+                if mends("guard-paths"):
+                    guards.rename_inputs(export, traced)
+                recording.record(export, traced)
+                warning = widening.check_own_example(export, traced)
+            except Exception as error:
+                errors.append(failures.explained(export, error))
+                continue
+            widening.warn(warning)
+            return traced.program
+        raise errors[0]
+
+
+def read_call(model: torch.nn.Module, args: Any, kwargs: Any, spec: Any, is_strict: bool) -> Export:
+    registry.complete()
+    call = bind(model, args, kwargs)
+    if (check := check_of(model)) and isinstance(model, torch.fx.GraphModule):
+        with suppress(StructureError):  # torch runs its graph directly, without our repairs
+            call = bind(model, *check.check(*call.values(), sizes=False))
+    specs = {}
+    if mends("spec-structure"):
+        spec = resolve(model, call, spec)
+        specs = read(call, spec)
+    if mends("compiled-module") and _torch.is_compiled(model) and not is_strict:
+        model = examples.uncompiled(model)
+    return Export(model, call, spec, specs, is_strict)
+
+
+def write_spec(export: Export) -> Any:
+    spec = export.spec
+    if mends("spec-structure"):
+        spec = respell(export.call, export.specs_for_torch(), like=spec)
+    return spell_out_default(export.call, spec) if mends("default-spec") else spec
+
+
+@contextmanager
+def in_progress(export: Export) -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.callback(current.reset, current.set(export))
+        export.watch = Watch()
+        stack.enter_context(watching(export.watch))
+        if mends("tensor-marks"):
+            stack.enter_context(preserved(node.value for node in export.call.tensors()))
+        yield

@@ -1,0 +1,87 @@
+"""An export in progress. The mends inside the tracer find it through `current`."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from .._arguments.call import Call
+from .._arguments.tree import Kind, Node
+from .._faults import mends
+from .._program.inputs import input_numbers, traced_inputs
+from .._sizes.watch import Watch
+from .._spec.dims import axes_of
+
+
+@dataclass(frozen=True, eq=False)
+class Axis:
+    """An axis of an example tensor, with what the spec says about it."""
+
+    node: Node
+    index: int
+    dim: Any
+
+    @property
+    def example(self) -> int:
+        size: int = self.node.value.shape[self.index]
+        return size
+
+
+@dataclass
+class Export:
+    model: torch.nn.Module
+    call: Call
+    spec: Any  # as it was written
+    specs: dict[Node, Any]  # what it says about each leaf
+    is_strict: bool
+    # These belong to one attempt at tracing; a small example may take several.
+    widened: dict[Axis, int] = field(default_factory=dict)
+    examples: dict[Node, torch.Tensor] = field(default_factory=dict)  # in place of the caller's
+    stand_ins: dict[Axis, Any] = field(default_factory=dict)  # for dims that torch cannot read
+    watch: Watch = field(default_factory=Watch)
+
+    @functools.cached_property
+    def axes(self) -> list[Axis]:
+        return [
+            Axis(node, index, dim)
+            for node, spec in self.specs.items()
+            if node.kind is Kind.TENSOR and not node.value.is_nested
+            for index, dim in axes_of(spec).items()
+            if dim is not None
+        ]
+
+    def specs_for_torch(self) -> dict[Node, Any]:
+        specs = dict(self.specs)
+        for axis, dim in self.stand_ins.items():
+            specs[axis.node] = axes_of(specs[axis.node]) | {axis.index: dim}
+        return specs
+
+
+class Traced:
+    """A program fresh from torch, and its inputs by the leaves of the call."""
+
+    def __init__(self, program: ExportedProgram, call: Call) -> None:
+        self.program = program
+        self.inputs = traced_inputs(program)
+        self.numbers = input_numbers(program, call)
+
+    def input_for(self, leaf: Node) -> Any:
+        return self.inputs[self.numbers[leaf]] if leaf in self.numbers else None
+
+    def size_of(self, axis: Axis) -> int | torch.SymInt:
+        return self.input_for(axis.node).shape[axis.index]
+
+
+current: ContextVar[Export | None] = ContextVar("export", default=None)
+_tracing = threading.RLock()
+
+
+def one_at_a_time() -> AbstractContextManager[Any]:
+    return _tracing if mends("threads") else nullcontext()

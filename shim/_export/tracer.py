@@ -1,0 +1,59 @@
+"""Mends of torch's steps below the entry. Other callers reach them too, and are left alone."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+from .._arguments.snapshot import preserved
+from .._arguments.tree import build
+from .._spec.dims import is_dynamic
+from .._spec.emit import emit_node
+from .._torch import Original
+from .state import current
+
+
+def order_constraints(make_constraints: Original, *args: Any, **kwargs: Any) -> Any:
+    """Torch pairs the graph's inputs with a spec that it flattens in the order of the signature.
+
+    Sorting the keywords instead would reorder the program's inputs.
+    """
+    export = current.get()
+    if not (export and export.call.keywords and export.specs):
+        return make_constraints(*args, **kwargs)
+    bound = inspect.signature(make_constraints).bind(*args, **kwargs)
+    nodes, specs = export.call.arguments, export.specs_for_torch()
+    bound.arguments["combined_args"] = {node.path: node.replace(export.examples) for node in nodes}
+    bound.arguments["dynamic_shapes"] = {node.path: emit_node(node, specs) for node in nodes}
+    return make_constraints(*bound.args, **bound.kwargs)
+
+
+def keep_unread_axes(init: Original, *args: Any, **kwargs: Any) -> None:
+    """Dynamo makes up a placeholder for a tensor that it did not visit, and misses some axes."""
+    if (export := current.get()) is None:
+        init(*args, **kwargs)
+        return
+    wanted: dict[int, set[int]] = {}
+    for axis in export.axes:
+        if is_dynamic(export.stand_ins.get(axis, axis.dim)):
+            tensor = export.examples.get(axis.node, axis.node.value)
+            wanted.setdefault(id(tensor), set()).add(axis.index)
+    bound = inspect.signature(init).bind(*args, **kwargs)
+    pairs = zip(
+        bound.arguments["flat_args"], bound.arguments["flat_args_dynamic_dims"], strict=True
+    )
+    bound.arguments["flat_args_dynamic_dims"] = [
+        found | wanted.get(id(value), set()) for value, found in pairs
+    ]
+    init(*bound.args, **bound.kwargs)
+
+
+def keep_containers(
+    trace: Original, f: Any, args: Any, kwargs: Any = None, *rest: Any, **options: Any
+) -> Any:
+    """Restore them right after dynamo, because the rest of export flattens them again."""
+    if current.get() is None:
+        return trace(f, args, kwargs, *rest, **options)
+    nodes = build((args, kwargs), "").walk()
+    with preserved(node.value for node in nodes if node.type is not None):
+        return trace(f, args, kwargs, *rest, **options)

@@ -1,0 +1,113 @@
+"""Trace an example of size 0 or 1 as a wider copy, since torch fixes those sizes."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from .. import _torch
+from .._arguments.errors import SizeError, SizeWarning
+from .._faults import mends
+from .._program.calls import CallCheck
+from .._spec.dims import bounds_of, derivation, must_be_dynamic, name_of, root_of
+from .state import Axis, Export, Traced
+
+_MOST_ATTEMPTS = 8
+
+
+@dataclass(eq=False)
+class _Dim:
+    """All the axes that follow one root, and its size in the example."""
+
+    size: int
+    axes: list[Axis]
+
+    def takes(self, size: int) -> bool:
+        for axis in self.axes:
+            lower, upper = bounds_of(axis.dim)
+            if not lower <= _derived(axis, size) <= (float("inf") if upper is None else upper):
+                return False
+        return True
+
+
+def candidates(export: Export) -> list[dict[Axis, int]]:
+    """The new sizes of axes, for each attempt in turn. For most calls that is one, with none."""
+    dims = _dims(export) if mends("small-examples") else []
+    small = [dim for dim in dims if _is_small(dim)]
+    if not small or _torch.traces_small_sizes():
+        return [{}]
+    # Adding 2 keeps the example's parity. The model may need the other, or the spec allow no more.
+    first = {dim: dim.size + (2 if dim.takes(dim.size + 2) else 1) for dim in small}
+    second = {dim: size + (1 if size == 2 else -1) for dim, size in first.items()}
+    second = {dim: size if dim.takes(size) else first[dim] for dim, size in second.items()}
+    found: list[dict[Axis, int]] = []
+    for sizes in [first, *_keeping_ties(dims, first), second, *_keeping_ties(dims, second)]:
+        widened = {axis: _derived(axis, size) for dim, size in sizes.items() for axis in dim.axes}
+        if widened not in found and all(dim.takes(size) for dim, size in sizes.items()):
+            found.append(widened)
+    return found[:_MOST_ATTEMPTS] or [{}]
+
+
+def check_own_example(export: Export, traced: Traced) -> str | None:
+    """Raise if the program refuses the caller's sizes, and return its warning about them."""
+    if not export.widened:
+        return None
+    own = export.examples | {axis.node: axis.node.value for axis in export.widened}
+    _torch.set_example_inputs(traced.program, export.call.values(own))
+    check = CallCheck(traced.program)
+    if check.judge is None:
+        return None
+    refusal, warning = check.judge.verdict(
+        check.shapes_of([leaf.value for leaf in export.call.leaves()])
+    )
+    if refusal:
+        raise SizeError(refusal)
+    return warning
+
+
+def warn(warning: str | None) -> None:
+    if warning:
+        warnings.warn(warning, SizeWarning, stacklevel=_torch.frames_to_caller())
+
+
+def _dims(export: Export) -> list[_Dim]:
+    if all(axis.example >= 2 and root_of(axis.dim) is axis.dim for axis in export.axes):
+        return []
+    dims: dict[object, _Dim] = {}
+    for axis in export.axes:
+        if must_be_dynamic(axis.dim):
+            factor, offset = derivation(axis.dim)
+            dim = _Dim((axis.example - offset) // factor, [])
+            dims.setdefault(name_of(root_of(axis.dim)) or axis, dim).axes.append(axis)
+    # Torch words the error for an example that contradicts its spec.
+    return [
+        dim
+        for dim in dims.values()
+        if dim.takes(dim.size) and all(_derived(at, dim.size) == at.example for at in dim.axes)
+    ]
+
+
+def _is_small(dim: _Dim) -> bool:
+    return dim.size < 2 or any(axis.example < 2 for axis in dim.axes)
+
+
+def _derived(axis: Axis, root: int) -> int:
+    factor, offset = derivation(axis.dim)
+    return factor * root + offset
+
+
+def _keeping_ties(dims: list[_Dim], sizes: dict[_Dim, int]) -> Iterator[dict[_Dim, int]]:
+    """Guesses for a dim that the model ties to a widened one, as in `total = past + seq`."""
+    dims = dims[:_MOST_ATTEMPTS]
+    for combine in (operator.add, operator.mul):
+        for dim in reversed(dims):
+            for one, other in itertools.combinations([at for at in dims if at is not dim], 2):
+                if dim.size == combine(one.size, other.size):
+                    yield sizes | {dim: combine(*(sizes.get(at, at.size) for at in (one, other)))}
+    for dim, (one, size) in itertools.product(reversed(dims), sizes.items()):
+        if dim.size > one.size:  # a static size may be the other term, or the other factor
+            yield sizes | {dim: dim.size + size - one.size}
+            yield sizes | {dim: dim.size * size} if one.size else sizes

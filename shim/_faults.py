@@ -1,0 +1,406 @@
+"""The table of faults. Gating, `status`, the manual and the tests all read it.
+
+A row names the changes that its mend needs. Rows may share a change, such as the one wrapper of
+export, whose steps then ask `mends`. No target has two mends, so the order of rows is free.
+"""
+
+from __future__ import annotations
+
+from ._hook.changes import Add, Fault, Redirect, Releases, Wrap
+from ._hook.patcher import Patcher
+
+SUPPORTED = Releases("2.3")
+NEWEST_TESTED = "2.16"  # `python -m matrix` raises it when a newer release passes
+
+NOTES = {
+    Releases("2.3", "2.7"): "export is strict by default here and not from 2.8: pass `strict`",
+    Releases("2.8"): "export is not strict by default here and was up to 2.7: pass `strict`",
+}
+
+_TRACE = "torch.export._trace"
+_PROGRAM = "torch.export.exported_program:ExportedProgram"
+_DIMS = "torch.export.dynamic_shapes"
+_SERDE = "torch._export.serde.serialize"
+_WRITER = f"{_SERDE}:GraphModuleSerializer"
+_READER = f"{_SERDE}:GraphModuleDeserializer"
+_AOT = "iree.turbine.aot"
+_ONNX = "torch.onnx._internal.exporter"
+
+_EXPORT = (
+    Wrap(f"{_TRACE}:_export", "_export.pipeline:export"),
+    Wrap(f"{_TRACE}:_export_for_training", "_export.pipeline:export", Releases("2.5", "2.10")),
+)
+_DECOMPOSE = Wrap(f"{_PROGRAM}.run_decompositions", "_export.decomposing:decompose")
+_NEW_PROGRAM = Wrap(f"{_PROGRAM}.__init__", "_program.registry:complete_first")
+_MODULE = Wrap(f"{_PROGRAM}.module", "_program.modules:module")
+_UNFLATTEN = Wrap("torch.export.unflatten:UnflattenedModule.__init__", "_program.modules:unflatten")
+_SAVE = Redirect("torch.export:save", "_files.archive:save")
+_LOAD = Redirect("torch.export:load", "_files.archive:load")
+_READ_GRAPH = Wrap(f"{_READER}.deserialize", "_files.graphs:read")
+_OLD_ENTRIES = (
+    Redirect("torch._export:aot_compile", "_export.entries:read_hints"),
+    Redirect(
+        "torch._export:capture_pre_autograd_graph",
+        "_export.entries:read_hints",
+        Releases("2.3", "2.5"),
+    ),
+)
+_IMPORT_PROGRAM = Wrap(
+    f"{_AOT}.support.procedural.exported_program:import_exported_program",
+    "_backends.lowering:import_program",
+)
+
+FAULTS = (
+    # Export.
+    Fault(
+        "spec-structure",
+        SUPPORTED,
+        "The spec must mirror the arguments down to list versus tuple; a wrong axis is ignored.",
+        _EXPORT,
+    ),
+    Fault(
+        "default-spec",
+        Releases("2.5", "2.5"),
+        "Without a spec, a node that flattens to a tuple dies with `Node type mismatch`.",
+        _EXPORT,
+        upstream="https://github.com/nod-ai/amd-shark-ai/issues/683",
+    ),
+    Fault(
+        "named-axes",
+        SUPPORTED,
+        "A string cannot name a dim, and older releases cannot read the newer hints.",
+        _EXPORT,
+    ),
+    Fault(
+        "dim-hints",
+        Releases("2.3", "2.5"),
+        "`Dim.AUTO`, `Dim.DYNAMIC` and `Dim.STATIC` are missing, or do not mix with named dims.",
+        (
+            Add(f"{_DIMS}:Dim.AUTO", "_export.hints:AUTO"),
+            Add(f"{_DIMS}:Dim.DYNAMIC", "_export.hints:DYNAMIC"),
+            Add(f"{_DIMS}:Dim.STATIC", "_export.hints:STATIC"),
+            Wrap(
+                "torch.fx.experimental.symbolic_shapes:ShapeEnv.produce_guards",
+                "_export.hints:relax",
+            ),
+            Wrap(
+                f"{_TRACE}:_process_constraints",
+                "_export.hints:skip_fixed_axes",
+                Releases("2.3", "2.3"),
+            ),
+            *_OLD_ENTRIES,
+        ),
+    ),
+    Fault(
+        "hint-bounds",
+        Releases("2.5", "2.7"),
+        "A hint takes no bounds, as in `Dim.AUTO(max=64)`.",
+        (Add(f"{_DIMS}:_DimHint.__call__", "_export.hints:with_bounds"), *_OLD_ENTRIES),
+    ),
+    Fault(
+        "small-examples",
+        SUPPORTED,
+        "An axis whose example has size 0 or 1 cannot be dynamic.",
+        _EXPORT,
+    ),
+    Fault(
+        "keyword-bounds",
+        Releases("2.4", "2.13"),
+        "Keywords out of signature order get each other's bounds, and `**kwargs` are miscounted.",
+        (*_EXPORT, Wrap(f"{_TRACE}:make_constraints", "_export.tracer:order_constraints")),
+    ),
+    Fault(
+        "unread-inputs",
+        Releases("2.3", "2.9"),
+        "Strict export silently makes a shard static if `forward` does not read it.",
+        (
+            *_EXPORT,
+            Wrap(
+                "torch._dynamo.eval_frame:FlattenInputOutputSignature.__init__",
+                "_export.tracer:keep_unread_axes",
+            ),
+        ),
+    ),
+    Fault(
+        "aliased-examples",
+        SUPPORTED,
+        "One tensor passed as two examples becomes one input: `a - b` exports as `b - b`.",
+        _EXPORT,
+        upstream="https://github.com/pytorch/pytorch/issues/144683",
+    ),
+    Fault(
+        "tensor-marks",
+        Releases("2.5"),
+        "Export rewrites dynamo's marks on the caller's tensors, which changes later exports.",
+        _EXPORT,
+    ),
+    Fault(
+        "mutated-containers",
+        Releases("2.3", "2.7"),
+        "Strict export replays the model's changes on the caller's containers, with fake tensors.",
+        (*_EXPORT, Wrap(f"{_TRACE}:_export_to_torch_ir", "_export.tracer:keep_containers")),
+    ),
+    Fault(
+        "keyless-nodes",
+        SUPPORTED,
+        "A node registered without `flatten_with_keys_fn` can be neither exported nor passed.",
+        (*_EXPORT, _NEW_PROGRAM),
+    ),
+    Fault(
+        "node-attributes",
+        Releases("2.4", "2.7"),
+        "Non-strict export rebuilds the nodes among a module's attributes with `None` for tensors.",
+        (
+            Wrap(
+                "torch._functorch.aot_autograd:_detect_attribute_assignment",
+                "_export.attributes:watch",
+            ),
+        ),
+    ),
+    Fault(
+        "compiled-module",
+        Releases("2.3", "2.10"),
+        "Non-strict export cannot trace the result of `torch.compile`.",
+        _EXPORT,
+    ),
+    Fault(
+        "unknown-results",
+        SUPPORTED,
+        "A result of an unregistered class fails without its path, or with a bare assertion.",
+        _EXPORT,
+    ),
+    Fault(
+        "threads",
+        SUPPORTED,
+        "Tracing keeps its state in globals, so concurrent exports corrupt each other.",
+        (*_EXPORT, _DECOMPOSE),
+    ),
+    Fault(
+        "early-training",
+        Releases("2.3", "2.4"),
+        "`export_for_training` does not exist yet.",
+        (Add("torch.export:export_for_training", "_export.entries:export_for_training"),),
+    ),
+    Fault(
+        "late-training",
+        Releases("2.11"),
+        "`export_for_training` has been removed.",
+        (Add("torch.export:export_for_training", "_export.entries:export_for_training"),),
+    ),
+    # Calling a program.
+    Fault(
+        "parameter-names",
+        SUPPORTED,
+        "A program forgets its model's signature, which a later call or export needs.",
+        _EXPORT,
+    ),
+    Fault(
+        "size-contract",
+        SUPPORTED,
+        "A program runs at sizes where it is wrong, and refuses sizes where it is right.",
+        (*_EXPORT, _DECOMPOSE, _MODULE, _UNFLATTEN),
+    ),
+    Fault(
+        "module-calls",
+        SUPPORTED,
+        "`module()` refuses a list for a tuple, and a copy of it drops surplus elements.",
+        (_MODULE,),
+        upstream="https://github.com/pytorch/pytorch/pull/109679",
+    ),
+    Fault(
+        "unflattened-calls",
+        SUPPORTED,
+        "`unflatten` refuses a list for a tuple, and dict keys in another order.",
+        (_UNFLATTEN,),
+    ),
+    Fault(
+        "adapter-signature",
+        SUPPORTED,
+        "`FlatArgsAdapter.adapt` is called with other arguments from release to release.",
+        (_UNFLATTEN,),
+    ),
+    Fault(
+        "unflatten-meta",
+        Releases("2.7", "2.15"),
+        "Once a program has been unflattened, its `module()` cannot be deep-copied.",
+        (_UNFLATTEN,),
+    ),
+    Fault(
+        "flatten-specs",
+        Releases("2.3", "2.6"),
+        "A program cannot take a registered node, a dataclass or an `OrderedDict`.",
+        (_NEW_PROGRAM,),
+    ),
+    # Torch's own size checks, which a program without a record keeps.
+    Fault(
+        "compound-sizes",
+        Releases("2.3", "2.6"),
+        "If one size is the sum of two others, torch's check fails or freezes the sum.",
+        (
+            Wrap(
+                "torch._export.utils:_check_input_constraints_for_graph",
+                "_program.torch_checks:skip_compound_sizes",
+            ),
+        ),
+    ),
+    Fault(
+        "guard-paths",
+        Releases("2.9"),
+        "A guard names an input by a path that is never resolved: `name 'L' is not defined`.",
+        _EXPORT,
+        upstream="https://github.com/pytorch/pytorch/issues/172903",
+    ),
+    Fault(
+        "guard-fields",
+        Releases("2.9"),
+        "The guards are a `SyntaxError` if one field's name begins another's: `k` and `k_scale`.",
+        (
+            Wrap(
+                "torch.export._unlift:_convert_guards_code_to_fn",
+                "_program.torch_checks:delimit_fields",
+            ),
+        ),
+    ),
+    # Files.
+    Fault(
+        "saved-record",
+        SUPPORTED,
+        "A file holds neither the model's signature nor what its sizes must meet.",
+        (_SAVE, _LOAD),
+    ),
+    Fault(
+        "saved-types",
+        SUPPORTED,
+        "`save` refuses a class with no serialised name, and turns tuples in a context to lists.",
+        (
+            Wrap(f"{_WRITER}.serialize_module_call_signature", "_files.structures:write"),
+            Wrap(f"{_READER}.deserialize_module_call_signature", "_files.structures:read"),
+            _READ_GRAPH,
+        ),
+    ),
+    Fault(
+        "saved-arithmetic",
+        SUPPORTED,
+        "`save` refuses arithmetic on sizes that export takes, such as `-n` and `math.ceil`.",
+        (_SAVE,),
+    ),
+    Fault(
+        "whole-files",
+        SUPPORTED,
+        "A `save` that fails may already have destroyed the file that it was to replace.",
+        (_SAVE,),
+    ),
+    Fault(
+        "older-files",
+        Releases("2.4"),
+        "A file from 2.3, 2.4 or 2.5 loads on no later release.",
+        (_LOAD,),
+    ),
+    Fault(
+        "newer-files",
+        SUPPORTED,
+        "A file from a later release fails without naming either release.",
+        (_LOAD,),
+    ),
+    Fault(
+        "loaded-derived-dims",
+        Releases("2.8"),
+        "A loaded program with a derived dim cannot be decomposed.",
+        (_READ_GRAPH,),
+    ),
+    Fault(
+        "loaded-classes",
+        Releases("2.10"),
+        "For an input of a user's class, `load` logs tracebacks and unpickles without restriction.",
+        (_READ_GRAPH,),
+    ),
+    Fault(
+        "load-warning",
+        Releases("2.10", "2.14"),
+        "The warning of that fallback is malformed, which fails under pytest.",
+        (Wrap(f"{_SERDE}:deserialize_torch_artifact", "_files.graphs:complete_warning"),),
+    ),
+    # Backends.
+    Fault(
+        "iree-operators",
+        SUPPORTED,
+        "Composite operators that IREE cannot take reach it whole.",
+        (_IMPORT_PROGRAM,),
+    ),
+    Fault(
+        "iree-spellings",
+        SUPPORTED,
+        "Turbine cannot import `tensor + size`, `&` and its kin, or a bool input.",
+        (_IMPORT_PROGRAM,),
+    ),
+    Fault(
+        "compiled-checks",
+        SUPPORTED,
+        "IREE cannot take some assertions on sizes, those in files of format version 1 among them.",
+        (_IMPORT_PROGRAM,),
+    ),
+    Fault(
+        "named-devices",
+        SUPPORTED,
+        "Turbine's `arg_device` takes only flat indices, and ignores any other key.",
+        (
+            Wrap(f"{_AOT}.compiled_module:ExportTargetDef.__init__", "_backends.devices:by_name"),
+            Wrap(f"{_AOT}.exporter:export", "_backends.devices:check_export"),
+            Wrap(
+                f"{_AOT}.fx_programs:FxProgramsBuilder.export_program",
+                "_backends.devices:check_program",
+            ),
+            Wrap(
+                f"{_AOT}.support.ir_utils:attributes_from_argument_device_affinities",
+                "_backends.devices:check_numbers",
+            ),
+        ),
+    ),
+    Fault(
+        "onnx-refusals",
+        Releases("2.5"),
+        "The ONNX exporter buries a refusal, or falls back to a static model.",
+        (
+            Wrap(
+                f"{_ONNX}._capture_strategies:CaptureStrategy.__call__",
+                "_backends.onnx:raise_refusal",
+            ),
+        ),
+    ),
+    Fault(
+        "onnx-axis-names",
+        Releases("2.7"),
+        "The ONNX exporter names axes in the order of the spec, not in that of the inputs.",
+        (Wrap(f"{_ONNX}._compat:export_compat", "_backends.onnx:spell_out_spec"),),
+    ),
+    Fault(
+        "inductor-calls",
+        Releases("2.6"),
+        "A package from AOTInductor swaps the entries of a dict that is passed in another order.",
+        (
+            Wrap(
+                "torch._inductor.package.package:AOTICompiledModel.__call__",
+                "_backends.inductor:call",
+                Releases("2.6", "2.7"),
+            ),
+            Wrap(
+                "torch.export.pt2_archive._package:AOTICompiledModel.__call__",
+                "_backends.inductor:call",
+                Releases("2.8"),
+            ),
+        ),
+    ),
+    Fault(
+        "inductor-types",
+        Releases("2.6"),
+        "AOTInductor refuses a class with no serialised name.",
+        (
+            Wrap(
+                "torch._inductor.compile_fx:_aoti_flatten_inputs", "_backends.inductor:write_specs"
+            ),
+        ),
+    ),
+)
+
+patcher = Patcher(FAULTS, SUPPORTED, __name__.rpartition(".")[0])
+mends = patcher.mends

@@ -1,0 +1,1 @@
+"""Save a program with its record, and load it on this release or a later one."""

@@ -1,0 +1,55 @@
+"""Respell the arithmetic on sizes that export takes and `save` does not.
+
+The file then holds only what torch itself writes, so it loads without the shim.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from .. import _torch
+from .._arguments.errors import Faults
+from .._program import rewriting
+from .._program.rewriting import before
+
+_NEVER_SAVED = (math.ceil, math.floor, round, operator.abs, getattr(torch, "sym_sum", ...))
+
+
+def storable(program: ExportedProgram) -> ExportedProgram:
+    if not any(map(_is_unsaved, rewriting.nodes_of(program))):
+        return program
+    program = rewriting.editable(program)
+    for node in filter(_is_unsaved, rewriting.nodes_of(program)):
+        if call := rewriting.in_whole_numbers(node) or _by_truncating(node):
+            rewriting.become(node, call)
+    rewriting.erase_unused_arithmetic(program)
+
+    faults = Faults()
+    for node in filter(_is_unsaved, rewriting.nodes_of(program)):
+        faults.add(
+            node.name, f"is {node.target.__name__} of a size; use // and other int arithmetic"
+        )
+    faults.raise_any(f"the files of torch {torch.__version__} cannot hold this program")
+    return program
+
+
+def _is_unsaved(node: Node) -> bool:
+    return rewriting.is_arithmetic(node) and (
+        node.target in _NEVER_SAVED
+        or (node.target is operator.neg and not _torch.SAVES_NEGATION)
+        or (isinstance(node.meta["val"], torch.SymFloat) and not _torch.SAVES_FLOAT_SIZES)
+    )
+
+
+def _by_truncating(node: Node) -> rewriting.Call | None:
+    if node.target not in (math.ceil, math.floor) or not _torch.SAVES_FLOAT_SIZES:
+        return None
+    test, step = (operator.gt, 1) if node.target is math.ceil else (operator.lt, -1)
+    whole = before(node, math.trunc, node.args[0])
+    is_off = before(node, test, node.args[0], whole)
+    return torch.sym_ite, is_off, before(node, operator.add, whole, step), whole

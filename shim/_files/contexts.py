@@ -1,0 +1,109 @@
+"""Format version 1: how a class and a context are written where torch cannot write them.
+
+Saved programs depend on every name in this file. docs/files.md describes them.
+"""
+
+from __future__ import annotations
+
+import enum
+import inspect
+import sys
+from typing import Any
+
+import torch
+
+from .. import _torch
+from .._arguments.errors import StructureError, a
+
+PREFIX = "shim.v1:"
+ANY_VERSION = "shim.v"
+
+_COLLECTIONS = {"tuple": tuple, "set": set, "frozenset": frozenset, "size": torch.Size}
+
+
+def name_of(cls: type) -> str:
+    name = f"{cls.__module__}:{cls.__qualname__}"
+    if _look_up(name) is not cls:
+        raise ValueError(
+            f"another process could not find {cls.__qualname__}; "
+            "define it under that name at the top level of a module"
+        )
+    return name
+
+
+def class_named(name: str) -> Any:
+    """Find a class among those that are imported. A file never makes the shim import anything."""
+    module, _, qualname = name.partition(":")
+    if not isinstance(cls := _look_up(name), type):
+        advice = (
+            f"{module} does not define it" if module in sys.modules else f"import {module} first"
+        )
+        raise StructureError(f"the saved program needs the class {module}.{qualname}: {advice}")
+    return cls
+
+
+def encode(value: Any) -> Any:
+    """A context as JSON. Every JSON object in it has one key, which tags its type."""
+    cls = type(value)
+    if value is None or cls in (bool, int, float, str):
+        return value
+    if cls is list:
+        return list(map(encode, value))
+    if cls is dict:
+        return {"dict": [[encode(key), encode(item)] for key, item in value.items()]}
+    for tag, collection in _COLLECTIONS.items():
+        if cls is collection:
+            return {tag: list(map(encode, value))}
+    if cls is torch.dtype:
+        return {"dtype": str(value).removeprefix("torch.")}
+    if cls is torch.device:
+        return {"device": str(value)}
+    if isinstance(value, enum.Enum) and value.name in cls.__members__:
+        return {"enum": [name_of(cls), value.name]}
+    if is_namedtuple(cls):
+        return {"namedtuple": [name_of(cls), list(map(encode, value))]}
+    if cls is _torch.CONSTANT_NODE:
+        return {"constant": encode(value.value)}
+    if isinstance(value, type):
+        return {"class": name_of(value)}
+    raise ValueError(
+        f"its context holds {a(value)}; register the node with to_dumpable_context "
+        "and from_dumpable_context"
+    )
+
+
+def decode(data: Any) -> Any:
+    if isinstance(data, list):
+        return list(map(decode, data))
+    if not isinstance(data, dict):
+        return data
+    match list(data.items()):
+        case [(tag, items)] if tag in _COLLECTIONS:
+            return _COLLECTIONS[tag](decode(items))
+        case [("dict", items)]:
+            return dict(decode(items))
+        case [("dtype", name)] if isinstance(vars(torch).get(name), torch.dtype):
+            return vars(torch)[name]
+        case [("device", name)]:
+            return torch.device(name)
+        case [("enum", [name, member])] if issubclass(cls := class_named(name), enum.Enum):
+            return cls[member]
+        case [("namedtuple", [name, items])] if is_namedtuple(cls := class_named(name)):
+            return cls._make(decode(items))
+        case [("constant", value)] if _torch.CONSTANT_NODE:
+            return _torch.CONSTANT_NODE(decode(value))
+        case [("class", name)]:
+            return class_named(name)
+    raise StructureError(f"the saved program holds a context that cannot be read: {data!r}")
+
+
+def is_namedtuple(cls: type) -> bool:
+    return issubclass(cls, tuple) and hasattr(cls, "_fields") and hasattr(cls, "_make")
+
+
+def _look_up(name: str) -> Any:
+    module, _, qualname = name.partition(":")
+    found = sys.modules.get(module)
+    for part in qualname.split("."):
+        found = inspect.getattr_static(found, part, None)  # a module's __getattr__ may import
+    return found

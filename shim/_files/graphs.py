@@ -1,0 +1,75 @@
+"""Mends around torch's reading of a graph and its pickled examples."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import logging
+from collections import namedtuple
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+from torch.utils._pytree import TreeSpec
+
+from .._faults import mends
+from .._torch import Original, child_specs
+from . import contexts, structures
+
+
+def read(
+    deserialize: Original, self: Any, serialized_graph_module: Any, *args: Any, **kwargs: Any
+) -> Any:
+    # Ask for a missing class before torch unpickles the example inputs, which would import it.
+    classes = {cls for spec in _structures(serialized_graph_module) for cls in _classes_in(spec)}
+    with contextlib.ExitStack() as stack:
+        if mends("loaded-classes"):
+            # On leaving, torch forgets these even if the user had allowed them before.
+            new = classes.difference(torch.serialization.get_safe_globals())
+            stack.enter_context(torch.serialization.safe_globals(list(new)))
+        result = deserialize(self, serialized_graph_module, *args, **kwargs)
+    if mends("loaded-derived-dims"):
+        ranges = self.shape_env.var_to_range
+        for derived in [each for each in ranges if not each.is_Symbol]:
+            del ranges[derived]
+    return result
+
+
+def complete_warning(load: Original, /, *args: Any, **kwargs: Any) -> Any:
+    """Torch's warning about pickled example inputs has two `%s` and one argument."""
+
+    def add_the_error(record: logging.LogRecord) -> bool:
+        if record.exc_info and isinstance(record.args, tuple):
+            record.args += record.exc_info[1:2] * (str(record.msg).count("%s") - len(record.args))
+        return True
+
+    log = logging.getLogger(load.__module__)
+    log.addFilter(add_the_error)
+    try:
+        return load(*args, **kwargs)
+    finally:
+        log.removeFilter(add_the_error)
+
+
+def _structures(graph: Any) -> Iterator[TreeSpec]:
+    for entry in graph.module_call_graph:
+        for text in (entry.signature.in_spec, entry.signature.out_spec) if entry.signature else ():
+            if not structures.needs_shim(text):
+                with contextlib.suppress(Exception):  # torch will report it, or register the class
+                    yield pytree.treespec_loads(text)
+            elif mends("saved-types"):
+                yield structures.loads(text)
+
+
+def _classes_in(spec: TreeSpec) -> Iterator[type]:
+    """Those of nodes, and of plain values in their contexts. Unpickling may call any of them."""
+    if spec.type is namedtuple:
+        yield spec.context
+    elif not spec.is_leaf():
+        if spec.type not in (list, tuple, dict):
+            yield spec.type
+        values = pytree.tree_leaves(spec.context, is_leaf=lambda v: contexts.is_namedtuple(type(v)))
+        yield from (type(each) for each in values if isinstance(each, enum.Enum | tuple))
+    for child in child_specs(spec):
+        yield from _classes_in(child)

@@ -1,0 +1,153 @@
+"""Load a file of an earlier schema, by taking its graph through each step that torch's took.
+
+| To  | First in | What changed                                                             |
+|-----|----------|--------------------------------------------------------------------------|
+| 5.3 | 2.4      | constant inputs have a kind and a name; an optional tensor is an object  |
+| 7.3 | 2.5      | a list of verifiers in place of a dialect                                |
+| 8.2 | 2.6      | None is `true`; no bound is `null`; sizes carry what is known of symbols |
+"""
+
+from __future__ import annotations
+
+import ast
+import json
+import sys
+import zipfile
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from .. import _torch
+from .._arguments.errors import LoadError
+
+Json = dict[str, Any]
+
+_GRAPH = "serialized_exported_program.json"
+_PICKLES = ("state_dict", "constants", "example_inputs")
+_EXTRA = "extra_files/"
+_WRITERS = {(5, 1): "2.3", (5, 3): "2.4"}  # later files say it themselves
+_CONSTANTS = ("as_none", "as_int", "as_float", "as_bool", "as_string")
+
+
+def is_needed(archive: zipfile.ZipFile) -> bool:
+    if not {_GRAPH, "version"}.issubset(archive.namelist()):
+        return False
+    version = tuple(int(each) for each in archive.read("version").split(b".") if each.isdigit())
+    return any((5, 1) <= version < step <= _torch.schema_version() for step in _STEPS)
+
+
+def writer_of(program: Json) -> str:
+    return str(program.get("torch_version") or _WRITERS[_version_of(program)])
+
+
+def load(
+    archive: zipfile.ZipFile,
+    extra_files: dict[str, Any] | None = None,
+    expected_opset_version: dict[str, int] | None = None,
+) -> ExportedProgram:
+    program, names = json.loads(archive.read(_GRAPH)), archive.namelist()
+    written, writer, current = _version_of(program), writer_of(program), _torch.schema_version()
+    try:
+        for version, step in _STEPS.items():
+            if written < version <= current:
+                step(program)
+        _refuse_lost_operators(program)
+        program["schema_version"] = {"major": current[0], "minor": current[1]}
+        entries = [f"serialized_{each}.pt" for each in _PICKLES]
+        weights, constants, examples = (archive.read(n) if n in names else b"" for n in entries)
+        graph = json.dumps(program).encode()
+        loaded = _torch.deserialize(graph, weights, constants, examples, expected_opset_version)
+    except Exception as error:
+        raise LoadError(
+            f"this file was saved by torch {writer}, and cannot be carried over to torch "
+            f"{torch.__version__}: {error}\nExport the model again, or load it with torch {writer}."
+        ) from error
+    for name in names:
+        if extra_files and name.startswith(_EXTRA):  # as torch, which leaves an empty dict empty
+            extra_files[name.removeprefix(_EXTRA)] = archive.read(name).decode()
+    return loaded
+
+
+def _to_5_3(program: Json) -> None:
+    module = program["graph_module"]
+    for number, spec in enumerate(module["signature"]["input_specs"]):
+        value = spec.get("user_input", {}).get("arg", {})
+        if any(kind in value for kind in _CONSTANTS):
+            del spec["user_input"]
+            spec["constant_input"] = {"name": f"constant_{number}", "value": value}
+    for each in _objects(module):
+        for optional in each.get("as_optional_tensors", ()):
+            if "as_tensor" in optional:
+                optional["as_tensor"] = {"name": optional["as_tensor"]}
+
+
+def _to_7_3(program: Json) -> None:
+    program["verifiers"] = [program.pop("dialect")]
+    program["torch_version"] = writer_of(program)
+    program["graph_module"]["metadata"] = {}
+
+
+def _to_8_2(program: Json) -> None:
+    ranges = program["range_constraints"]
+    for each in _objects(program["graph_module"]):
+        if each.get("as_none") == []:
+            each["as_none"] = True
+        if isinstance(each.get("expr_str"), str):
+            each["expr_str"] = ast.unparse(_WithSymbols().visit(ast.parse(each["expr_str"])))
+    for bounds in ranges.values():
+        for side, bound in bounds.items():
+            if bound is not None and abs(bound) >= sys.maxsize - 1:
+                bounds[side] = None
+
+
+_STEPS: dict[tuple[int, int], Callable[[Json], None]] = {
+    (5, 3): _to_5_3,
+    (7, 3): _to_7_3,
+    (8, 2): _to_8_2,
+}
+
+
+class _WithSymbols(ast.NodeTransformer):
+    """From `s0//2` to `FloorDiv(Symbol('s0', positive=True, integer=True), 2)`."""
+
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        if not node.id[1:].isdigit():
+            return node
+        known = "positive=True, integer=True" if node.id[0] == "s" else "integer=True"
+        return ast.parse(f"Symbol({node.id!r}, {known})", mode="eval").body
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
+        self.generic_visit(node)
+        if isinstance(node.op, ast.FloorDiv):
+            return ast.Call(ast.Name("FloorDiv"), [node.left, node.right], [])
+        return node
+
+
+def _refuse_lost_operators(program: Json) -> None:
+    """Torch would drop an argument that an operator no longer has, without a word."""
+    for node in _objects(program["graph_module"]):
+        name = node.get("target")
+        if not (isinstance(name, str) and name.startswith("torch.ops.")):
+            continue
+        operator = torch.ops
+        for part in name.split(".")[2:]:
+            if (operator := getattr(operator, part, None)) is None:
+                raise LookupError(f"there is no operator {name}")
+        if isinstance(operator, _torch.OpOverload):
+            known = {each.name for each in _torch.schema_of(operator).arguments}
+            if lost := [each["name"] for each in node["inputs"] if each["name"] not in known]:
+                raise LookupError(f"{name} no longer takes {', '.join(lost)}")
+
+
+def _version_of(program: Json) -> tuple[int, int]:
+    return program["schema_version"]["major"], program["schema_version"]["minor"]
+
+
+def _objects(data: Any) -> Iterator[Json]:
+    """Every JSON object, those in the graphs of `cond` and its kin too."""
+    if isinstance(data, dict):
+        yield data
+    for each in data.values() if isinstance(data, dict) else data if isinstance(data, list) else ():
+        yield from _objects(each)

@@ -1,0 +1,69 @@
+"""The declared form of a fault and its mend. Holds only names, so reading it imports no torch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from packaging.version import Version
+
+Release = tuple[int, ...]
+
+
+def release_of(version: str) -> Release:
+    """The minor release that a build belongs to: `2.5.0a0+872d972e41.nv24.08` is a 2.5."""
+    return Version(version.partition("+")[0]).release[:2]
+
+
+@dataclass(frozen=True)
+class Releases:
+    """Minor releases from `first` to `last`. Without a `last`, every later one too."""
+
+    first: str
+    last: str | None = None
+
+    def __contains__(self, release: Release) -> bool:
+        return release_of(self.first) <= release <= release_of(self.last or "9999")
+
+    def __str__(self) -> str:
+        if self.last is None:
+            return f"{self.first}+"
+        return self.first if self.first == self.last else f"{self.first} to {self.last}"
+
+
+@dataclass(frozen=True)
+class Change:
+    """Both names are written `module:attribute`. Faults that list one change share it."""
+
+    target: str
+    mend: str
+    releases: Releases | None = None  # where only some of the fault's releases need it
+
+    @property
+    def module(self) -> str:
+        return self.target.partition(":")[0]
+
+
+class Wrap(Change):
+    """Route the calls of `target` through `mend(original, *args, **kwargs)`."""
+
+
+class Redirect(Change):
+    """Wrap a public function in place, so that a user's earlier `from ... import` is reached."""
+
+
+class Add(Change):
+    """Set `target` to `mend`, unless it exists."""
+
+
+@dataclass(frozen=True)
+class Fault:
+    id: str
+    releases: Releases
+    reason: str
+    changes: tuple[Change, ...]
+    upstream: str | None = None
+
+    def changes_on(self, release: Release) -> list[Change]:
+        if release not in self.releases:
+            return []
+        return [each for each in self.changes if each.releases is None or release in each.releases]

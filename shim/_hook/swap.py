@@ -1,0 +1,107 @@
+"""Replace one attribute, and put it back without harming whoever else has wrapped it."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from types import FunctionType, ModuleType
+from typing import Any
+
+from .changes import Add, Change, Redirect
+
+Undo = Callable[[], None]
+
+# Marks a wrapper that was undone while another lay above it. Every copy of the shim reads it.
+_RETIRED = "__shim_retired__"
+
+
+def swap(change: Change, mend: Any) -> Undo:
+    """Make one change, and return the function that undoes it."""
+    *parents, name = change.target.partition(":")[2].split(".")
+    owner: Any = functools.reduce(getattr, parents, sys.modules[change.module])
+    if isinstance(change, Add):
+        return _add(owner, name, mend)
+    if isinstance(change, Redirect):
+        return _redirect(inspect.unwrap(getattr(owner, name), stop=_is_redirected), mend)
+
+    inherited = name not in vars(owner)
+    original = getattr(owner, name)
+    if not callable(original):
+        raise TypeError(f"{change.target} is not callable")
+    active = True
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return mend(original, *args, **kwargs) if active else original(*args, **kwargs)
+
+    def rebind(old: Any, new: Any) -> None:
+        for holder in [owner] if parents else [owner, *_modules_beside(change.module)]:
+            if vars(holder).get(name) is old:
+                setattr(holder, name, new)
+
+    def undo() -> None:
+        nonlocal active
+        active = False
+        setattr(wrapper, _RETIRED, wrapper)
+        restored = inspect.unwrap(original, stop=lambda each: not _is_retired(each))
+        rebind(wrapper, restored)
+        if parents and vars(owner).get(name) is restored and _inherits(owner, name, restored):
+            delattr(owner, name)
+
+    if inherited:
+        setattr(owner, name, wrapper)
+    rebind(original, wrapper)
+    return undo
+
+
+def _add(owner: Any, name: str, value: Any) -> Undo:
+    def undo() -> None:
+        if vars(owner).get(name) is value:
+            delattr(owner, name)
+
+    if name not in vars(owner):
+        setattr(owner, name, value)
+    return undo
+
+
+def _redirect(function: FunctionType, mend: Callable[..., Any]) -> Undo:
+    """Give the function itself other code, and hand the mend a copy of what it was."""
+    before = function.__code__, function.__defaults__, function.__kwdefaults__, dict(vars(function))
+    original = FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
+    functools.update_wrapper(original, function, updated=())
+    original.__kwdefaults__, original.__dict__ = before[2:]
+    route = [functools.partial(mend, original)]
+
+    def redirected(*args: Any, _shim_route: Any = route, **kwargs: Any) -> Any:
+        return _shim_route[0](*args, **kwargs)
+
+    def undo() -> None:
+        route[0] = functools.partial(original)
+        if vars(function).get("__wrapped__") is original:  # no other copy of the shim lies above
+            function.__code__, function.__defaults__ = before[:2]
+            function.__kwdefaults__, function.__dict__ = before[2:]
+
+    function.__code__, function.__kwdefaults__ = redirected.__code__, redirected.__kwdefaults__
+    function.__defaults__, vars(function)["__wrapped__"] = None, original
+    return undo
+
+
+def _is_redirected(function: Any) -> bool:
+    return "_shim_route" in (getattr(function, "__kwdefaults__", None) or ())
+
+
+def _is_retired(function: Any) -> bool:
+    return getattr(function, _RETIRED, None) is function  # `wraps` copies the mark upwards
+
+
+def _inherits(cls: type, name: str, value: Any) -> bool:
+    return any(getattr(base, name, None) is value for base in cls.__bases__)
+
+
+def _modules_beside(module: str) -> list[Any]:
+    """The loaded modules of the same library, any of which may have imported the name."""
+    library = module.partition(".")[0] + "."
+    modules = (each for name, each in list(sys.modules.items()) if name.startswith(library))
+    return [each for each in modules if type(each) is ModuleType]

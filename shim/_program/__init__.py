@@ -1,0 +1,1 @@
+"""The record that stays with a program, and the check of every way to call it."""

@@ -1,0 +1,148 @@
+"""Attach a program's check to the modules that are made from it.
+
+The check wraps `forward` on a class that the module has to itself. So it comes after the user's
+pre-hooks and inside a `forward` that they put in its place, and it outlives `uninstall`.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+from .. import _torch
+from .._arguments.call import Arguments
+from .._arguments.errors import CallError
+from .._faults import mends
+from .._torch import Original
+from .calls import CallCheck
+from .inputs import has_call
+
+
+def module(make: Original, self: ExportedProgram, /, *args: Any, **options: Any) -> Any:
+    if not (has_call(self) and mends("module-calls")):
+        return make(self, *args, **options)
+    check = CallCheck(self)
+    if check.judge and _torch.MODULE_HAS_GUARDS:
+        args, options = args[1:], options | {"check_guards": False}
+    made = make(self, *args, **options)
+    torch_check = _torch.take_input_check(made)
+    _attach_to_graph_module(made, check, None if check.judge else torch_check)
+    return made
+
+
+def unflatten(
+    init: Original, self: Any, export_module: ExportedProgram, *args: Any, **options: Any
+) -> None:
+    init(self, export_module, *args, **options)
+    if mends("unflatten-meta"):  # torch stores the module in the program's own `meta`
+        self.meta = dict(self.meta)
+        export_module.graph_module.meta.pop("unflattened_module", None)
+    if has_call(export_module) and mends("unflattened-calls"):
+        _attach_to_unflattened(self, CallCheck(export_module), export_module.graph_module.meta)
+
+
+def check_of(model: object) -> CallCheck | None:
+    """The check of a module that was made from a program, unless its `forward` was replaced."""
+    check = getattr(getattr(model, "forward", None), "check", None)
+    return check if isinstance(check, CallCheck) else None
+
+
+def _install(cls: Any, check: CallCheck, checked: Any) -> None:
+    functools.update_wrapper(checked, cls.forward)
+    checked.check, checked.recorded = check, check.signature  # `bind` reads the signature
+    cls.forward = checked
+
+
+def _attach_to_graph_module(
+    module: torch.fx.GraphModule, check: CallCheck, torch_check: Original | None = None
+) -> None:
+    """Fx gives each graph module a class, and writes its `forward` anew when it recompiles."""
+    cls: Any = type(module)
+    base = cls.__base__
+
+    def wrap_forward(module: torch.fx.GraphModule) -> None:
+        if _torch.input_spec_of(module) != check.in_spec:  # a pass has given it other inputs
+            return
+        forward = cls.forward
+
+        def checked(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if self.__dict__.get("validate_inputs", True):
+                args, kwargs = check(args, kwargs, True)
+                if torch_check is not None:
+                    torch_check(self, args, kwargs)
+            return forward(self, *args, **kwargs)
+
+        _install(cls, check, checked)
+
+    def recompile(self: torch.fx.GraphModule) -> Any:
+        code = base.recompile(self)
+        wrap_forward(self)
+        return code
+
+    def keep_check(copy: Original) -> Original:
+        def copy_checked(self: torch.fx.GraphModule, *memo: Any) -> Any:
+            copied = copy(self, *memo)
+            _attach_to_graph_module(copied, check)
+            return copied
+
+        return copy_checked
+
+    cls.recompile = recompile
+    cls.__copy__, cls.__deepcopy__ = keep_check(base.__copy__), keep_check(base.__deepcopy__)
+    wrap_forward(module)
+
+
+def _attach_to_unflattened(module: Any, check: CallCheck, meta: dict[str, Any]) -> None:
+    base = type(module)
+    forward, switch = base.forward, "check_input_constraints"
+    members = {"__module__": base.__module__, "__qualname__": base.__qualname__}
+    if check.judge:  # torch finds its own check switched off, while the user's setting rules ours
+        members[switch] = property(
+            lambda _: False, lambda self, on: vars(self).update({switch: on})
+        )
+    module.__class__ = type(base.__name__, (base,), members)
+    bridges = mends("adapter-signature")
+
+    def checked(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self.flat_args_adapter is not None and _is_for_adapter(check, args, kwargs):
+            if not bridges:
+                return forward(self, *args, **kwargs)
+            args, kwargs = _adapted(self, check, getattr(self, "meta", meta), args, kwargs)
+        args, kwargs = check(args, kwargs, self.__dict__[switch])
+        return forward(self, *args, **kwargs)
+
+    _install(type(module), check, checked)
+
+
+def _is_for_adapter(check: CallCheck, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Torch gives it each call that has the right keywords and another structure."""
+    if set(kwargs) != set(check.keywords):
+        return False
+    ordered = {name: kwargs[name] for name in check.keywords}
+    return bool(pytree.tree_structure((args, ordered)) != check.in_spec)
+
+
+def _adapted(
+    module: Any, check: CallCheck, meta: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Arguments:
+    """Call the adapter with the arguments that it was written for, whichever release's they are."""
+    leaves, spec = pytree.tree_flatten((args, {name: kwargs[name] for name in check.keywords}))
+    adapt = module.flat_args_adapter.adapt
+    later = {"metadata": meta, "obj": args}
+    parameters = inspect.signature(adapt).parameters
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    offered = inspect.signature(torch.export.FlatArgsAdapter.adapt).parameters if takes_any else {}
+    wanted = {name: later[name] for name in later if name in parameters or name in offered}
+    leaves = adapt(target_spec=check.in_spec, input_spec=spec, input_args=leaves, **wanted)
+    module.adapted = True
+    if len(leaves) != check.in_spec.num_leaves:
+        raise CallError(
+            f"the adapter gave {len(leaves)} inputs, the program takes {check.in_spec.num_leaves}"
+        )
+    adapted: Arguments = pytree.tree_unflatten(leaves, check.in_spec)
+    return adapted

@@ -1,0 +1,116 @@
+"""Rewrite a copy of a program for a reader that takes only some spellings."""
+
+from __future__ import annotations
+
+import copy
+import math
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import GraphModule, Node
+
+from .. import _torch
+
+Call = tuple[Any, ...]  # a function, then its arguments
+
+
+def editable(program: ExportedProgram) -> ExportedProgram:
+    """A copy with graphs of its own, which shares the weights."""
+    return _torch.with_graph_module(program, _copied(program.graph_module))
+
+
+def nodes_of(program: ExportedProgram) -> Iterator[Node]:
+    """Those inside `cond` and its kin too. Nodes may be added and erased meanwhile."""
+    for module in program.graph_module.modules():
+        if isinstance(module, GraphModule):
+            yield from list(module.graph.nodes)
+
+
+def become(node: Node, call: Call) -> None:
+    """The node keeps its name, by which the program's signature may know it."""
+    node.target, node.args = call[0], call[1:]
+
+
+def before(node: Node, function: Callable[..., Any], *args: Any) -> Any:
+    """Arithmetic on sizes, ahead of `node`."""
+    value = function(*torch.fx.node.map_arg(args, lambda each: each.meta["val"]))
+    if not any(isinstance(each, Node) for each in args):
+        return value
+    with node.graph.inserting_before(node):
+        new = node.graph.call_function(function, args)
+    new.meta = {
+        key: node.meta[key] for key in ("nn_module_stack", "stack_trace") if key in node.meta
+    }
+    new.meta["val"] = value
+    return new
+
+
+def in_whole_numbers(node: Node) -> Call | None:
+    """The same size by sums, products and floor division, which every reader has."""
+    if not isinstance(node.meta.get("val"), torch.SymInt) or not node.args:
+        return None
+    operand = node.args[0]
+    if node.target is operator.neg:
+        return operator.mul, operand, -1
+    if node.target is operator.abs:
+        return torch.sym_max, operand, before(node, operator.mul, operand, -1)
+    if node.target is getattr(torch, "sym_sum", ...):
+        *terms, last = operand
+        total = 0
+        for term in terms:
+            total = before(node, operator.add, total, term)
+        return operator.add, total, last
+    if node.target in (math.ceil, math.floor) and (ratio := _as_ratio(operand)):
+        if node.target is math.floor:
+            return operator.floordiv, *ratio
+        negated = before(node, operator.mul, ratio[0], -1)
+        return operator.mul, before(node, operator.floordiv, negated, ratio[1]), -1
+    return None
+
+
+def erase_unused_arithmetic(program: ExportedProgram) -> None:
+    for node in reversed(list(nodes_of(program))):
+        if is_arithmetic(node) and not node.users:
+            node.graph.erase_node(node)
+
+
+def is_arithmetic(node: Node) -> bool:
+    is_number = isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool)
+    return is_number and node.op == "call_function"
+
+
+def _as_ratio(number: Any) -> tuple[Any, Any] | None:
+    """The two ints that a float is exactly the quotient of."""
+    if not isinstance(number, Node) or number.target not in (operator.truediv, operator.mul):
+        return None
+    top, bottom = number.args
+    if number.target is operator.mul:
+        top, factor = (bottom, top) if isinstance(top, float) else (top, bottom)
+        if not (isinstance(factor, float) and factor.as_integer_ratio()[0] == 1):
+            return None
+        bottom = factor.as_integer_ratio()[1]
+    ratio = _as_int(top), _as_int(bottom)
+    return None if None in ratio else ratio
+
+
+def _as_int(number: Any) -> Any:
+    if not isinstance(number, Node):
+        return int(number) if number == int(number) else None
+    if number.target is torch.sym_float:
+        return _as_int(number.args[0])
+    return number if isinstance(number.meta.get("val"), torch.SymInt) else None
+
+
+def _copied(module: GraphModule) -> GraphModule:
+    graph = copy.deepcopy(module.graph)
+    for old, new in zip(module.graph.nodes, graph.nodes, strict=True):
+        new.name = old.name  # a copy renames one that hides a builtin, such as `input`
+    copied = GraphModule(module, graph)
+    copied.meta = dict(module.meta)
+    for name, child in copied.named_children():
+        if isinstance(child, GraphModule):
+            setattr(copied, name, _copied(child))
+    return copied

@@ -1,0 +1,1 @@
+"""Read a spec against the argument tree, and write the one that torch takes."""

@@ -1,0 +1,221 @@
+"""Align a spec onto the argument tree: find out what it says about each tensor, or refuse it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass, field
+from numbers import Integral, Number
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils import _pytree as pytree
+
+from .. import _torch
+from .._arguments.call import Call
+from .._arguments.classes import refuse_unregistered
+from .._arguments.errors import Faults, StructureError, a, plural
+from .._arguments.match import match
+from .._arguments.tree import Kind, Node, is_sequence
+from .dims import as_hint, is_dim, is_dynamic, name_of
+from .emit import sketch, spec_container
+from .readings import readings
+
+
+class _NamedAxis(NamedTuple):
+    node: Node
+    axis: int
+    dim: Any
+    size: int
+
+
+@dataclass
+class Alignment:
+    """What a spec says about each leaf, in torch's spelling. A leaf with no entry is static."""
+
+    faults: Faults = field(default_factory=Faults)
+    specs: dict[Node, Any] = field(default_factory=dict)
+    repairs: dict[Node, str] = field(default_factory=dict)
+    _named: dict[str, _NamedAxis] = field(default_factory=dict)
+
+    def visit(self, node: Node, spec: Any) -> None:
+        if spec is None:
+            if node.type is not None:
+                self.repairs[node] = "None for a container"
+        elif node.kind is Kind.TENSOR:
+            self._tensor(node, spec)
+        elif node.kind is Kind.CONSTANT:
+            self._constant(node, spec)
+        elif node.kind is Kind.NOT_PASSED:
+            if not (is_container(spec) and len(spec) == 0):
+                self.faults.add(node.path, "was not passed, so its spec can only be None")
+        elif _covers(node, spec):
+            self.cover(node, spec)
+        elif is_dim(spec):
+            self._bare_dim(node, spec)
+        elif _is_foreign(spec):
+            self._set(node, spec)
+        else:
+            pairs = match(node, spec, self.faults)
+            if type(spec) is not (wanted := spec_container(node)) and not (
+                node.kind is Kind.MAPPING and type(spec) is dict
+            ):
+                self.repairs[node] = f"{type(spec).__name__} for {wanted.__name__}"
+            if len(pairs) < len(node.children):
+                self.leave_out(set(node.children).difference(child for child, _ in pairs))
+            for pair in pairs:
+                self.visit(*pair)
+
+    def cover(self, node: Node, axes: Mapping[Any, Any]) -> None:
+        self.repairs[node] = "one spec for a container"
+        for tensor in node.tensors():
+            self._tensor(tensor, axes)
+
+    def leave_out(self, nodes: Set[Node]) -> None:
+        self.repairs.update(dict.fromkeys(nodes, "left out, so static"))
+
+    def _tensor(self, node: Node, spec: Any) -> None:
+        shape = node.value.shape if not node.value.is_nested else [None] * node.value.dim()
+        if type(spec) is dict or isinstance(spec, Mapping):
+            axes = self._axes(node, spec, len(shape))
+            self._set(node, axes)
+        elif is_sequence(spec):
+            if len(spec) != len(shape):
+                self.faults.add(
+                    node.path,
+                    f"the tensor has {plural(len(shape), 'axis')}, the spec has {len(spec)}",
+                )
+                return
+            axes = dict(enumerate(spec))
+            self._set(node, list(spec) if isinstance(spec, list) else tuple(spec))
+        elif _is_foreign(spec):
+            return self._set(node, spec)
+        else:
+            return self._bare_dim(node, spec)
+        for axis, dim in axes.items():
+            if dim is not None:
+                self._dim(node, axis, dim, shape[axis])
+
+    def _axes(self, node: Node, spec: Mapping[Any, Any], rank: int) -> dict[int, Any]:
+        axes: dict[int, Any] = {}
+        for key, dim in spec.items():
+            if not _is_axis(key):
+                self.faults.add(node.path, f"is a tensor, and axis {key!r} is not an integer")
+            elif not -rank <= key < rank:
+                self.faults.add(node.path, f"no axis {key}; the tensor has {plural(rank, 'axis')}")
+            elif (axis := int(key) % rank) in axes:
+                self.faults.add(node.path, f"axis {axis} is given twice, also as {axis - rank}")
+            else:
+                axes[axis] = dim
+                if key < 0:
+                    self.repairs[node] = "negative axis"
+        return axes
+
+    def _dim(self, node: Node, axis: int, dim: Any, size: Any) -> None:
+        if (name := name_of(dim)) is not None:
+            first = self._named.setdefault(name, _NamedAxis(node, axis, dim, size))
+            # Between two of its own dims torch decides, and `draft_export` recovers.
+            if str in (type(dim), type(first.dim)) and first.size != size:
+                there = f"{first.size} at axis {first.axis} of {first.node.path}"
+                self.faults.add(node.path, f"{name!r} is {size} at axis {axis}, but {there}")
+        elif type(dim) is int:
+            if dim != size:
+                self.faults.add(node.path, f"axis {axis} has size {size}, the spec says {dim}")
+        elif not is_dim(dim) and not _is_foreign(dim):
+            self.faults.add(node.path, f"is a tensor, and axis {axis} has {a(dim)} for its dim")
+
+    def _constant(self, node: Node, spec: Any) -> None:
+        if _is_foreign(spec):
+            self._set(node, spec)
+        elif type(node.value) is int and (as_hint(spec) or type(spec) is int):
+            if not is_dynamic(spec):
+                return
+            if _torch.HAS_DYNAMIC_INTS:
+                return self._set(node, spec)
+            self.faults.add(node.path, "this torch cannot make an int dynamic; pass a tensor")
+        elif not (is_container(spec) and len(spec) == 0):
+            self.faults.add(
+                node.path, f"is {a(node.value)}, not a tensor; its spec can only be None"
+            )
+
+    def _bare_dim(self, node: Node, spec: Any) -> None:
+        found = "a bare dim" if is_dim(spec) else a(spec)
+        self.faults.add(node.path, f"the spec is {found}; name the axis, as in {{0: dim}}")
+
+    def _set(self, node: Node, spec: Any) -> None:
+        if node in self.specs:
+            self.faults.add(node.path, "is described twice")
+        self.specs[node] = spec
+
+
+def align(call: Call, spec: Any) -> Alignment:
+    """Read `spec` against `call`, and raise one error for all that does not fit."""
+    alignment = _best_reading(call, spec)
+    fits = not alignment.faults
+    refuse_unregistered(call.leaves(), alignment.faults)
+    if not alignment.faults:
+        return alignment
+    if fits:
+        raise StructureError(
+            alignment.faults.message(f"cannot export the arguments of {call.title}")
+        )
+    headline = f"dynamic_shapes does not fit the arguments of {call.title}"
+    footer = "A spec with the right structure:", f"  {sketch(call)}"
+    raise StructureError(alignment.faults.message(headline, *footer))
+
+
+def is_container(spec: Any) -> bool:
+    return isinstance(spec, Mapping) or is_sequence(spec)
+
+
+def _best_reading(call: Call, spec: Any) -> Alignment:
+    alignment = Alignment()
+    if is_dim(spec):
+        alignment.faults.add("", "the spec is a bare dim; name the argument and the axis")
+    elif is_container(spec) and len(spec) > 0:
+        if not _is_axes(spec):
+            return _first_that_fits(call, spec)
+        for argument in call.arguments:
+            alignment.cover(argument, spec)
+    return alignment
+
+
+def _first_that_fits(call: Call, spec: Mapping[Any, Any] | Sequence[Any]) -> Alignment:
+    failed = []
+    for pairs, faults in readings(call, spec):
+        alignment = Alignment(faults)
+        for pair in pairs:
+            alignment.visit(*pair)
+        if not faults:
+            named = {each for node, _ in pairs for each in (node, *node.children)}
+            alignment.leave_out(set(call.arguments) - named)
+            return alignment
+        failed.append(alignment)
+    return min(reversed(failed), key=lambda alignment: alignment.faults.count)
+
+
+def _is_axis(key: Any) -> bool:
+    return type(key) is int or (isinstance(key, Integral) and not isinstance(key, bool))
+
+
+def _is_axes(spec: Any) -> bool:
+    return isinstance(spec, Mapping) and all(
+        _is_axis(key) and (dim is None or is_dim(dim)) for key, dim in spec.items()
+    )
+
+
+def _covers(node: Node, spec: Any) -> bool:
+    """Whether `spec` is one `{axis: dim}` for all tensors in a container."""
+    if not _is_axes(spec):
+        return False
+    # In a dict with integer keys it can be both, and then torch's reading wins.
+    children = dict(zip(node.keys, node.children, strict=False))
+    return not node.keys or not all(
+        key in children and (dim is None or children[key].kind is Kind.CONSTANT)
+        for key, dim in spec.items()
+    )
+
+
+def _is_foreign(spec: Any) -> bool:
+    """An object that means nothing to the shim, and perhaps something to a later torch."""
+    plain = isinstance(spec, Mapping | Sequence | Set | Number | torch.Tensor)
+    return not (plain or is_dim(spec) or type(spec) in pytree.SUPPORTED_NODES)

@@ -1,0 +1,67 @@
+"""From any spelling of a spec to the one that torch takes."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from .. import _torch
+from .._arguments.call import Call, bind
+from .._arguments.tree import Kind, Node
+from .align import align, is_container
+from .emit import emit, spec_container
+
+_log = logging.getLogger("shim")
+
+
+def normalize(model: Any, args: Any, kwargs: Any = None, dynamic_shapes: Any = None) -> Any:
+    """Return `dynamic_shapes` in the containers that the installed torch wants.
+
+    Patches nothing and changes none of its arguments. Dims stay as they are written, and a spec
+    of a class that the shim does not know is returned as it is.
+
+    Raises:
+        StructureError: the spec does not describe these arguments.
+    """
+    call = bind(model, args, kwargs)
+    spec = resolve(model, call, dynamic_shapes)
+    spec = respell(call, read(call, spec), like=spec)
+    return spell_out_default(call, spec) if _torch.MAKES_UP_A_SPEC else spec
+
+
+def resolve(model: Any, call: Call, spec: Any) -> Any:
+    """Turn a `ShapesCollection` into a plain spec, while the tensors are still the caller's."""
+    if _torch.HAS_SHAPES_COLLECTION and isinstance(spec, torch.export.ShapesCollection):
+        return spec.dynamic_shapes(model, *call.values())
+    return spec
+
+
+def read(call: Call, spec: Any) -> dict[Node, Any]:
+    """What the spec says about each leaf."""
+    alignment = align(call, spec)
+    if _log.isEnabledFor(logging.DEBUG):
+        for node, repair in alignment.repairs.items():
+            _log.debug("%s: %s: %s", call.title, node.path, repair)
+    return alignment.specs
+
+
+def respell(call: Call, specs: Mapping[Node, Any], like: Any) -> Any:
+    if not is_container(like):
+        return like
+    if len(like) == 0:
+        return like if type(like) in (dict, list, tuple) else {}
+    return emit(call, specs, like)
+
+
+def spell_out_default(call: Call, spec: Any) -> Any:
+    """Replace an absent spec where torch would make up one with a list in place of a tuple."""
+    absent = spec is None or (is_container(spec) and len(spec) == 0)
+    if absent and any(
+        node.kind is Kind.REGISTERED and spec_container(node) is not list for node in call.nodes()
+    ):
+        _log.debug("%s: spelled out a static spec", call.title)
+        return emit(call, {})
+    return spec

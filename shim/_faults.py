@@ -164,6 +164,12 @@ FAULTS = (
         _EXPORT,
     ),
     Fault(
+        "module-paths",
+        SUPPORTED,
+        "After strict export of a `Sequential`, `unflatten` cannot read the paths of its modules.",
+        _EXPORT,
+    ),
+    Fault(
         "unknown-results",
         SUPPORTED,
         "A result of an unregistered class fails without its path, or with a bare assertion.",
@@ -304,7 +310,7 @@ FAULTS = (
     ),
     Fault(
         "loaded-derived-dims",
-        Releases("2.8"),
+        Releases("2.7"),
         "A loaded program with a derived dim cannot be decomposed.",
         (_READ_GRAPH,),
     ),

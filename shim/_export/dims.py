@@ -16,6 +16,7 @@ from .._faults import mends
 from .._program.inputs import shape_env_of
 from .._sizes.symbols import settled, settled_size, symbolic_axes
 from .._spec.dims import (
+    admits,
     as_hint,
     is_dynamic,
     is_named,
@@ -79,9 +80,8 @@ def check_promises(export: Export, sizes: dict[Axis, Any]) -> None:
         subject = f"axis {axis.index} is {name_of(axis.dim) or hint!r}"
         if must_be_dynamic(axis.dim) and (fixed := _static_size(size)) is not None:
             faults.add(axis.node.path, f"{subject}, but {_why_static(export, axis, size, fixed)}")
-        elif hint and not (hint.min or 0) <= example <= (example if hint.max is None else hint.max):
-            if not (example < 2 and (hint.min or 0) <= 2):
-                faults.add(axis.node.path, f"{subject}, but the example has size {example}")
+        elif hint and not admits(hint, example):
+            faults.add(axis.node.path, f"{subject}, but the example has size {example}")
     faults.raise_any(f"dynamic_shapes does not hold for {export.call.title}")
 
 
@@ -152,14 +152,14 @@ def _write_ranges(traced: Traced, free: dict[Axis, torch.SymInt], shape_env: Sha
     for axis, expr in exprs.items():
         if hint := as_hint(axis.dim):
             lower, upper = hint.min or 0, found[expr].upper if hint.max is None else hint.max
-            if lower <= axis.example <= upper:
+            if admits(hint, axis.example) and lower <= upper:
                 ranges.append((expr, ValueRanges(lower, upper)))
 
     constraints.clear()
     for expr, bounds in ranges:
-        if (expr := settled(expr, shape_env)).free_symbols:
-            if constraints.setdefault(expr, bounds) != bounds:
-                constraints[expr] &= bounds
+        expr = settled(expr, shape_env)
+        if expr.free_symbols and constraints.setdefault(expr, bounds) != bounds:
+            constraints[expr] &= bounds
     for symbol in {symbol for expr in constraints for symbol in expr.free_symbols}:
         if symbol in shape_env.var_to_range:
             constraints.setdefault(symbol, shape_env.var_to_range[symbol])

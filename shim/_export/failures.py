@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Iterator
 from contextlib import suppress
 
 import torch
@@ -17,29 +18,30 @@ from .state import Export
 
 
 def explained(export: Export, error: Exception) -> Exception:
-    notes = []
-    if isinstance(error, _torch.constraint_errors()) and not isinstance(error, StructureError):
-        notes += [
-            f"The model fixes {name} at {size}, at {line}"
-            for (name, size), line in export.watch.fixed.items()
-            if line
-        ]
-    if not (notes or isinstance(error, StructureError)) and mends("unknown-results"):
-        if faults := _unregistered_results(export):
-            refusal = _UnknownResult(
-                faults.message(f"cannot export the result of {export.call.title}")
-            )
+    if error.__traceback__:  # raising it again puts the pipeline's frame back
+        error.__traceback__ = error.__traceback__.tb_next
+    notes = list(_fixed_sizes(export, error))
+    if mends("unknown-results") and not (notes or isinstance(error, StructureError)):
+        faults = _unregistered_results(export)
+        if faults:
+            headline = f"cannot export the result of {export.call.title}"
+            refusal = _UnknownResult(faults.message(headline))
             refusal.__cause__ = error
             return refusal
-    if export.widened:
-        axis, size = next(iter(export.widened.items()))
+    for axis, size in list(export.widened.items())[:1]:
         notes.append(
             f"Axis {axis.index} of {axis.node.path} was traced at {size}, since torch fixes an "
             "example of size 0 or 1. If that is the cause, export with sizes of 2 or more."
         )
-    if notes and len(error.args) == 1 and isinstance(error.args[0], str):
-        error.args = ("\n".join([error.args[0], *notes]),)
+    if notes and error.args and isinstance(error.args[0], str):
+        error.args = ("\n".join([error.args[0], *notes]), *error.args[1:])
     return error
+
+
+def _fixed_sizes(export: Export, error: Exception) -> Iterator[str]:
+    if isinstance(error, _torch.constraint_errors()) and not isinstance(error, StructureError):
+        for (name, size), line in export.watch.fixed.items():
+            yield f"The model fixes {name} at {size}" + (f", at {line}" if line else "")
 
 
 class _UnknownResult(StructureError, RuntimeError):

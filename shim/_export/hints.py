@@ -37,17 +37,18 @@ def unconstrained_dim(number: int) -> Any:
 def relax(produce_guards: Original, shape_env: ShapeEnv, *args: Any, **options: Any) -> Any:
     names = shape_env.source_name_to_debug_name
     free = {source for source, name in names.items() if name.startswith(_UNCONSTRAINED)}
-    if not free or current.get() is None:
+    if current.get() is None:
         return produce_guards(shape_env, *args, **options)
     for source in free:  # torch's solver reasons about every source that has a name
         del names[source]
-    _, sources, *_ = args
-    for source, context in zip(sources, options["input_contexts"], strict=True):
-        for axis in range(len(getattr(context, "constraint_sizes", ()))):
-            if f"{source.name()}.size()[{axis}]" in free:
-                context.constraint_sizes[axis] = None
-    if equalities := options.get("equalities_inputs"):
-        options["equalities_inputs"] = _Equalities(equalities, free)
+    if free:
+        _, sources, *_ = args
+        for source, context in zip(sources, options["input_contexts"], strict=True):
+            for axis in range(len(getattr(context, "constraint_sizes", ()))):
+                if f"{source.name()}.size()[{axis}]" in free:
+                    context.constraint_sizes[axis] = None
+        if equalities := options.get("equalities_inputs"):
+            options["equalities_inputs"] = _Equalities(equalities, free)
     try:
         return produce_guards(shape_env, *args, **options)
     finally:

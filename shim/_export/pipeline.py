@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from .._program.modules import check_of
 from .._sizes.watch import Watch, watching
 from .._spec.normalize import read, resolve, respell, spell_out_default
 from .._torch import Original
-from . import dims, examples, failures, guards, recording, widening
+from . import dims, examples, failures, guards, module_paths, recording, widening
 from .state import Export, Traced, current, one_at_a_time
 
 
@@ -35,9 +36,10 @@ def export(
         return trace(mod, args, kwargs, dynamic_shapes, **options)
 
     with one_at_a_time():
-        export = read_call(mod, args, kwargs, dynamic_shapes, options.get("strict", True))
+        request = read_call(mod, args, kwargs, dynamic_shapes, options.get("strict", True))
         errors = []
-        for export.widened in widening.candidates(export):
+        for widened in widening.candidates(request):
+            export = replace(request, widened=widened, watch=Watch())
             try:
                 export.examples = examples.replacements(export)
                 export.stand_ins = dims.stand_ins(export)
@@ -47,13 +49,15 @@ def export(
                 dims.settle(export, traced)
                 if mends("guard-paths"):
                     guards.rename_inputs(export, traced)
+                if mends("module-paths") and export.is_strict:
+                    module_paths.normalise(traced.program, export.model)
                 recording.record(export, traced)
                 warning = widening.check_own_example(export, traced)
             except Exception as error:
                 errors.append(failures.explained(export, error))
-                continue
-            widening.warn(warning)
-            return traced.program
+            else:
+                widening.warn(warning)
+                return traced.program
         raise errors[0]
 
 
@@ -83,7 +87,6 @@ def write_spec(export: Export) -> Any:
 def in_progress(export: Export) -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(current.reset, current.set(export))
-        export.watch = Watch()
         stack.enter_context(watching(export.watch))
         if mends("tensor-marks"):
             stack.enter_context(preserved(node.value for node in export.call.tensors()))

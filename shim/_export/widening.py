@@ -12,7 +12,7 @@ from .. import _torch
 from .._arguments.errors import SizeError, SizeWarning
 from .._faults import mends
 from .._program.calls import CallCheck
-from .._spec.dims import bounds_of, derivation, must_be_dynamic, name_of, root_of
+from .._spec.dims import admits, derivation, must_be_dynamic, name_of, root_of
 from .state import Axis, Export, Traced
 
 _MOST_ATTEMPTS = 8
@@ -26,11 +26,7 @@ class _Dim:
     axes: list[Axis]
 
     def takes(self, size: int) -> bool:
-        for axis in self.axes:
-            lower, upper = bounds_of(axis.dim)
-            if not lower <= _derived(axis, size) <= (float("inf") if upper is None else upper):
-                return False
-        return True
+        return all(admits(axis.dim, _derived(axis, size)) for axis in self.axes)
 
 
 def candidates(export: Export) -> list[dict[Axis, int]]:

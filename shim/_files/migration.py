@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import ast
 import json
+import re
 import sys
 import zipfile
 from collections.abc import Callable, Iterator
@@ -78,6 +79,8 @@ def _to_5_3(program: Json) -> None:
             del spec["user_input"]
             spec["constant_input"] = {"name": f"constant_{number}", "value": value}
     for each in _objects(module):
+        if isinstance(stack := each.get("nn_module_stack"), str):  # 2.4 splits it at every comma
+            each["nn_module_stack"] = re.sub(r", (?=')", ".", stack)
         for optional in each.get("as_optional_tensors", ()):
             if "as_tensor" in optional:
                 optional["as_tensor"] = {"name": optional["as_tensor"]}

@@ -93,6 +93,11 @@ def bounds_of(dim: Any) -> tuple[int, int | None]:
     )
 
 
+def admits(dim: Any, size: int) -> bool:
+    lower, upper = bounds_of(dim)
+    return lower <= size and (upper is None or size <= upper)
+
+
 def axes_of(spec: Any) -> dict[int, Any]:
     """An aligned tensor spec as `{axis: dim}`."""
     if isinstance(spec, Mapping):

@@ -2,7 +2,6 @@
 
 import torch
 from iree.turbine import aot
-from iree_cpu import compile_for_cpus, run_on_cpus
 from sharding import Replicated, Split
 from torch import nn
 
@@ -48,7 +47,8 @@ def inputs(batch):
 def main():
     torch.manual_seed(0)
     block, example = ResnetBlock().eval(), inputs(batch=2)
-    shapes = {"image": {0: "batch"}, "time": {0: "batch"}}
+    batch = {0: torch.export.Dim("batch", min=2, max=64)}
+    shapes = {"image": [batch] * DEVICES, "time": [batch] * DEVICES}  # one entry for each shard
 
     print(f"Stock torch {torch.__version__}:")
     try:
@@ -60,10 +60,10 @@ def main():
     print(f"\nWith the shim:\n{shim.explain(block, example, dynamic_shapes=shapes)}\n")
     devices = {"image": [0, 1], "time": [0, 1]}
     exported = aot.export(block, args=example, dynamic_shapes=shapes, arg_device=devices)
-    binary = compile_for_cpus(exported, DEVICES)
+    compiled = shim.compile_iree(exported)
 
     image, time = inputs(batch=5)
-    results = run_on_cpus(binary, [*image.shards, *time.shards], placement=[0, 1, 0, 1])
+    results = compiled.main(image, time)
     with torch.no_grad():
         expected = block(image, time)
     torch.testing.assert_close(results, expected, rtol=0, atol=1e-4)

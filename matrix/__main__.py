@@ -9,26 +9,25 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from . import grid, pages, runner
+from . import grid, source
 from .releases import RELEASES, UNSUPPORTED, choose
+from .runner import Plan, Runner
 
 
-def main(argv: list[str]) -> int:
-    options = _parse(argv)
-    plan = runner.Plan(tuple(options.tests), tuple(options.requirements), options.keep)
-    releases = [release.torch for release in options.releases or RELEASES]
-    environments = list(releases)
+def main(argv: list[str], command: str = "python -m matrix") -> int:
+    options = _parse(argv, command)
+    chosen = options.releases or RELEASES
+    plan = Plan([each.torch for each in chosen], options.tests, options.requirements, options.keep)
+    runner, environments = Runner(plan), list(plan.releases)
     if not plan.tests and (options.models or not options.releases):
-        environments += [
-            n for each in options.releases or RELEASES for n in each.model_environments
-        ]
+        environments += [name for each in chosen for name in each.model_environments]
         environments += [] if options.releases else [UNSUPPORTED]
 
     def run(environment: str) -> grid.Result:
         place = f"[{environments.index(environment) + 1}/{len(environments)}] {environment}"
         print(f"{place} ...\n", end="", flush=True)  # one write, so that jobs do not mix
         start = time.monotonic()
-        result = runner.run(environment, plan, with_control=environment in releases)
+        result = runner.run(environment)
         log = runner.log_of(environment)
         lines = log.read_text(errors="replace").splitlines()
         if result.outcome == "passed":
@@ -40,20 +39,24 @@ def main(argv: list[str]) -> int:
         return result
 
     with ThreadPoolExecutor(options.jobs) as pool:
+        pool.submit(runner.save_newest_files)
         results = dict(zip(environments, pool.map(run, environments), strict=True))
 
     print(f"\n{grid.as_markdown(results)}")
-    grid.dump(results, options.json)
-    print(f"As JSON: {options.json}")
+    json = options.json or runner.work / "grid.json"
+    grid.dump(results, json)
+    print(f"As JSON: {json}")
     if not plan.tests:
+        from . import pages  # only a clone has it
+
         pages.record(results)
     passed = sum(result.outcome == "passed" for result in results.values())
     print(f"{passed} passed, {len(results) - passed} failed")
     return int(passed < len(results))
 
 
-def _parse(argv: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m matrix", description=__doc__)
+def _parse(argv: list[str], command: str) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog=command, description=__doc__)
     parser.add_argument("--releases", metavar="2.5,2.16", help="default: all, and the real models")
     parser.add_argument(
         "--models", action="store_true", help="with --releases: their real models too"
@@ -71,7 +74,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     )
     parser.add_argument("--jobs", type=int, default=1, help="environments at a time (default: 1)")
     parser.add_argument(
-        "--json", type=Path, default=runner.WORK / "grid.json", help="where the grid goes"
+        "--json", type=Path, help="where the grid goes (default: .tox/matrix/grid.json)"
     )
     parser.add_argument(
         "tests", nargs="*", metavar="PATH", help="after --: another repository's tests"
@@ -83,14 +86,21 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         parser.error(str(error))
     if options.jobs < 1:
         parser.error("--jobs must be 1 or more")
+    if not (options.tests or source.IS_CLONE):
+        parser.error("give your tests after --, as in: --with . -- tests")
     if options.tests and not Path(options.tests[0].partition("::")[0]).exists():
         parser.error(f"no such path: {options.tests[0]}")
     if importlib.util.find_spec("tox") is None:
-        parser.error("it needs tox: pip install tox tox-uv")
-    options.requirements = [
-        str(Path(each).resolve()) if each.startswith(".") else each for each in options.requirements
-    ]
+        parser.error(f"it needs tox: install {source.NAME} with the extra `matrix`")
+    options.requirements = [_as_requirement(each) for each in options.requirements]
     return options
+
+
+def _as_requirement(text: str) -> str:
+    """A path becomes a URL, which may hold spaces and means the same from any folder."""
+    path, bracket, extras = text.partition("[")
+    is_path = path.startswith((".", "/")) and Path(path).exists()
+    return Path(path).resolve().as_uri() + bracket + extras if is_path else text
 
 
 if __name__ == "__main__":

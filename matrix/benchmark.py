@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-import copy
+import functools
 import gc
+import os
+import signal
 import statistics
 import subprocess
 import sys
 import time
 import timeit
+import traceback
 import tracemalloc
 from collections.abc import Callable
 from contextlib import suppress
+from types import FrameType
 from typing import Any
 
 import torch
@@ -21,7 +25,7 @@ import shim
 
 def main() -> None:
     print(f"torch {torch.__version__}, Python {sys.version.split()[0]}")
-    for measure in (_normalising, _calling, _importing, _refusing):
+    for measure in (_exporting, _scaling, _calling, _replaying, _importing, _refusing):
         for what, figure, target in measure():
             print(f"{what:<62}{figure:>10}   target: {target}", flush=True)
 
@@ -33,8 +37,8 @@ def _model(forward: Callable[..., Any]) -> Any:
     return type("Model", (torch.nn.Module,), {"forward": forward})()
 
 
-def _cache(tensors: int) -> list[tuple[Any, Any]]:
-    return [(torch.ones(4, 3), torch.ones(4, 3)) for _ in range(tensors // 2)]
+def _cache(tensors: int, batch: int = 4) -> list[tuple[Any, Any]]:
+    return [(torch.ones(batch, 3), torch.ones(batch, 3)) for _ in range(tensors // 2)]
 
 
 def _on_cache() -> Any:
@@ -53,65 +57,110 @@ def _peak_memory(action: Callable[[], Any]) -> int:
     return peak
 
 
-def _normalising() -> Figures:
-    model, axes = _on_cache(), {0: torch.export.Dim("batch", min=2, max=64)}
+_SHIM, _TORCH = (os.path.dirname(each.__file__ or "") + os.sep for each in (shim, torch))
+_TRACER = os.path.join(_TORCH, "export", "_trace.py")
 
+
+def _is_the_shims(frame: FrameType | None) -> bool:
+    """All that its pipeline does outside torch's tracer, and its own code inside."""
+    files = [each.f_code.co_filename for each, _ in traceback.walk_stack(frame)]
+    known = [file for file in files if file.startswith((_SHIM, _TORCH))]
+    if _TRACER in known:
+        return known[0].startswith(_SHIM)
+    return any(file.startswith(_SHIM) for file in known)
+
+
+def _share_of(action: Callable[[], Any]) -> float:
+    """By sampling the stack, since two whole exports differ by more than the shim takes."""
+    spent, last = {True: 0.0, False: 0.0}, time.perf_counter()
+
+    def sample(_: int, frame: FrameType | None) -> None:
+        nonlocal last
+        elapsed = time.perf_counter() - last
+        spent[_is_the_shims(frame)] += elapsed
+        last = time.perf_counter()
+        signal.setitimer(signal.ITIMER_REAL, 0.0005)
+
+    signal.signal(signal.SIGALRM, sample)
+    signal.setitimer(signal.ITIMER_REAL, 0.0005)
+    action()
+    signal.signal(signal.SIGALRM, signal.SIG_IGN)
+    return spent[True] / sum(spent.values())
+
+
+def _exporting() -> Figures:
+    def share(dim: Any, strict: bool) -> float:
+        export = functools.partial(torch.export.export, dynamic_shapes={0: dim}, strict=strict)
+        export(_on_cache(), (_cache(2),))  # imports the tracer
+        runs = (functools.partial(export, _on_cache(), (_cache(300),)) for _ in range(3))
+        return statistics.median(map(_share_of, runs))
+
+    dims = {"a string": "batch", "a Dim": torch.export.Dim("batch", min=2, max=64)}
+    return [
+        (f"share of exporting 300 tensors, {name}, {strict=}", f"{share(dim, strict):.1%}", "2%")
+        for name, dim in dims.items()
+        for strict in (False, True)
+    ]
+
+
+def _scaling() -> Figures:
     def normalise(tensors: int) -> Callable[[], Any]:
-        args, spec = (_cache(tensors),), ([[axes, axes]] * (tensors // 2),)
-        return lambda: shim.normalize(model, args, None, spec)
+        args, spec = (_cache(tensors),), ([[{0: "batch"}] * 2] * (tensors // 2),)
+        return lambda: shim.normalize(_on_cache(), args, None, spec)
 
     small, large = normalise(1_000), normalise(10_000)
-    small_time, large_time = _best(small), _best(large)
-    memory = _peak_memory(large) / _peak_memory(small)
-    with shim.disabled():
-        torch.export.export(model, (_cache(2),))  # imports the tracer
-        export = _best(
-            lambda: torch.export.export(model, (_cache(1_000),), dynamic_shapes=small()), 1
-        )
+    time, memory = (measure(large) / measure(small) for measure in (_best, _peak_memory))
     return [
-        (
-            f"normalising 1,000 tensors, of a {export:.1f} s export",
-            f"{small_time / export:.3%}",
-            "0.1%",
-        ),
-        ("time at 10,000 tensors, to that at 1,000", f"{large_time / small_time:.1f}x", "13x"),
-        ("memory at 10,000 tensors, to that at 1,000", f"{memory:.1f}x", "13x"),
+        ("normalising 10,000 tensors, to 1,000: time", f"{time:.1f}x", "13x"),
+        ("normalising 10,000 tensors, to 1,000: memory", f"{memory:.1f}x", "13x"),
     ]
 
 
 def _calling() -> Figures:
-    inputs = {
-        "a list": (
-            _model(lambda self, xs: [x + 1 for x in xs]),
-            [torch.ones(4, 3) for _ in range(64)],
-        ),
-        "a dict": (
-            _model(lambda self, xs: [x + 1 for x in xs.values()]),
-            {f"x{n}": torch.ones(4, 3) for n in range(64)},
-        ),
-        "32 pairs": (_on_cache(), _cache(64)),
-    }
+    shapes = {0: torch.export.Dim("batch", min=2, max=512)}
+    program = torch.export.export(_on_cache(), (_cache(64),), dynamic_shapes=shapes)
     makers: dict[str, Callable[[Any], Any]] = {
         "module()": lambda program: program.module(),
-        "a deep copy": lambda program: copy.deepcopy(program.module()),
-        "unflatten": lambda program: torch.export.unflatten(program),
+        "unflatten": torch.export.unflatten,
     }
     figures = []
-    for layout, (model, argument) in inputs.items():
-        program = torch.export.export(model, (argument,))
-        for name, make in makers.items():
-            ours = make(program)
-            with shim.disabled():
-                stock = make(program)
-            ratio = statistics.median(
-                _time(ours, argument) / _time(stock, argument) for _ in range(100)
-            )
-            figures.append((f"calling {name}, 64 tensors as {layout}", f"{ratio:.3f}x", "1.05x"))
+    for name, make in makers.items():
+        ours = make(program)
+        with shim.disabled():
+            stock = make(program)
+        for kind, batches in {"seen": [4] * 200, "new": range(5, 105)}.items():
+            caches = (_cache(64, batch) for batch in batches)
+            ratio = statistics.median(_time(ours, each) / _time(stock, each) for each in caches)
+            target = "0.3x" if (name, kind) == ("module()", "seen") else "1x"
+            figures.append((f"calling {name}, 64 tensors, {kind} sizes", f"{ratio:.2f}x", target))
     return figures
 
 
 def _time(run: Callable[[Any], Any], argument: Any) -> float:
-    return timeit.timeit(lambda: run(argument), number=20)
+    return timeit.timeit(lambda: run(argument), number=1)
+
+
+def _replaying() -> Figures:
+    """Tracing assumes that the slice is shorter than the table, so its full length is replayed."""
+
+    def forward(self: Any, x: Any) -> Any:
+        return self.encoder(x + self.table[:, : x.shape[1]].contiguous())
+
+    model = _model(forward)
+    layer = torch.nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+    model.encoder = torch.nn.TransformerEncoder(layer, 12)
+    model.register_buffer("table", torch.ones(2, 32, 16))
+    start, shapes = time.perf_counter(), {1: "seq"}
+    program = torch.export.export(model.eval(), torch.ones(2, 8, 16), dynamic_shapes=shapes)
+    export, run = time.perf_counter() - start, program.module()
+    inside, outside = torch.ones(2, 31, 16), torch.ones(2, 32, 16)
+    run(inside)
+    first = _time(run, outside)
+    later = statistics.median(_time(run, outside) / _time(run, inside) for _ in range(20))
+    return [
+        ("first call outside an assumption, to the export", f"{first / export:.1%}", "once"),
+        ("the next such call, to one inside", f"{later:.1f}x", "1x"),
+    ]
 
 
 # Timed within one process, because turbine's import varies by more than the shim adds to it.

@@ -25,7 +25,7 @@ Grid = dict[str, Result]  # by tox environment
 
 
 def read_junit(path: Path, *, qualified: bool) -> dict[str, str]:
-    """The worst outcome of each test function, over its parameters."""
+    """The worst outcome of each test function. Only a parameter `from ...` is a row of its own."""
     found: dict[str, str] = {}
     for case in ElementTree.parse(path).iter("testcase") if path.exists() else ():
         name, _, parameters = case.get("name", "").partition("[")
@@ -35,6 +35,7 @@ def read_junit(path: Path, *, qualified: bool) -> dict[str, str]:
             continue
         else:
             name = name.removeprefix("test_").replace("_", " ")
+            name += f" {parameters[:-1]}" if parameters.startswith("from ") else ""
         tags = {child.tag for child in case}
         outcome = "fail" if tags & {"failure", "error"} else "skip" if "skipped" in tags else "pass"
         found[name] = min(outcome, found.get(name, "skip"), key=_WORST_FIRST.index)

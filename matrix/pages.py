@@ -6,7 +6,7 @@ import re
 
 from . import grid
 from .releases import RELEASES, UNSUPPORTED
-from .runner import ROOT
+from .source import ROOT
 
 _NEWEST_TESTED = re.compile(r'(?<=^NEWEST_TESTED = ")[\d.]+', re.MULTILINE)
 
@@ -19,21 +19,22 @@ ENVIRONMENTS = [
 
 
 def patches_page() -> str:
-    from shim._patches import PATCHES  # only here, so that a run needs nothing but tox
+    from shim._faults import FAULTS  # only here, so that a run needs nothing but tox
 
     lines = [
         "# Patches",
         "",
-        "`python -m matrix.pages` writes this page from the table in `shim/_patches/__init__.py`.",
+        "`python -m matrix.pages` writes this page from the table in `shim/_faults.py`.",
         "`python -m shim status` shows which of them apply to the installed torch.",
         "",
         "| Patch | Torch | The fault | What is patched |",
         "|---|---|---|---|",
     ]
-    for patch in PATCHES:
-        targets = ", ".join(f"`{change.target.partition(':')[2]}`" for change in patch.changes)
-        link = f" ([upstream]({patch.upstream}))" if patch.upstream else ""
-        lines.append(f"| `{patch.id}` | {patch.releases} | {patch.reason}{link} | {targets} |")
+    for fault in FAULTS:
+        names = dict.fromkeys(change.target.partition(":")[2] for change in fault.changes)
+        targets = ", ".join(f"`{name}`" for name in names)
+        link = f" ([upstream]({fault.upstream}))" if fault.upstream else ""
+        lines.append(f"| `{fault.id}` | {fault.releases} | {fault.reason}{link} | {targets} |")
     return "\n".join(lines) + "\n"
 
 
@@ -44,13 +45,13 @@ def record(results: grid.Grid) -> None:
     grid.dump(merged, DOCS / "grid.json")
     head = (
         "# Release grid\n\n`python -m matrix` writes this page and [grid.json](grid.json). "
-        "A row is a test in `tests/patches`,\nrun on torch's wheels from PyPI, on Linux x86-64.\n\n"
+        "A row is one test,\nrun on torch's wheels from PyPI, on Linux x86-64.\n\n"
     )
     (DOCS / "grid.md").write_text(head + grid.as_markdown(merged), encoding="utf-8")
 
     newest = RELEASES[-1]
     if newest.torch in results and results[newest.torch].outcome == "passed":
-        table = ROOT / "shim" / "_patches" / "__init__.py"
+        table = ROOT / "shim" / "_faults.py"
         table.write_text(_NEWEST_TESTED.sub(newest.minor, table.read_text()))
 
 

@@ -26,17 +26,17 @@ RELEASES = (
     Release("2.4.1", iree="3.1.0", python="3.10", models=("sharktank",)),
     Release("2.5.0", iree="3.1.0"),
     Release("2.5.1", iree="3.1.0", models=("sharktank", "transformers")),
-    Release("2.6.0", iree="3.9.0"),
+    Release("2.6.0", iree="3.9.0", models=("sharktank",)),
     Release("2.7.1", iree="3.9.0"),
     Release("2.8.0", iree="3.9.0"),
-    Release("2.9.1", iree="3.9.0", python="3.13"),
+    Release("2.9.1", iree="3.9.0", python="3.13", models=("sharktank",)),
     Release("2.10.0", iree="3.9.0"),
     Release("2.11.0", iree="3.9.0"),
     Release("2.12.1", iree="3.9.0"),
     Release("2.13.0", iree="3.9.0"),
     Release("2.14.1", iree="3.9.0"),
     Release("2.15.0", iree="3.9.0"),
-    Release("2.16.0", iree="3.9.0", models=("sharktank", "transformers")),
+    Release("2.16.0", iree="3.9.0", models=("sharktank", "transformers", "llama")),
 )
 
 UNSUPPORTED = "unsupported-2.2.2"  # the environment that shows an older torch left alone

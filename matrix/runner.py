@@ -1,4 +1,4 @@
-"""Run one tox environment: install it, test it without and with the shim, and remove it."""
+"""Run tox environments: install each, test it without and with the shim, and remove it."""
 
 from __future__ import annotations
 
@@ -6,84 +6,126 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from . import source
 from .grid import Result, read_junit
-
-ROOT = Path(__file__).resolve().parent.parent
-WORK = ROOT / ".tox" / "matrix"
 
 
 @dataclass(frozen=True)
 class Plan:
-    tests: tuple[str, ...] = ()  # pytest's arguments for another repository's tests
-    requirements: tuple[str, ...] = ()
+    releases: Sequence[str]  # oldest first
+    tests: Sequence[str] = ()  # pytest's arguments for another repository's tests
+    requirements: Sequence[str] = ()
     keep: bool = False
 
 
-def log_of(environment: str) -> Path:
-    return WORK / f"{environment}.log"
+class Runner:
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.root = Path.cwd() if plan.tests else source.ROOT
+        self.work = self.root / ".tox" / "matrix"
+        self._files = self.work / "files"  # the programs that each release saves for the others
+        self._saved = {release: threading.Event() for release in plan.releases if not plan.tests}
+        shutil.rmtree(self._files, ignore_errors=True)
+        self._files.mkdir(parents=True)
+        (self.work / ".gitignore").write_text("*\n")
+        for log in self.work.glob("*.log"):
+            log.unlink()
+        self._project = source.project(self.work)
 
+    def log_of(self, environment: str) -> Path:
+        return self.work / f"{environment}.log"
 
-def run(environment: str, plan: Plan, *, with_control: bool) -> Result:
-    """With a control, the tests also run with the shim off, and may fail there."""
-    folder = WORK / environment
-    folder.mkdir(parents=True, exist_ok=True)
-    log_of(environment).write_text("")
-    try:
-        if not _tox(environment, plan, "--notest"):
-            return Result("not installed")
-        stock: dict[str, str] = {}
-        if with_control:
-            selection = plan.tests or ("-m", "mends or behaviour")
-            _, stock = _pytest(
-                environment, plan, "off", "--continue-on-collection-errors", *selection
+    def save_newest_files(self) -> None:
+        """Ahead of all runs, so that the earlier releases can try the files of a later one."""
+        if self._saved:
+            self._save_files(self.plan.releases[-1])
+
+    def run(self, environment: str) -> Result:
+        """For a release the tests also run with the shim off, and may fail there."""
+        try:
+            has_saved = environment not in self._saved or self._wait_for_files(environment)
+            if not self._tox(environment, "run", "--notest"):
+                return Result("not installed")
+            tests, stock = self.plan.tests, dict[str, str]()
+            if environment in self.plan.releases:
+                selection = "--continue-on-collection-errors", *(tests or _ROWS_OF_THE_GRID)
+                _, stock = self._pytest(environment, "off", *selection)
+            passed, shim = self._pytest(
+                environment, "on", *(("-p", "shim", *tests) if tests else ())
             )
-        plugin = ("-p", "shim") if plan.tests else ()
-        passed, shim = _pytest(environment, plan, "on", *plugin, *plan.tests)
-        rows = stock | shim if plan.tests else stock
-        behaviours = {
-            row: {"stock": stock.get(row, "fail"), "shim": shim.get(row, "fail")} for row in rows
+            behaviours = {
+                row: {"stock": stock.get(row, "fail"), "shim": shim.get(row, "fail")}
+                for row in (stock | shim if tests else stock)
+            }
+            return Result("passed" if passed and has_saved else "failed", behaviours)
+        finally:
+            folder = self.work / environment
+            shutil.rmtree(folder / "cache" if self.plan.keep else folder, ignore_errors=True)
+
+    def _wait_for_files(self, release: str) -> bool:
+        """Whether this release saved its own. Jobs start in order, so the others are under way."""
+        *others, newest = self.plan.releases
+        if release != newest:
+            self._save_files(release)
+        for earlier in others[: self.plan.releases.index(release)]:
+            self._saved[earlier].wait()
+        self._saved[newest].wait()
+        return (self._files / release).exists()
+
+    def _save_files(self, release: str) -> None:
+        draft = self.work / release / "files"
+        try:
+            shutil.rmtree(draft, ignore_errors=True)
+            if self._tox(release, "exec", "--", "python", "-m", "tests.files.programs", str(draft)):
+                (draft / release).rename(self._files / release)
+        finally:
+            self._saved[release].set()
+
+    def _pytest(self, environment: str, shim: str, *arguments: str) -> tuple[bool, dict[str, str]]:
+        report = self.work / environment / f"shim-{shim}.xml"
+        report.unlink(missing_ok=True)
+        options = ["-q", "-p", "no:cacheprovider", f"--junit-xml={report}"]
+        options += ["--tb=no"] if shim == "off" else ["--tb=short", "--show-capture=no"]
+        command = "run", "--skip-pkg-install", "--", *options, *arguments
+        passed = self._tox(environment, *command, shim=shim)
+        return passed, read_junit(report, qualified=bool(self.plan.tests))
+
+    def _tox(self, environment: str, verb: str, *arguments: str, shim: str = "on") -> bool:
+        folder = self.work / environment
+        folder.mkdir(exist_ok=True)
+        command = [sys.executable, "-m", "tox", verb, "-c", str(source.CONFIGURATION)]
+        command += ["-e", environment, "--root", str(self.root), "--workdir", str(folder)]
+        command += ["--override", f"tox.package_root={self._project}"]
+        command += ["--skip-missing-interpreters=false", *arguments]
+        variables = os.environ | self._variables(environment) | {"TORCH_EXPORT_SHIM": shim}
+        with self.log_of(environment).open("a") as log:
+            done = subprocess.run(command, env=variables, stdout=log, stderr=log, check=False)
+        return done.returncode == 0
+
+    def _variables(self, environment: str) -> dict[str, str]:
+        folder = self.work / environment
+        # Whichever torch and shim the user's project pins, these are the ones on trial.
+        overrides = folder / "overrides.txt"
+        torch = environment.rpartition("-")[2]
+        overrides.write_text(f"torch=={torch}\n{source.NAME} @ {self._project.as_uri()}\n")
+        return {
+            "PATH": os.pathsep.join([os.environ.get("PATH", ""), *_pyenv_folders()]),
+            "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1"),
+            "MATRIX_WITH": "\n".join(self.plan.requirements),
+            "SHIM_TEST_FILES": str(self._files),
+            # A shared cache would keep each release's 5 GB after its environment has gone.
+            "UV_CACHE_DIR": str(folder / "cache"),
+            "UV_PYTHON_INSTALL_DIR": str(self.work / "pythons"),
+            **({"UV_OVERRIDE": overrides.as_uri()} if self.plan.requirements else {}),
         }
-        return Result("passed" if passed else "failed", behaviours)
-    finally:
-        shutil.rmtree(folder / "cache" if plan.keep else folder, ignore_errors=True)
 
 
-def _pytest(
-    environment: str, plan: Plan, shim: str, *arguments: str
-) -> tuple[bool, dict[str, str]]:
-    report = WORK / environment / f"shim-{shim}.xml"
-    report.unlink(missing_ok=True)
-    options = ("-q", "-p", "no:cacheprovider", f"--junit-xml={report}")
-    quiet = ("--tb=no",) if shim == "off" else ("--tb=short", "--show-capture=no")
-    passed = _tox(
-        environment, plan, "--skip-pkg-install", "--", *options, *quiet, *arguments, shim=shim
-    )
-    return passed, read_junit(report, qualified=bool(plan.tests))
-
-
-def _tox(environment: str, plan: Plan, *arguments: str, shim: str = "on") -> bool:
-    folder = WORK / environment
-    command = [sys.executable, "-m", "tox", "run", "-c", str(ROOT), "-e", environment]
-    command += ["--workdir", str(folder), "--skip-missing-interpreters=false"]
-    for requirement in plan.requirements:
-        command += ["--override", f"testenv.deps+={requirement}"]
-    if plan.tests:
-        command += ["--override", f"testenv.change_dir={Path.cwd()}"]
-    variables = os.environ | {
-        "PATH": os.pathsep.join([os.environ.get("PATH", ""), *_pyenv_folders()]),
-        "TORCH_EXPORT_SHIM": shim,
-        # A shared cache would keep each release's 5 GB after its environment has gone.
-        "UV_CACHE_DIR": str(folder / "cache"),
-    }
-    variables.setdefault("OMP_NUM_THREADS", "1")
-    with log_of(environment).open("a") as log:
-        done = subprocess.run(
-            [*command, *arguments], env=variables, stdout=log, stderr=subprocess.STDOUT, check=False
-        )
-    return done.returncode == 0
+_ROWS_OF_THE_GRID = ("-m", "mends or behaviour")
 
 
 def _pyenv_folders() -> list[str]:

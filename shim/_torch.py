@@ -48,7 +48,7 @@ SAVES_FLOAT_SIZES = RELEASE >= (2, 7)
 NamedDim: type = dynamic_shapes.Dim if RELEASE >= (2, 8) else dynamic_shapes._Dim
 HINT_CLASSES: tuple[type, ...] = (dynamic_shapes._DimHint,) if HAS_AUTO else ()
 CONSTANT_NODE: type | None = getattr(pytree, "ConstantNode", None)
-OpOverload: type = torch._ops.OpOverload
+OpOverload: Any = torch._ops.OpOverload
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 # The methods of `ShapeEnv` through which a question about sizes gets its answer.

@@ -1,41 +1,53 @@
 """Runs each test marked `mends` once more with only its patch left out."""
 
+import re
+
 import pytest
 import torch._dynamo
-from shim._patching.patcher import Patcher
 
 import shim
-from shim import _patches
+from shim._faults import FAULTS, patcher
 
 from .support import RELEASE
 
-PATCHES = {patch.id: patch for patch in _patches.PATCHES}
+BY_ID = {fault.id: fault for fault in FAULTS}
 
 
 def pytest_generate_tests(metafunc):
     mark = metafunc.definition.get_closest_marker("mends")
     if mark and shim.status().active:
-        patch = PATCHES[mark.args[0]]
-        reason = f"torch {patch.releases} needs {patch.id}"
-        must_fail = pytest.mark.xfail(RELEASE in patch.releases, reason=reason, strict=True)
-        runs = [pytest.param(None, id="shim"), pytest.param(patch, id="unpatched", marks=must_fail)]
+        runs = [pytest.param(None, id="shim"), pytest.param(BY_ID[mark.args[0]], id="unpatched")]
         metafunc.parametrize("left_out", runs, indirect=True)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """On the fault's releases the control must fail, and in the way that its mark says."""
+    fault = pyfuncitem.funcargs["left_out"]
+    if fault is None or RELEASE not in fault.releases:
+        return (yield)
+    expected = pyfuncitem.get_closest_marker("mends").kwargs["fails"]
+    try:
+        yield
+    except (Exception, pytest.fail.Exception) as error:
+        if re.search(expected, f"{type(error).__name__}: {error}"):
+            return True
+        raise
+    pytest.fail(f"this torch passes without {fault.id}, which claims {fault.releases}")
 
 
 @pytest.fixture(autouse=True)
 def left_out(request):
     torch._dynamo.reset()
     torch.manual_seed(0)
-    patch = getattr(request, "param", None)
-    if patch is None:
-        yield
-        return
-    others = [each for each in _patches.PATCHES if each is not patch]
-    patcher = Patcher(others, _patches.SUPPORTED, _patches.__name__)
-    with shim.disabled():
-        patcher.install()
-        yield
-        patcher.uninstall()
+    fault = getattr(request, "param", None)
+    if fault:
+        with shim.disabled():
+            patcher.failures[fault.id] = "left out"
+    yield fault
+    if fault:
+        with shim.disabled():
+            del patcher.failures[fault.id]
 
 
 @pytest.fixture(params=[True, False], ids=["strict", "nonstrict"])

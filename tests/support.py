@@ -1,19 +1,24 @@
 """Input types, small models and checks that the tests share."""
 
+import contextlib
+import copy
 import dataclasses
 import io
 import os
 import subprocess
 import sys
 import textwrap
+import warnings
 from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 import torch
-from shim._patching.record import Releases, release_of
-from torch.export import Dim
+from torch.export import Dim, unflatten
 from torch.utils import _pytree as pytree
+
+import shim
+from shim._hook.changes import Releases, release_of
 
 ROOT = Path(__file__).parent.parent
 RELEASE = release_of(torch.__version__)
@@ -72,8 +77,11 @@ class Batch:
 torch.export.register_dataclass(Batch)
 
 
-def module(forward):
-    return type("Model", (torch.nn.Module,), {"forward": forward})()
+def module(forward, **buffers):
+    model = type("Model", (torch.nn.Module,), {"forward": forward})()
+    for name, buffer in buffers.items():
+        model.register_buffer(name, buffer)
+    return model
 
 
 def two():
@@ -122,19 +130,64 @@ def bounds(program, tensor, axis):
     return program.range_constraints[input_sizes(program)[tensor][axis].node.expr]
 
 
-def assert_same(actual, expected):
-    torch.testing.assert_close(pytree.tree_leaves(actual), pytree.tree_leaves(expected))
+def fingerprint(program):
+    """All that must be the same with the shim as without, for a call that torch gets right."""
+    ranges = {str(expr): str(bounds) for expr, bounds in program.range_constraints.items()}
+    shapes = [str(getattr(node.meta.get("val"), "shape", None)) for node in program.graph.nodes]
+    return str(program.graph), shapes, program.graph_signature, program.call_spec, ranges
+
+
+def containers(value):
+    """The classes, keys and contexts of a value. Fx's frozen containers count as plain ones."""
+    if type(value).__name__.startswith("immutable_"):
+        value = type(value).__base__(value)
+    children, spec = pytree.tree_flatten(value, is_leaf=lambda each: each is not value)
+    return None if spec.is_leaf() else (spec.type, spec.context, list(map(containers, children)))
+
+
+def assert_same(actual, expected, **tolerances):
+    assert containers(actual) == containers(expected)
+    for ours, theirs in zip(pytree.tree_leaves(actual), pytree.tree_leaves(expected), strict=True):
+        if torch.is_tensor(theirs):
+            torch.testing.assert_close(ours, theirs, **tolerances)
+        else:
+            assert ours == theirs
 
 
 def assert_runs(program, model, *args, **kwargs):
     assert_same(program.module()(*args, **kwargs), model(*args, **kwargs))
 
 
-def reloaded(program):
+def saved(program, **options):
     file = io.BytesIO()
-    torch.export.save(program, file)
+    torch.export.save(program, file, **options)
     file.seek(0)
-    return torch.export.load(file)
+    return file
+
+
+def reloaded(program):
+    return torch.export.load(saved(program))
+
+
+def without_record(program):
+    program.graph_module.meta.pop("shim.record", None)
+    return program
+
+
+ROUTES = {
+    "module": lambda program: program.module(),
+    "copy": lambda program: copy.deepcopy(program.module()),
+    "unflatten": unflatten,
+    "loaded": lambda program: reloaded(program).module(),
+    "decomposed": lambda program: program.run_decompositions().module(),
+}
+
+
+@contextlib.contextmanager
+def size_warnings_raised():
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", shim.SizeWarning)
+        yield
 
 
 def python(*arguments, cwd=ROOT, **variables):

@@ -5,7 +5,6 @@ import torch
 from iree.turbine import aot
 from torch._higher_order_ops.wrap import wrap
 from torch.export import export
-from torch.utils._pytree import tree_structure
 
 from .support import assert_same, module, only_on, t
 
@@ -30,15 +29,6 @@ def filled(self, x):
     return out
 
 
-def plain(value):
-    """The structure, with fx's frozen containers read as ordinary ones."""
-    if isinstance(value, dict):
-        return {key: plain(each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(map(plain, value))
-    return value
-
-
 @pytest.mark.parametrize(
     "forward",
     [wrapped, pytest.param(branched, marks=only_on("2.4", because="containers from cond")), filled],
@@ -47,7 +37,6 @@ def test_outputs_keep_their_structure(forward, strict):
     model = module(forward)
     run = export(model, (t(3),), strict=strict).module()
     for x in (torch.ones(3), -torch.ones(3)):
-        assert tree_structure(plain(run(x))) == tree_structure(plain(model(x)))
         assert_same(run(x), model(x))
 
 

@@ -9,7 +9,7 @@ from torch.export import export
 import shim
 
 from .strategies import Leaf, cases, identities, torch_spelling
-from .support import Pair, Replicated, assert_runs, dim, dynamic_axes, t
+from .support import Pair, Replicated, assert_runs, dim, dynamic_axes, fingerprint, t
 
 
 def seeded(examples):
@@ -74,18 +74,14 @@ def test_a_spec_broken_in_one_place_is_refused_with_that_path(case, name, data):
     assert [fault.partition(": ")[0].strip() for fault in faults] == [path]
 
 
-def fingerprint(model, *call, **options):
-    torch._dynamo.reset()
-    program = export(model, *call, **options)
-    ranges = {str(expr): str(bounds) for expr, bounds in program.range_constraints.items()}
-    shapes = [str(getattr(node.meta.get("val"), "shape", None)) for node in program.graph.nodes]
-    return str(program.graph), shapes, program.graph_signature, program.call_spec, ranges
-
-
 def assert_untouched(model, *call, **options):
-    ours = fingerprint(model, *call, **options)
+    def exported():
+        torch._dynamo.reset()
+        return fingerprint(export(model, *call, **options))
+
+    ours = exported()
     with shim.disabled():
-        assert fingerprint(model, *call, **options) == ours
+        assert exported() == ours
 
 
 @seeded(10)

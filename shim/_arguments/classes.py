@@ -30,13 +30,11 @@ def _how_to_register(cls: type) -> str:
     name = cls.__qualname__
     if dataclasses.is_dataclass(cls):
         return f"call torch.export.register_dataclass({name})"
-    by_hand = f"torch.utils._pytree.register_pytree_node({name}, flatten_fn, unflatten_fn)"
     if _library(cls) != "transformers":
-        return f"call {by_hand}"
-    helper = "transformers.integrations.executorch.register_dynamic_cache_export_support()"
+        return f"call torch.utils._pytree.register_pytree_node({name}, flatten_fn, unflatten_fn)"
     if name == "DynamicCache":
-        return f"call {helper}"
-    return f"call {by_hand}, or pass a DynamicCache after {helper}"
+        return "call transformers.integrations.executorch.register_dynamic_cache_export_support()"
+    return f"call transformers.exporters.exporter_dynamo.register_pytree_node({name})"
 
 
 def _library(cls: type) -> str:

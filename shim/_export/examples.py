@@ -47,5 +47,5 @@ def uncompiled(compiled: torch.nn.Module) -> torch.nn.Module:
     """The module inside, under the names that strict export gives its weights, with the hooks."""
     module = _Uncompiled()
     module._orig_mod = compiled._orig_mod
-    vars(module).update({name: each for name, each in vars(compiled).items() if "_hook" in name})
+    module.__dict__ |= {name: each for name, each in vars(compiled).items() if "_hook" in name}
     return module

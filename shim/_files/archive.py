@@ -54,7 +54,7 @@ def save(write: Original, ep: ExportedProgram, f: File, **options: Any) -> None:
 
 def load(read: Original, f: File, **options: Any) -> ExportedProgram:
     with _peek(f) as archive:
-        text = archive and _record_in(archive)
+        text = _record_in(archive) if archive else None
         is_old = archive and mends("older-files") and migration.is_needed(archive)
         program = migration.load(archive, **options) if archive and is_old else None
     try:

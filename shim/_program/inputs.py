@@ -97,7 +97,7 @@ def exported_call(program: ExportedProgram, known: Signature | None) -> Call:
 
 
 def _stored_signature(names: list[str]) -> Signature:
-    """A program without a record lists keywords in the order of the example, not in that of the parameters."""
+    """Only of what was passed by position: torch lists keywords in the order of the example."""
     try:
         return Signature([Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in names])
     except ValueError:  # what was recovered are not the names of parameters

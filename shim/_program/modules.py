@@ -100,7 +100,7 @@ def _attach_to_graph_module(
 def _attach_to_unflattened(module: Any, check: CallCheck, meta: dict[str, Any]) -> None:
     base = type(module)
     forward, switch = base.forward, "check_input_constraints"
-    members = {"__module__": base.__module__, "__qualname__": base.__qualname__}
+    members: dict[str, object] = {"__module__": base.__module__, "__qualname__": base.__qualname__}
     if check.judge:  # torch finds its own check switched off, while the user's setting rules ours
         members[switch] = property(
             lambda _: False, lambda self, on: vars(self).update({switch: on})

@@ -1,13 +1,14 @@
 import configparser
 import itertools
 import re
+from subprocess import CompletedProcess
 
 import pytest
-from shim._patches import NEWEST_TESTED, SUPPORTED
 
 from matrix import __main__ as command
 from matrix import grid, pages, runner
 from matrix.releases import RELEASES, choose
+from shim._faults import NEWEST_TESTED, SUPPORTED
 
 from ..support import ROOT
 
@@ -48,6 +49,12 @@ def test_tox_has_the_pins_of_the_table(release):
         assert f"torch=={release.torch}" in setting("models", "deps", environment)
 
 
+def test_with_reaches_every_environment():
+    for name, section in TOX.items():
+        if name.startswith(("testenv", "models")):
+            assert re.search(r"\{env:MATRIX_WITH:\}|\{\[models\]deps\}", section["deps"]), name
+
+
 def test_the_table_has_every_supported_minor():
     minors = list(dict.fromkeys(release.minor for release in RELEASES))
     assert minors[0] == SUPPORTED.first
@@ -67,6 +74,7 @@ JUNIT = """<testsuite>
 <testcase classname="a" name="test_shards[nonstrict]"><failure/></testcase>
 <testcase classname="a" name="test_two_words[shim]"/>
 <testcase classname="a" name="test_two_words[unpatched]"><failure/></testcase>
+<testcase classname="a" name="test_opens[from 2.3.1]"/>
 <testcase classname="a" name="test_onnx"><skipped/></testcase>
 </testsuite>"""
 
@@ -74,7 +82,12 @@ JUNIT = """<testsuite>
 def test_reading_a_report(tmp_path):
     (tmp_path / "report.xml").write_text(JUNIT)
     found = grid.read_junit(tmp_path / "report.xml", qualified=False)
-    assert found == {"shards": "fail", "two words": "pass", "onnx": "skip"}
+    assert found == {
+        "shards": "fail",
+        "two words": "pass",
+        "opens from 2.3.1": "pass",
+        "onnx": "skip",
+    }
     assert "a.test_shards" in grid.read_junit(tmp_path / "report.xml", qualified=True)
 
 
@@ -94,10 +107,10 @@ def test_the_grid_as_a_table_and_as_json(tmp_path):
 
 
 def test_a_release_that_fails_to_install_is_a_failure(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(runner, "WORK", tmp_path)
-    monkeypatch.setattr(runner, "_tox", lambda *arguments: False)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(runner.subprocess, "run", lambda *_, **__: CompletedProcess([], 1))
     monkeypatch.setattr(command.importlib.util, "find_spec", lambda name: name)
     assert command.main(["--releases", "2.5", "--", str(tmp_path)]) == 1
     assert capsys.readouterr().out.endswith("0 passed, 1 failed\n")
-    assert grid.load(tmp_path / "grid.json") == {"2.5.1": grid.Result("not installed")}
-    assert not (tmp_path / "2.5.1").exists()
+    assert grid.load(tmp_path / ".tox/matrix/grid.json") == {"2.5.1": grid.Result("not installed")}
+    assert not (tmp_path / ".tox/matrix/2.5.1").exists()

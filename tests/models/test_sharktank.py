@@ -10,7 +10,6 @@ from sharktank.models.punet.testing import make_resnet_block_2d_theta
 from torch.utils._pytree import tree_leaves
 
 import shim
-from examples.iree_cpu import compile_for_cpus, run_on_cpus
 
 from ..support import dim, only_on
 
@@ -57,7 +56,7 @@ def test_runs_on_two_devices(block, dynamic, strict):
         strict_export=strict,
     )
     args = inputs(5 if dynamic else 2)
-    results = run_on_cpus(compile_for_cpus(exported, DEVICES), tree_leaves(args), [0, 1, 0, 1])
+    results = tree_leaves(shim.compile_iree(exported).main(*args))
     torch.testing.assert_close(results, tree_leaves(block(*args)), rtol=0, atol=1e-3)
 
 

@@ -3,13 +3,11 @@
 import pytest
 import torch
 from iree.turbine import aot
-from torch.utils._pytree import tree_leaves
 from transformers import AutoModel, AutoModelForCausalLM, DynamicCache
 
 import shim
-from examples.iree_cpu import compile_for_cpus, run_on_cpus
 
-from ..support import bounds, dim
+from ..support import assert_same, bounds, dim
 
 
 class DecodeStep(torch.nn.Module):
@@ -51,11 +49,10 @@ def test_distilgpt2_with_a_kv_cache(step, inferred):
     program = torch.export.export(step, args, dynamic_shapes=shapes, strict=False)
     assert len(shim.verify(step, program, args, atol=1e-3)) > 4
 
-    binary = compile_for_cpus(aot.export(step, args=args, dynamic_shapes=shapes), device_count=1)
+    compiled = shim.compile_iree(aot.export(step, args=args, dynamic_shapes=shapes))
     for batch, past in [(3, 9), (4, 4)]:
         args = decoding(step, batch, past)
-        results = run_on_cpus(binary, tree_leaves(args), [0] * 13)
-        torch.testing.assert_close(results, tree_leaves(step(*args)), rtol=0, atol=1e-3)
+        assert_same(compiled.main(*args), step(*args), rtol=0, atol=1e-3)
 
 
 def test_distilbert_where_an_unbounded_dim_fails():

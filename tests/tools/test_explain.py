@@ -108,3 +108,8 @@ def test_the_source_is_the_normalised_spec(argument):
 def test_the_source_says_when_stock_torch_has_no_spelling():
     source = shim.explain(two(), (t(3), t(3)), None, ({0: Dim.DYNAMIC}, None)).source
     assert ("needs `import shim`" in source) == (RELEASE < (2, 6))
+
+
+def test_an_example_of_one_is_dynamic_unless_the_dim_is_auto():
+    rows = shim.explain(two(), (t(1), t(1)), None, ({0: "batch"}, {0: Dim.AUTO})).rows
+    assert [row.shape for row in rows] == [("batch",), (1,)]

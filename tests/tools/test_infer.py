@@ -19,8 +19,8 @@ def test_axes_that_vary_together_share_a_dim(strict):
     model = module(forward)
     examples = [example(2, 2, 5), example(3, 3, 6), example(3, 4, 9)]
     shapes = shim.infer_shapes(model, examples)
-    shard = {0: "ids_dim0", 1: "cache_0_dim1"}
-    assert shapes == {"ids": {0: "ids_dim0", 1: "ids_dim1"}, "cache": (shard, shard), "scale": None}
+    shard = {0: "ids_0", 1: "cache_1"}
+    assert shapes == {"ids": {0: "ids_0", 1: "ids_1"}, "cache": (shard, shard), "scale": None}
     args, kwargs = example(7, 5, 11)
     assert_runs(
         export(model, *examples[0], dynamic_shapes=shapes, strict=strict), model, *args, **kwargs
@@ -32,7 +32,7 @@ def test_examples_may_be_spelled_differently():
     second = (), {"y": {"b": t(5), "a": t(3)}, "x": (t(2),)}
     assert shim.infer_shapes(two(), [first, second]) == {
         "x": [None],
-        "y": {"a": None, "b": {0: "y_b_dim0"}},
+        "y": {"a": None, "b": {0: "y_0"}},
     }
 
 

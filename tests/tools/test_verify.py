@@ -1,8 +1,10 @@
 import copy
+import functools
 
 import pytest
 import torch
 from torch.export import Dim, export
+from torch.testing._internal.two_tensor import TwoTensor
 
 import shim
 
@@ -80,6 +82,41 @@ def test_sizes_that_a_condition_excludes_are_passed_over():
     model = module(lambda self, x: x * 2 if x.shape[0] % 2 == 0 else x * 3)
     tried = shim.verify(model, export(model, (t(6),), dynamic_shapes=({0: "n"},)), (t(6),))
     assert [sizes["x.shape[0]"] for sizes in tried] == [6, 12, 2]
+    assert [sizes["x.shape[0]"] for sizes, _ in tried.refused] == [7, 5, 1]
+
+
+def test_says_whether_a_size_of_one_matters():
+    def verified(forward):
+        model = module(forward)
+        return shim.verify(model, export(model, (t(6),), dynamic_shapes=({0: "n"},)), (t(6),))
+
+    shortcut = verified(lambda self, x: x * 1 if x.shape[0] == 1 else x.cumsum(0))
+    assert [sizes for sizes, _ in shortcut.warned] == [{"x.shape[0]": 1}]
+    with pytest.raises(AssertionError, match=r"differs from the model at x.shape\[0\] = 1"):
+        verified(lambda self, x: x + 1 if x.shape[0] == 1 else x.cumsum(0))
+
+
+def test_a_bound_that_is_too_large_is_reported():
+    args = (t(3), t(4))
+    program = export(two(), args, dynamic_shapes=({0: dim(max=10**9)}, None))
+    assert shim.verify(two(), program, args).skipped == [
+        ({"x.shape[0]": 10**9}, "too large to try")
+    ]
+
+
+def test_any_callable_stands_for_the_model():
+    model, args = two(), (t(3), t(4))
+    prefill = functools.partial(lambda model, x, y: model(x, y), model)
+    shapes = shim.infer_shapes(prefill, [(args, {}), ((t(5), t(4)), {})])
+    assert shim.explain(prefill, args, None, shapes).rows[0].shape == ("x_0",)
+    assert len(shim.verify(prefill, export(model, args, dynamic_shapes=shapes), args)) > 3
+
+
+def test_a_weight_of_a_tensor_subclass():
+    model, args = two(), (t(3), t(4))
+    program = export(model, args)
+    model.register_buffer("quantised", TwoTensor(t(2), t(2)))
+    assert shim.verify(model, program, args) == [{}]
 
 
 def test_a_size_that_is_the_sum_of_two():
@@ -89,6 +126,7 @@ def test_a_size_that_is_the_sum_of_two():
     assert all(
         sizes["a.shape[0]"] + sizes["b.shape[0]"] == sizes["mask.shape[0]"] for sizes in tried
     )
+    assert {(4, 4, 8), (3, 5, 8)} <= {tuple(sizes.values()) for sizes in tried}
 
 
 @only_on("2.8", because="dynamic ints")

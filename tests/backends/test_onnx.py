@@ -33,7 +33,7 @@ def test_onnx_with_a_list_for_a_tuple_and_a_dict_output(tmp_path):
     torch.testing.assert_close(results, list(model(xs).values()))
 
 
-@pytest.mark.mends("onnx-refusals")
+@pytest.mark.mends("onnx-refusals", fails="ExportError|OnnxExporterError")
 def test_onnx_raises_a_refusal():
     with pytest.raises(ValueError, match="y: Unregistered is not registered"):
         to_onnx(two(), (t(4, 3), Unregistered()), None)
@@ -44,7 +44,7 @@ def test_onnx_does_not_fall_back_to_a_static_model():
         to_onnx(two(), (t(4, 3), t(4)), ({2: "batch"}, None))
 
 
-@pytest.mark.mends("onnx-axis-names")
+@pytest.mark.mends("onnx-axis-names", fails="'many', 'few'")
 def test_onnx_keeps_axis_names_apart():
     inputs = to_onnx(two(), (t(4), t(5)), {"y": {0: "many"}, "x": {0: "few"}}).model.graph.inputs
     names = [each.shape[0].value for each in inputs]

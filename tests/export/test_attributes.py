@@ -30,7 +30,7 @@ class Assigns(Scale):
         return x + 1
 
 
-@pytest.mark.mends("node-attributes")
+@pytest.mark.mends("node-attributes", fails="'NoneType' object has no attribute 'shape'")
 def test_sharded_weight_as_an_attribute():
     model = Scale()
     assert_runs(export(model, (t(3),), strict=False), model, t(3))

@@ -22,7 +22,7 @@ from ..support import (
 )
 
 
-@pytest.mark.mends("default-spec")
+@pytest.mark.mends("default-spec", fails="Node type mismatch|mismatch between")
 def test_sharded_input_without_a_spec():
     for strict in BOTH_MODES:
         for nothing in (None, {}):
@@ -44,7 +44,7 @@ def test_list_for_a_tuple_in_the_spec():
         assert_runs(program, model, *inputs(7))
 
 
-@pytest.mark.mends("spec-structure")
+@pytest.mark.mends("spec-structure", fails=r"assert \[set\(\), set\(\)\]")
 def test_negative_axis():
     for strict in BOTH_MODES:
         shapes = ({-1: dim()}, None)
@@ -52,7 +52,7 @@ def test_negative_axis():
         assert dynamic_axes(program) == [{1}, set()]
 
 
-@pytest.mark.mends("spec-structure")
+@pytest.mark.mends("spec-structure", fails="Expecting `args` to be a tuple")
 def test_one_spec_for_all_shards():
     program = export(sharded(), [Split([t(4, 3), t(4, 5)])], dynamic_shapes={"image": {0: dim()}})
     assert dynamic_axes(program) == [{0}, {0}]

@@ -4,7 +4,7 @@ from torch.export import export
 from ..support import BOTH_MODES, assert_runs, bounds, dim, input_sizes, module, t, two
 
 
-@pytest.mark.mends("keyword-bounds")
+@pytest.mark.mends("keyword-bounds", fails=r"assert \[9, 50\]")
 def test_keywords_keep_their_bounds():
     few, many = {0: dim("few", max=9)}, {0: dim("many", max=50)}
     for strict in BOTH_MODES:

@@ -27,7 +27,7 @@ class Refuses(FlatArgsAdapter):
         raise NotImplementedError
 
 
-@pytest.mark.mends("adapter-signature")
+@pytest.mark.mends("adapter-signature", fails=r"TypeError: .*adapt\(\)")
 def test_adapter_written_for_any_release():
     x, y = t(3), t(4)
     program = export(two(), (x, y))
@@ -35,7 +35,7 @@ def test_adapter_written_for_any_release():
         assert_same(unflatten(program, adapter)(x, y, t(5)), two()(x, y))
 
 
-@pytest.mark.mends("unflatten-meta")
+@pytest.mark.mends("unflatten-meta", fails="Cannot access data pointer")
 def test_deep_copy_after_unflatten():
     x, y = t(3), t(4)
     program = export(two(), (x, y))
@@ -43,9 +43,10 @@ def test_deep_copy_after_unflatten():
     assert_same(copy.deepcopy(program.module())(x, y), two()(x, y))
 
 
-def test_the_adapter_gets_only_what_the_shim_cannot_align():
+def test_the_adapter_gets_every_call_of_another_structure():
     xs = [t(3), t(4)]
     run = unflatten(export(first_two(), (tuple(xs),)), Refuses())
-    assert_same(run(xs), first_two()(xs))
-    with pytest.raises(NotImplementedError):
-        run([*xs, t(5)])
+    assert_same(run(tuple(xs)), first_two()(xs))
+    for other in (xs, (*xs, t(5))):
+        with pytest.raises(NotImplementedError):
+            run(other)

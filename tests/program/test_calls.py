@@ -9,7 +9,6 @@ from torch.export import export, unflatten
 import shim
 
 from ..support import (
-    RELEASE,
     Batch,
     Pair,
     Replicated,
@@ -21,13 +20,14 @@ from ..support import (
     reloaded,
     t,
     two,
+    without_record,
 )
 
 
-def callables(program, *, loaded=True):
-    copied = copy.deepcopy(copy.deepcopy(program.module()))
-    found = [program.module(), copied, unflatten(program)]
-    return [*found, reloaded(program).module(), unflatten(reloaded(program))] if loaded else found
+def callables(program):
+    copies = [copy.deepcopy(copy.deepcopy(program.module())), copy.copy(program.module())]
+    loaded = reloaded(program)
+    return [program.module(), *copies, unflatten(program), loaded.module(), unflatten(loaded)]
 
 
 def assert_all_run(program, model, *args, **kwargs):
@@ -35,31 +35,31 @@ def assert_all_run(program, model, *args, **kwargs):
         assert_same(run(*args, **kwargs), model(*args, **kwargs))
 
 
-@pytest.mark.mends("module-calls")
+@pytest.mark.mends("module-calls", fails="Trying to flatten user inputs")
 def test_module_takes_a_list_for_a_tuple():
     xs = [t(3), t(4)]
     assert_same(export(first_two(), (tuple(xs),)).module()(xs), first_two()(xs))
 
 
-@pytest.mark.mends("module-calls")
+@pytest.mark.mends("module-calls", fails="DID NOT RAISE")
 def test_a_copy_of_the_module_drops_nothing():
     run = copy.deepcopy(export(first_two(), ([t(3), t(4)],)).module())
     with pytest.raises(ValueError, match="xs: the program takes 2 elements, the call has 3"):
         run([t(3), t(4), t(5)])
 
 
-@pytest.mark.mends("unflattened-calls")
+@pytest.mark.mends("unflattened-calls", fails="treespec")
 def test_unflattened_module_binds_a_dict_by_key():
     feed = {"mask": t(3), "ids": t(3)}
     run = unflatten(export(keyed(), ({"ids": t(3), "mask": t(3)},)))
     assert_same(run(feed), keyed()(feed))
 
 
-@pytest.mark.mends("parameter-names")
+@pytest.mark.mends("parameter-names", fails="knows only part of")
 def test_positional_arguments_for_keywords():
     x, y = t(3), t(3)
     program = export(two(), (), {"y": t(3), "x": t(3)})
-    for run in [*callables(program, loaded=False), program.run_decompositions().module()]:
+    for run in [*callables(program), program.run_decompositions().module()]:
         assert_same(run(x, y), two()(x, y))
 
 
@@ -79,7 +79,7 @@ def test_keyword_for_a_positional(strict):
     model = module(lambda self, kv_cache, feed_1, x: kv_cache[0][0] - feed_1["input_ids"] * x)
     cache, feed, x = [[t(3)]], {"input_ids": t(3)}, t(3)
     program = export(model, (cache, feed, x), strict=strict)
-    for run in callables(program, loaded=RELEASE >= (2, 4)):  # 2.3 saves no names
+    for run in callables(program):
         assert_same(run(x=x, feed_1=feed, kv_cache=cache), model(cache, feed, x))
 
 
@@ -90,21 +90,21 @@ def test_positional_for_the_only_keyword():
         assert_same(run(x, y), two()(x, y))
 
 
-def test_a_loaded_program_does_not_guess_the_order_of_keywords():
-    run = reloaded(export(two(), (), {"y": t(3), "x": t(3)})).module()
-    with pytest.raises(ValueError, match="a loaded program knows only part of"):
+def test_a_program_without_a_record_does_not_guess_the_order_of_keywords():
+    run = without_record(export(two(), (), {"y": t(3), "x": t(3)})).module()
+    with pytest.raises(ValueError, match="without a record knows only part of"):
         run(t(3), t(3))
 
 
-def test_a_loaded_program_takes_positionals_that_fit_only_one_way():
-    run = reloaded(export(two(), (), {"y": t(4, 5), "x": t(4, 3)})).module()
+def test_a_program_without_a_record_takes_positionals_that_fit_only_one_way():
+    run = without_record(export(two(), (), {"y": t(4, 5), "x": t(4, 3)})).module()
     x, y = t(4, 3), t(4, 5)
     assert_same(run(x, y), two()(x, y))
 
 
 def test_a_positional_does_not_fill_a_later_parameter():
     model = module(lambda self, x, mask=None, bias=None: x + bias)
-    for run in callables(export(model, (t(3),), {"bias": t(3)}), loaded=False):
+    for run in callables(export(model, (t(3),), {"bias": t(3)})):
         with pytest.raises(ValueError, match="unexpected 'mask'; missing 'bias'"):
             run(t(3), t(3))
 
@@ -125,7 +125,7 @@ def nested_call(**changed):
 
 @pytest.fixture(scope="module")
 def nested_runs():
-    return callables(export(module(nested), tuple(nested_call())), loaded=False)
+    return callables(export(module(nested), tuple(nested_call())))
 
 
 @pytest.mark.parametrize(
@@ -184,6 +184,33 @@ def test_the_error_is_of_the_type_that_torch_raises():
 def test_an_argument_passed_twice():
     with pytest.raises(TypeError, match="x: is passed both by position and by keyword"):
         export(two(), (t(3), t(3))).module()(t(3), t(3), x=t(3))
+
+
+def test_the_users_hooks_and_forward_come_before_the_check():
+    program, x = export(torch.nn.ReLU(), (t(3),)), t(3)
+    for run in callables(program):
+        run.register_forward_pre_hook(lambda _, args: (args[0]["pixels"],))
+        assert_same(run({"pixels": x}), x.relu())
+    for run in callables(program):
+        run.forward = lambda feed, inner=run.forward: inner(feed["pixels"])
+        assert_same(run({"pixels": x}), x.relu())
+
+
+def test_one_tensor_for_two_inputs_is_refused_only_where_it_would_go_wrong(strict):
+    def decomposed(forward):
+        return export(module(forward), (t(3), t(3)), strict=strict).run_decompositions().module()
+
+    x = torch.ones(3)
+    with pytest.raises(shim.StructureError, match="x: is written to, and is the same tensor as y"):
+        decomposed(lambda self, x, y: x.add_(1) * y)(x, x)
+    assert_same(decomposed(lambda self, x, y: y * 3 + x.add_(1))(x, x), torch.full((3,), 5.0))
+
+
+def test_a_constant_must_be_what_it_was(strict):
+    program = export(module(lambda self, x, n: x * n), (t(3), 2), strict=strict)
+    for run in callables(program):
+        with pytest.raises(shim.StructureError, match="n: was 2 at export, the call has 3"):
+            run(t(3), 3)
 
 
 class Outer(torch.nn.Module):

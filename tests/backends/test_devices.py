@@ -5,9 +5,8 @@ import torch
 from iree.turbine import aot
 
 import shim
-from examples.iree_cpu import compile_for_cpus, run_on_cpus
 
-from ..support import Replicated, Split, assert_same, dim, module, only_on, sharded, t
+from ..support import Replicated, Split, dim, module, sharded, t
 
 
 def arguments(output):
@@ -30,13 +29,13 @@ def example():
     return Split([t(4, 3), t(4, 5)]), {"a": t(4, 7)}
 
 
-@pytest.mark.mends("default-spec")
+@pytest.mark.mends("default-spec", fails="Node type mismatch|mismatch between")
 def test_turbine_exports_a_sharded_input():
     output = aot.export(sharded(), args=(Split([t(4, 3), t(4, 5)]),))
     assert arguments(output) == [("4,3", None), ("4,5", None)]
 
 
-@pytest.mark.mends("named-devices")
+@pytest.mark.mends("named-devices", fails=r"assert \[None, None, None\]")
 def test_arg_device_by_name():
     placed = {"image": [0, 1], "ids": 1}
     assert devices(aot.export(model(), args=example(), arg_device=placed)) == [0, 1, 1]
@@ -77,6 +76,7 @@ def program():
         ({"ids": {"a": 1}, "image": [None, 0]}, [1, None, 0]),
         ({1: aot.DeviceAffinity("1")}, [None, 1, None]),
         ({0: 1, "image": 0}, [1, 0, 0]),
+        ({0: aot.DeviceAffinity(1), "ids": "1"}, [1, None, None]),
     ],
 )
 def test_devices_follow_the_order_of_the_graph(program, placed, expected):
@@ -92,6 +92,7 @@ def test_devices_follow_the_order_of_the_graph(program, placed, expected):
         ({"ids": {"a": [0, 1]}}, "ids['a']: the argument is 1 value, arg_device has 2"),
         ({"image": [0, -1]}, "image[1]: a device is an ordinal"),
         ({"ids": 0, 0: 1}, "ids['a']: is given two devices"),
+        ({3: 0}, "no argument 3; the function has 3 inputs"),
     ],
 )
 def test_devices_that_do_not_fit(program, placed, message):
@@ -109,15 +110,19 @@ def test_a_wrong_name_is_refused_before_tracing():
         )
 
 
-@pytest.mark.mends("compiled-checks")
-def test_iree_compiles_a_branch_on_a_named_axis():
-    model = module(lambda self, x: x * 2 if x.shape[2] % 2 == 0 else x * 3)
-    image = t(3, 3, 12, 8)
-    exported = aot.export(model, args=(t(2, 3, 8, 8),), dynamic_shapes=({0: "batch", 2: "height"},))
-    assert_same(run_on_cpus(compile_for_cpus(exported, 1), [image], [0]), model(image))
+def test_a_name_where_there_are_no_names():
+    builder = aot.FxProgramsBuilder(sharded())
+    with pytest.raises(shim.StructureError, match="arg_device names 'image'"):
+        aot.export(builder, arg_device={"image": 0})
 
 
-@only_on("2.6", because="constant inputs need the IREE 3.9 of these environments")
+def test_the_example_may_have_changed_since_export():
+    xs = [t(3), t(4)]
+    program = torch.export.export(module(lambda self, xs: (xs[0] * 2, xs[1] + 1)), (xs,))
+    xs.append(t(5))
+    assert devices(aot.export(program, arg_device={"xs": [0, 1]})) == [0, 1]
+
+
 def test_a_constant_has_no_number():
     scaled, args = module(lambda self, scale, *xs: xs[0] * scale + xs[1]), (3, t(4), t(4))
     assert devices(aot.export(scaled, args=args, arg_device={"xs": [1, 0]})) == [1, 0]

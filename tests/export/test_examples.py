@@ -2,6 +2,7 @@ import copy
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 from torch.export import Dim, export
 
 from ..support import (
@@ -18,7 +19,7 @@ from ..support import (
 )
 
 
-@pytest.mark.mends("aliased-examples")
+@pytest.mark.mends("aliased-examples", fails="not close")
 def test_one_tensor_as_two_examples():
     model, example = module(lambda self, a, b: a - b), t(4, 3)
     for strict in BOTH_MODES:
@@ -38,7 +39,23 @@ def test_a_weight_of_the_model_as_an_example(strict):
     assert_runs(export(model, (model.weight,), strict=strict), model, t(3, 3))
 
 
-@pytest.mark.mends("tensor-marks")
+def test_the_copy_keeps_strides_and_attributes():
+    model, x = module(lambda self, x, y: x.sum() + y.contiguous().view(-1)), t(4, 6)[:, :3]
+    for strict in BOTH_MODES:
+        assert_runs(export(model, (x, x), strict=strict), model, x, x)
+    model, x.scale = module(lambda self, x, y: x * y.scale), 3
+    assert_runs(export(model, (x, x), strict=True), model, x, x)
+
+
+def test_a_fake_tensor_as_two_examples(strict):
+    model = module(lambda self, a, b: a - b)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        x = torch.empty(4, 3)
+        program = export(model, (x, x), strict=strict)
+    assert_runs(program, model, t(4, 3), t(4, 3))
+
+
+@pytest.mark.mends("tensor-marks", fails="_dynamo_")
 def test_export_leaves_no_marks_on_tensors():
     for strict in BOTH_MODES:
         x, y = t(4, 3), t(4, 5)
@@ -71,7 +88,7 @@ def remove_key(self, feed):
     return feed.pop("ids") - feed["mask"]
 
 
-@pytest.mark.mends("mutated-containers")
+@pytest.mark.mends("mutated-containers", fails=r"assert (False|\[)")
 def test_model_that_changes_its_dict_input():
     for strict in BOTH_MODES:
         for model in map(module, (overwrite, add_key, remove_key)):

@@ -4,11 +4,13 @@ import functools
 import importlib
 import itertools
 import sys
+import threading
 
 import pytest
-from shim._patching.patcher import Patcher
-from shim._patching.record import Add, Patch, Releases, Wrap, release_of
-from shim._patching.status import report, support_of
+
+from shim._hook.changes import Add, Fault, Redirect, Releases, Wrap, release_of
+from shim._hook.patcher import Patcher
+from shim._hook.status import report, support_of
 
 EVERY = Releases("2.3")
 NUMBERS = itertools.count()
@@ -38,7 +40,7 @@ class Library:
 
     def patch(self, *targets, releases=EVERY):
         changes = tuple(Wrap(f"{self.name}.core:{target}", "mends:shout") for target in targets)
-        return Patch("+".join(targets), releases, "a reason", changes)
+        return Fault("+".join(targets), releases, "a reason", changes)
 
     def install(self, *patches, supported=EVERY):
         patcher = Patcher(patches or [self.patch("greet")], supported, self.name)
@@ -57,7 +59,7 @@ def library(tmp_path, monkeypatch):
 
 
 def states(patcher):
-    return [patch.state for patch in report(patcher, "2.16").patches]
+    return [patch.state for patch in report(patcher, "2.16", {}).patches]
 
 
 def test_a_patch_waits_for_its_module(library):
@@ -93,12 +95,33 @@ def test_disabled_nests_and_survives_an_error(library):
 
 def test_inherited_and_added_attributes_are_removed_again(library):
     core = library.load()
-    added = Patch("add", EVERY, "", (Add(f"{library.name}.core:Base.value", "mends:VALUE"),))
+    added = Fault("add", EVERY, "", (Add(f"{library.name}.core:Base.value", "mends:VALUE"),))
     patcher = library.install(library.patch("Child.size"), added)
     assert (core.Child().size(), core.Base().size(), core.Base.value) == (2, 1, 7)
     patcher.uninstall()
     assert "size" not in vars(core.Child)
     assert not hasattr(core.Base, "value")
+
+
+def test_a_redirect_reaches_a_name_that_was_imported_earlier(library):
+    greet = library.load().greet
+    code, change = greet.__code__, Redirect(f"{library.name}.core:greet", "mends:shout")
+    patcher = library.install(Fault("redirect", EVERY, "", (change,)))
+    assert greet("a") == "aa"
+    patcher.uninstall()
+    assert (greet("a"), greet.__code__, vars(greet)) == ("a", code, {})
+
+
+def test_a_target_that_another_thread_is_still_importing(library, tmp_path):
+    pause = "import time\nfrom . import started\nstarted.set()\ntime.sleep(0.3)"
+    (tmp_path / library.name / "core.py").write_text(pause + CORE)
+    started = importlib.import_module(library.name).started = threading.Event()
+    importer = threading.Thread(target=library.load)
+    importer.start()
+    started.wait()
+    patcher = library.install()
+    importer.join()
+    assert (states(patcher), library.load().greet("a")) == (["applied"], "aa")
 
 
 def exclaiming(function):
@@ -147,7 +170,7 @@ def test_a_patch_whose_target_has_moved_is_skipped_whole(library, caplog):
 
 def test_a_patch_whose_module_has_moved_is_skipped_whole(library, caplog):
     moved = Wrap(f"{library.name}.elsewhere:greet", "mends:shout")
-    patch = Patch("moved", EVERY, "", (*library.patch("greet").changes, moved))
+    patch = Fault("moved", EVERY, "", (*library.patch("greet").changes, moved))
     patcher = library.install(patch)
     assert library.load().greet("a") == "a"
     assert states(patcher) == ["failed"]

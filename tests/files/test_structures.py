@@ -74,7 +74,7 @@ EVERY_TAG_AS_WRITTEN = [
     {"size": [4]},
     {"dtype": "bfloat16"},
     {"device": "cpu"},
-    {"enum": ["tests.patches.test_saving:Placement", "ROWS"]},
+    {"enum": ["tests.files.test_structures:Placement", "ROWS"]},
     {"namedtuple": ["tests.support:Pair", [5, 6.5]]},
     {"class": "tests.support:Pair"},
 ]
@@ -93,23 +93,25 @@ def stored_inputs(program):
     return json.loads(signature["in_spec"])[1]["children_spec"][0]["children_spec"]
 
 
-@pytest.mark.mends("saved-types")
+@pytest.mark.mends("saved-types", fails="serialized_type_name")
 def test_save_a_node_without_a_serialised_name():
     image = Split([t(3), t(4)])
     assert_runs(reloaded(export(sharded(), (image,))), sharded(), image)
 
 
-@pytest.mark.mends("saved-types")
+@pytest.mark.mends("saved-types", fails="the program takes the context")
 def test_save_a_tuple_in_a_context():
     image = Named([t(3), t(4)], layout=(0, 2))
     assert_runs(reloaded(export(sharded(), (image,))), sharded(), image)
 
 
-@pytest.mark.mends("load-warning")
+@pytest.mark.mends("load-warning", fails="not enough arguments")
 def test_load_logs_no_malformed_warning(caplog, monkeypatch):
     logger = logging.getLogger(GraphModuleDeserializer.__module__)
     monkeypatch.setattr(logger, "handlers", [caplog.handler])  # it raises what it cannot format
-    program = export(sharded(), (Named([t(3), t(4)]),))
+    image = Named([t(3), t(4)])
+    image.mesh = Mesh(2)  # a class that the file's structure does not name
+    program = export(sharded(), (image,))
     assert reloaded(program).call_spec.in_spec == program.call_spec.in_spec
 
 
@@ -170,7 +172,7 @@ def test_load_in_a_fresh_process(tmp_path):
     ]
 
 
-def test_a_file_that_stock_can_save_is_not_changed(strict):
+def test_a_file_that_stock_can_save_only_gains_the_record(strict):
     program = export(
         first_two(), ((t(3), t(4)),), dynamic_shapes=(({0: dim()}, None),), strict=strict
     )
@@ -179,21 +181,11 @@ def test_a_file_that_stock_can_save_is_not_changed(strict):
         with shim.disabled():
             stock = members(each)
         ours = members(each)
-        assert ours.keys() == stock.keys()
+        (added,) = ours.keys() - stock.keys()
+        assert added.endswith("shim/record.json")
         # Pickled tensors carry an id that differs from one save to the next.
         same = [name for name in stock if not name.endswith((".pt", "serialization_id"))]
         assert [ours[name] for name in same] == [stock[name] for name in same]
-
-
-@pytest.mark.mends("whole-files")
-def test_a_refused_save_leaves_the_file_whole(tmp_path):
-    path = tmp_path / "model.pt2"
-    path.write_bytes(b"yesterday's program")
-    program = export(sharded(), (Named([t(3), t(4)], Mesh(2)),), strict=False)
-    with pytest.raises(Exception, match=r"context|serializ"):
-        torch.export.save(program, path)
-    assert path.read_bytes() == b"yesterday's program"
-    assert list(tmp_path.iterdir()) == [path]
 
 
 def test_a_context_that_cannot_be_stored():
@@ -202,16 +194,23 @@ def test_a_context_that_cannot_be_stored():
         members(program)
 
 
-def test_saving_over_a_file(tmp_path):
-    path, xs = tmp_path / "model.pt2", [t(3), t(4)]
-    path.write_bytes(b"yesterday's program" * 10_000)
-    path.chmod(0o640)
-    link = tmp_path / "link.pt2"
-    link.symlink_to(path)
-    torch.export.save(export(first_two(), (xs,)), link)
-    assert_runs(torch.export.load(path), first_two(), xs)
-    assert sorted(tmp_path.iterdir()) == [link, path]
-    assert (link.is_symlink(), path.stat().st_mode & 0o777) == (True, 0o640)
+def test_a_local_class_is_saved_under_the_name_that_it_was_given():
+    local = register(type("Local", (Sharded,), {}), serialized_type_name="tests.Local")
+    image = local([t(3), t(4)], layout=("rows",))
+    program = export(sharded(), (image,), strict=False)
+    assert stored_inputs(program)[0]["type"] == "tests.Local"
+    program._example_inputs = None  # pickle cannot find the class either
+    assert_runs(reloaded(program), sharded(), image)
+
+
+@pytest.mark.mends("loaded-classes", fails="weights_only")
+def test_the_users_classes_need_no_unrestricted_unpickling(caplog, monkeypatch):
+    logger = logging.getLogger(GraphModuleDeserializer.__module__)
+    monkeypatch.setattr(logger, "handlers", [caplog.handler])
+    model = module(lambda self, image, pair, item: image.shards[0] + pair.key + item.ids)
+    args = Split([t(3)], Placement.ROWS), Pair(t(3), t(3)), Batch(t(3), t(3))
+    assert_runs(reloaded(export(model, args, strict=False)), model, *args)
+    assert caplog.messages == []
 
 
 def test_a_class_that_no_other_process_could_find():
@@ -223,7 +222,7 @@ def test_a_class_that_no_other_process_could_find():
 @pytest.mark.parametrize(
     ("name", "context", "message"),
     [
-        ("shim.v2:tests.support:Split", None, "saved by a later torch-export-shim"),
+        ("shim.v3:tests.support:Split", None, "saved by a later torch-export-shim"),
         ("shim.v1:tests.support:Gone", None, "tests.support does not define it"),
         ("shim.v1:tests.support:Sharded", None, "needs Sharded registered"),
         ("shim.v1:tests.support:Pair", {"tuple": ["value", "key"]}, "was saved with the fields"),

@@ -8,7 +8,7 @@ from torch.export import export
 from ..support import assert_runs, dim, module, t
 
 
-@pytest.mark.mends("threads")
+@pytest.mark.mends("threads", fails="assert not True")
 def test_a_second_export_waits_for_the_first(monkeypatch):
     """Torch is held at its first step, so that the run without the lock corrupts nothing."""
     from torch.export import _trace

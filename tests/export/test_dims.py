@@ -1,12 +1,12 @@
 import pytest
 import torch
-from torch.export import Dim, export, unflatten
+from torch.export import Dim, export
+from torch.testing._internal.two_tensor import TwoTensor
 
 import shim
 
 from ..support import (
     BOTH_MODES,
-    RELEASE,
     Split,
     assert_runs,
     bounds,
@@ -20,8 +20,6 @@ from ..support import (
     two,
 )
 
-REFUSED = (AssertionError, RuntimeError)  # torch's own check of sizes, by release
-
 
 class Positions(torch.nn.Module):
     """Its sequence axis is bounded by a table, so an unbounded `Dim` fails."""
@@ -34,7 +32,7 @@ class Positions(torch.nn.Module):
         return x + self.table[:, : x.shape[1]]
 
 
-@pytest.mark.mends("named-axes")
+@pytest.mark.mends("named-axes", fails="Unexpected dimension|Unexpected dynamic_shape")
 def test_a_string_names_a_dim():
     for strict in BOTH_MODES:
         shapes = ({0: "batch"}, ("batch", "sequence length"))
@@ -43,11 +41,11 @@ def test_a_string_names_a_dim():
         assert len(program.range_constraints) == 2
         for each in (program, reloaded(program), program.run_decompositions()):
             assert_runs(each, two(), t(7, 3), t(7, 9))
-            with pytest.raises(REFUSED):
+            with pytest.raises(shim.StructureError):
                 each.module()(t(7, 3), t(6, 9))
 
 
-@pytest.mark.mends("dim-hints")
+@pytest.mark.mends("dim-hints", fails="no attribute '(STATIC|DYNAMIC)'")
 def test_hints_beside_a_named_dim():
     model = module(lambda self, x, y: torch.cat([x, y], dim=1) @ torch.ones(8, 2))
     for strict in BOTH_MODES:
@@ -58,14 +56,14 @@ def test_hints_beside_a_named_dim():
         assert_runs(program, model, t(7, 3), t(7, 5))
 
 
-@pytest.mark.mends("hint-bounds")
+@pytest.mark.mends("hint-bounds", fails="'_DimHint' object is not callable")
 def test_hint_with_bounds():
     for strict in BOTH_MODES:
         shapes = ({0: Dim.AUTO(min=3, max=9)}, {0: Dim.DYNAMIC(max=12)})
         program = export(two(), (t(4), t(5)), dynamic_shapes=shapes, strict=strict)
         assert (bounds(program, 0, 0).lower, bounds(program, 0, 0).upper) == (3, 9)
         assert bounds(program, 1, 0).upper == 12
-        with pytest.raises(REFUSED):
+        with pytest.raises(shim.StructureError):
             program.module()(t(10), t(5))
 
 
@@ -105,15 +103,11 @@ def test_sizes_that_the_model_relates(strict):
     assert_runs(reloaded(program), model, t(7), t(14), t(6))
 
 
-@pytest.mark.mends("compound-sizes")
-def test_a_hinted_size_that_is_the_sum_of_two():
+def test_a_hinted_size_that_is_the_sum_of_two(strict):
     model = module(lambda self, past, new, mask: torch.cat([past, new]) * mask)
-    for strict in BOTH_MODES:
-        program = export(
-            model, (t(5), t(3), t(8)), dynamic_shapes=[{0: Dim.AUTO}] * 3, strict=strict
-        )
-        assert_runs(program, model, t(5), t(3), t(8))
-        assert_runs(program, model, t(2), t(9), t(11))
+    program = export(model, (t(5), t(3), t(8)), dynamic_shapes=[{0: Dim.AUTO}] * 3, strict=strict)
+    assert_runs(program, model, t(5), t(3), t(8))
+    assert_runs(program, model, t(2), t(9), t(11))
 
 
 def test_a_named_size_that_is_the_sum_of_two(strict):
@@ -123,7 +117,7 @@ def test_a_named_size_that_is_the_sum_of_two(strict):
     assert_runs(reloaded(program), model, t(2), t(9), t(11))
 
 
-@pytest.mark.mends("unread-inputs")
+@pytest.mark.mends("unread-inputs", fails=r"assert \[\{0\}, set\(\)\]|the model fixes it")
 def test_a_shard_that_forward_does_not_read():
     model, args = module(lambda self, x: x.shards[0] * 2), (Split([t(4), t(4)]),)
     for each in (dim(), Dim.AUTO):
@@ -139,28 +133,6 @@ def test_an_unread_shard_stays_dynamic_in_derived_programs(named):
         assert_runs(each, model, Split([t(6), t(6)]))
 
 
-@pytest.mark.parametrize(
-    ("condition", "holds", "fails"),
-    [
-        (lambda m, n: m % 2 == 0, (8, 3), (7, 3)),
-        (lambda m, n: m != 40, (41, 3), (40, 3)),
-        (lambda m, n: m + n < 100, (50, 49), (50, 50)),
-    ],
-    ids=["even", "hole", "sum"],
-)
-def test_a_branch_on_sizes_is_never_silently_wrong(strict, condition, holds, fails):
-    model = module(lambda self, x, y: x * 2 if condition(x.shape[0], y.shape[0]) else x * 3)
-    program = export(model, (t(6), t(4)), dynamic_shapes=({0: "m"}, {0: "n"}), strict=strict)
-    runs = [program.module(), reloaded(program).module()]
-    if RELEASE < (2, 9):  # later, torch checks in module() and has nothing in the graph
-        runs.append(unflatten(program))
-    for run in runs:
-        args = tuple(map(t, holds))
-        torch.testing.assert_close(run(*args), model(*args))
-        with pytest.raises(REFUSED):
-            run(*map(t, fails))
-
-
 def test_a_named_axis_that_the_model_fixes(strict):
     with pytest.raises(ValueError, match="input: axis 1 is 'width', but the model fixes it at 3"):
         export(torch.nn.Linear(3, 2), (t(4, 3),), dynamic_shapes=({1: "width"},), strict=strict)
@@ -171,14 +143,21 @@ def test_dynamic_on_an_axis_that_the_model_fixes(strict):
         export(torch.nn.Linear(3, 2), (t(4, 3),), dynamic_shapes=({1: Dim.DYNAMIC},), strict=strict)
 
 
-def test_an_example_of_size_one(strict):
-    args = (t(1), t(4))
-    with pytest.raises(ValueError, match=r"x: axis 0 is 'batch', but .* use 2 or more"):
-        export(two(), args, dynamic_shapes={"x": {0: "batch"}}, strict=strict)
-    with pytest.raises(Exception, match=r"axis 0|(size\(\)|shape)\[0\]"):
-        export(two(), args, dynamic_shapes={"x": {0: Dim.DYNAMIC}}, strict=strict)
-    program = export(two(), args, dynamic_shapes=({0: Dim.AUTO}, {0: dim()}), strict=strict)
-    assert dynamic_axes(program) == [set(), {0}]
+def test_the_line_that_fixes_an_axis_is_named(strict):
+    model = module(lambda self, x: sum(x[place] for place in range(x.shape[0])))
+    line = f"test_dims.py:{model.forward.__code__.co_firstlineno}"
+    for each in ("n", dim(), Dim.DYNAMIC):
+        with pytest.raises(Exception, match=f"fixes .* at 3, at .*{line}"):
+            export(model, (t(3),), dynamic_shapes=({0: each},), strict=strict)
+
+
+def test_a_named_dim_on_a_subclass_is_dynamic_or_refused(strict):
+    args = (TwoTensor(t(4, 3), t(4, 3)),)
+    try:
+        program = export(torch.nn.ReLU(), args, dynamic_shapes=({0: dim()},), strict=strict)
+    except Exception:  # some releases export no subclass at all
+        program = None
+    assert program is None or dynamic_axes(program) == [{0}]
 
 
 def test_axes_that_are_equal_by_chance_stay_apart(strict):

@@ -1,0 +1,31 @@
+import pytest
+import torch
+from torch.export import export
+
+import shim
+
+from ..support import Split, assert_same, module, only_on, t
+
+pytestmark = only_on("2.6", because="packages from AOTInductor")
+
+
+def packaged(model, args, folder):
+    path = str(folder / "model.pt2")
+    torch._inductor.aoti_compile_and_package(export(model, args), package_path=path)
+    return torch._inductor.aoti_load_package(path)
+
+
+@pytest.mark.mends("inductor-calls", fails="not close")
+def test_an_inductor_package_binds_a_dict_by_key(tmp_path):
+    model = module(lambda self, feed: feed["a"] - feed["b"])
+    run, feed = packaged(model, ({"a": t(3), "b": t(3)},), tmp_path), {"b": t(3), "a": t(3)}
+    assert_same(run(feed), model(feed))
+    with pytest.raises(shim.StructureError, match="unexpected 'c'; missing 'b'"):
+        run({"a": t(3), "c": t(3)})
+
+
+@pytest.mark.mends("inductor-types", fails="serialized_type_name")
+def test_an_inductor_package_for_a_node_without_a_serialised_name(tmp_path):
+    model = module(lambda self, image: Split([image.shards[0] - image.shards[1]], (1,)))
+    run, image = packaged(model, (Split([t(3), t(3)]),), tmp_path), Split([t(3), t(3)])
+    assert_same(run(image), model(image))

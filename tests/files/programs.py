@@ -1,0 +1,127 @@
+"""The programs that one release saves and the others load: `python -m tests.files.programs FOLDER`.
+
+The released shim of format version 1 runs this file too, so it uses only public names.
+"""
+
+import io
+import os
+import subprocess
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.export import Dim
+from torch.utils import _pytree as pytree
+
+import shim
+
+VERSION_1 = "8d15156"
+ROOT = Path(__file__).parents[2]
+
+
+class Shards:
+    def __init__(self, shards, layout=(0, "rows")):
+        self.shards, self.layout = tuple(shards), layout
+
+
+pytree.register_pytree_node(Shards, lambda node: (node.shards, node.layout), Shards)
+
+
+def wave(*shape, phase=0):
+    """The same numbers on every release."""
+    return (torch.arange(torch.Size(shape).numel()).reshape(shape) + phase).sin()
+
+
+class Net(nn.Module):
+    """Weights, buffers, a constant, a derived dim, constant inputs and one that is written to."""
+
+    half = Dim("half", min=2, max=16)
+    shapes = ({0: half}, {0: 2 * half}, None, None)
+
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Linear(4, 4), nn.GELU(), nn.LayerNorm(4))
+        self.register_buffer("gain", wave(4))
+        self.register_buffer("passing", wave(4, phase=1), persistent=False)
+        self.offset = wave(4, phase=2)
+        for phase, weight in enumerate(self.parameters()):
+            weight.data.copy_(wave(*weight.shape, phase=phase))
+
+    def forward(self, x, total, scale, mask):
+        x = self.body(x) * self.gain + self.passing + self.offset
+        total.add_(x.reshape(x.shape[0] * 2, 2).sum(1))
+        return {"y": x[:, torch.arange(2)] * scale, "top": [x.max(1)[0]]}
+
+    @staticmethod
+    def args(size):
+        return wave(size, 4), wave(2 * size), 3, None
+
+
+class Cond(nn.Module):
+    shapes = ({0: Dim("n", min=2, max=16)},)
+
+    def forward(self, x):
+        return torch.cond(x.sum() > 0, lambda y: y.sin(), lambda y: y.cos(), (x,))
+
+    @staticmethod
+    def args(size):
+        return (wave(size, 2) + (-1) ** size,)
+
+
+class Even(nn.Module):
+    """Sharded, and with a branch for which version 1 wrote a check into the graph up to 2.8."""
+
+    shapes = ({0: "n"},)
+
+    def forward(self, image):
+        x = image.shards[0] - image.shards[1]
+        return x * 2 if x.shape[0] % 2 == 0 else x * 3
+
+    @staticmethod
+    def args(size):
+        return (Shards([wave(2 * size, 3), wave(2 * size, 3, phase=1)]),)
+
+
+MODELS = {model.__name__: model for model in (Net, Cond, Even)}
+
+
+def save(folder, writer, *models):
+    for model in models:
+        program = torch.export.export(model().eval(), model.args(4), dynamic_shapes=model.shapes)
+        torch.export.save(program, Path(folder, f"{writer}-{model.__name__}.pt2"))
+
+
+def save_with_version_1(folder):
+    """False where the clone lacks that commit."""
+    command = ["git", "-C", ROOT, "archive", VERSION_1, "shim"]
+    archive = subprocess.run(command, capture_output=True, check=False)
+    if archive.returncode:
+        return False
+    with (
+        tempfile.TemporaryDirectory() as old,
+        tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar,
+    ):
+        tar.extractall(old, filter="data")
+        code = f"from tests.files.programs import *; save({str(folder)!r}, 'version1', Even)"
+        variables = os.environ | {"PYTHONPATH": str(ROOT), "TORCH_EXPORT_SHIM": "on"}
+        subprocess.run([sys.executable, "-c", code], cwd=old, env=variables, check=True)
+    return True
+
+
+def save_all(folder):
+    """Into a folder that is named after the release."""
+    folder = Path(folder, torch.__version__.partition("+")[0]).resolve()
+    folder.mkdir(parents=True)
+    with shim.disabled():
+        save(folder, "stock", Net, Cond)
+    save(folder, "shim", Net, Cond, Even)
+    save_with_version_1(folder)
+
+
+if __name__ == "__main__":
+    from tests.files import programs  # so that the files name its classes by this module
+
+    programs.save_all(sys.argv[1])

@@ -1,0 +1,100 @@
+"""Files that real releases wrote. The matrix gathers them in the folder `SHIM_TEST_FILES`."""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from iree.turbine import aot
+
+import shim
+from shim._hook.changes import release_of
+
+from ..support import RELEASE, assert_same
+from . import programs
+
+GATHERED = os.environ.get("SHIM_TEST_FILES")
+FOLDERS = (
+    sorted(Path(GATHERED).iterdir(), key=lambda each: release_of(each.name)) if GATHERED else []
+)
+EARLIER = [folder for folder in FOLDERS if release_of(folder.name) < RELEASE]
+LATER = [folder for folder in FOLDERS if release_of(folder.name) > RELEASE]
+
+
+def needs(folders):
+    return pytest.mark.skipif(not folders, reason="no such release in this run of the matrix")
+
+
+def model_in(path):
+    return programs.MODELS[path.stem.partition("-")[2]]
+
+
+def assert_opens(path):
+    model, before = model_in(path), path.read_bytes()
+    run = torch.export.load(path).module()
+    for size in (5, 6):
+        ours, theirs = model.args(size), model.args(size)
+        assert_same(run(*ours), model()(*theirs))
+        assert_same(ours, theirs)
+    if model is not programs.Even:
+        with pytest.raises((RuntimeError, AssertionError), match="16"):
+            run(*model.args(17))
+    assert path.read_bytes() == before
+
+
+def assert_all_open(folder):
+    paths = list(folder.glob("*.pt2" if shim.status().active else "stock-*.pt2"))
+    assert paths
+    for path in paths:
+        assert_opens(path)
+
+
+@pytest.fixture(scope="module")
+def own(tmp_path_factory):
+    folder = Path(GATHERED or tmp_path_factory.mktemp("files"))
+    if not GATHERED:
+        programs.save_all(folder)
+    return folder / torch.__version__.partition("+")[0]
+
+
+def test_opens_its_own_files(own):
+    assert_all_open(own)
+
+
+@pytest.mark.behaviour
+@pytest.mark.parametrize("folder", EARLIER, ids=[f"from {folder.name}" for folder in EARLIER])
+def test_opens_files(folder):
+    assert_all_open(folder)
+
+
+OLDEST = [folder for folder in EARLIER if release_of(folder.name) <= (2, 5)][:1]
+
+
+@needs(OLDEST)
+@pytest.mark.mends("older-files", fails="does not match our current|KeyError|deserializing")
+def test_a_file_of_an_earlier_schema_is_migrated():
+    assert_opens(OLDEST[0] / "stock-Net.pt2")
+
+
+@needs(LATER)
+@pytest.mark.mends("newer-files", fails="both releases")
+def test_a_later_file_opens_or_names_both_releases():
+    for path in LATER[-1].glob("stock-*.pt2"):
+        try:
+            torch.export.load(path)
+        except Exception as error:
+            if LATER[-1].name not in str(error) or torch.__version__ not in str(error):
+                pytest.fail(f"it does not name both releases: {error}")
+        else:
+            assert_opens(path)
+
+
+def test_a_file_of_format_version_1_still_checks_and_compiles(own):
+    if not (own / "version1-Even.pt2").exists():
+        pytest.skip(f"this clone lacks commit {programs.VERSION_1}")
+    for folder in [own, *OLDEST]:
+        program = torch.export.load(folder / "version1-Even.pt2")
+        with pytest.raises((RuntimeError, AssertionError), match="Guard failed"):
+            program.module()(programs.Shards([torch.ones(5, 3), torch.ones(5, 3)]))
+        args = programs.Even.args(5)
+        assert_same(shim.compile_iree(aot.export(program)).main(*args), programs.Even()(*args))

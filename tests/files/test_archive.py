@@ -1,0 +1,141 @@
+"""Where `save` writes, and the record that it adds."""
+
+import contextlib
+import io
+import json
+import math
+import os
+import tempfile
+import zipfile
+
+import pytest
+import torch
+from torch.export import Dim, export
+
+import shim
+
+from ..support import BOTH_MODES, assert_runs, assert_same, dim, module, reloaded, saved, t
+
+
+def even():
+    return module(lambda self, x, add=None, scale=None: x * 2 if x.shape[0] % 2 == 0 else x * 3)
+
+
+@pytest.fixture
+def program():
+    return export(even(), (t(4),), dynamic_shapes={"x": {0: Dim.AUTO}})
+
+
+@pytest.mark.mends("saved-record", fails="DID NOT RAISE")
+def test_a_loaded_program_knows_the_models_signature():
+    run = reloaded(export(even(), (t(4),), {"scale": t(4)})).module()
+    with pytest.raises(shim.StructureError, match="unexpected 'add'; missing 'scale'"):
+        run(t(4), t(4))
+
+
+def test_stock_torch_loads_the_file_and_extra_files_are_the_users(program):
+    file = saved(program, extra_files={"note": "mine"})
+    for context in (shim.disabled(), contextlib.nullcontext()):
+        file.seek(0)
+        with context:
+            extra = {"note": ""}
+            assert_runs(torch.export.load(file, extra_files=extra), even(), t(6))
+            assert extra == {"note": "mine"}
+
+
+def with_record(program, change):
+    file = io.BytesIO()
+    with zipfile.ZipFile(saved(program)) as old, zipfile.ZipFile(file, "w") as new:
+        for name in old.namelist():
+            is_record = name.endswith("shim/record.json")
+            new.writestr(name, change(old.read(name).decode()) if is_record else old.read(name))
+    file.seek(0)
+    return file
+
+
+def test_format_version_2():
+    model = module(lambda self, x, y, *, z=1: x * 2 if x.shape[0] % 2 == 0 else x * 3)
+    program = export(model, (t(4), t(3)), dynamic_shapes=({0: "n"}, None))
+    record = {
+        "version": 2,
+        "signature": [
+            ["x", "POSITIONAL_OR_KEYWORD"],
+            ["y", "POSITIONAL_OR_KEYWORD"],
+            ["z", "KEYWORD_ONLY"],
+        ],
+        "sizes": {
+            "example": [[4], [3]],
+            "axes": [[[0, 0], "n", 0, 10, None, ""]],
+            "decisions": [[["==", ["%", ["size", 0, 0], 2], 0], "model.py:7", False]],
+            "assumptions": [],
+            "dropped": [],
+        },
+    }
+    run = torch.export.load(with_record(program, lambda _: json.dumps(record))).module()
+    assert_same(run(x := t(6), y=t(3)), x * 2)
+    for size, message in [(12, "at most 10"), (7, "n % 2 == 0 at model.py:7")]:
+        with pytest.raises(shim.StructureError, match=message):
+            run(t(size), t(3))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda text: text[:-9], "is damaged"),
+        (lambda text: "[]", "is damaged"),
+        (lambda text: text.replace('"%"', '"__import__"'), "is damaged"),
+        (lambda text: text.replace("[[4]]", "[[4, 4]]"), "is damaged"),
+        (lambda text: text.replace('"version": 2', '"version": 3'), "is newer than this shim"),
+    ],
+)
+def test_a_damaged_or_newer_record_is_refused(program, change, message):
+    with pytest.raises(shim.StructureError, match=f"shim/record.json, {message}"):
+        torch.export.load(with_record(program, change))
+
+
+@pytest.mark.mends("whole-files", fails="yesterday")
+def test_a_failed_save_leaves_the_file_whole(program, tmp_path):
+    path = tmp_path / "model.pt2"
+    path.write_bytes(b"yesterday's program")
+    with pytest.raises((AttributeError, TypeError, AssertionError)):
+        torch.export.save(program, path, extra_files={"note": object()})
+    assert path.read_bytes() == b"yesterday's program"
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_saving_keeps_the_file_itself(program, tmp_path):
+    path, hard, soft = (tmp_path / f"{name}.pt2" for name in ("model", "hard", "soft"))
+    path.write_bytes(b"yesterday's program" * 10_000)
+    path.chmod(0o640)
+    os.link(path, hard)
+    soft.symlink_to(path)
+    torch.export.save(program, soft)
+    assert_runs(torch.export.load(hard), even(), t(6))
+    assert sorted(tmp_path.iterdir()) == [hard, path, soft]
+    assert (soft.is_symlink(), path.stat().st_mode & 0o777) == (True, 0o640)
+
+
+def test_saving_to_a_file_that_is_open(program):
+    for name in (lambda file: file.name, lambda file: f"/dev/fd/{file.fileno()}"):
+        with tempfile.NamedTemporaryFile(suffix=".pt2") as file:
+            torch.export.save(program, name(file))
+            assert_runs(torch.export.load(io.BytesIO(file.read())), even(), t(6))
+
+
+@pytest.mark.mends("saved-arithmetic", fails="ceil|neg")
+def test_save_a_negated_and_a_rounded_size():
+    model = module(lambda self, x, y: (x[-y.shape[0] :], x.new_ones(math.ceil(y.shape[0] / 3))))
+    for strict in BOTH_MODES:
+        program = export(model, (t(20), t(7)), dynamic_shapes=(None, {0: Dim.AUTO}), strict=strict)
+        before, loaded = str(program.graph), reloaded(program)
+        assert str(program.graph) == before
+        for size in (6, 7, 11):
+            assert_runs(loaded, model, t(20), t(size))
+
+
+@pytest.mark.mends("loaded-derived-dims", fails="AttributeError|AssertionError: $")
+def test_a_loaded_derived_dim_decomposes():
+    half = dim("half", max=8)
+    model = module(lambda self, x, y: x.reshape(x.shape[0] * 2, 2) + y[:, None])
+    program = reloaded(export(model, (t(3, 4), t(6)), dynamic_shapes=({0: half}, {0: 2 * half})))
+    assert_runs(reloaded(program.run_decompositions()), model, t(5, 4), t(10))

@@ -1,0 +1,74 @@
+"""Seeded models whose results depend on sizes. A call equals eager, raises or warns."""
+
+import itertools
+import os
+import random
+
+import pytest
+import torch
+from torch.export import Dim, export
+from torch.nn import functional
+
+import shim
+
+from ..support import ROUTES, assert_same, module, size_warnings_raised, t
+
+SEEDS = range(int(os.environ.get("SHIM_TEST_SEEDS", "8")))
+SIZES = [1, 2, 3, 4, 7, 8, 13]
+EXAMPLE = (8, 4)
+
+OPERATORS = [
+    lambda x, y: x[:5],
+    lambda x, y: x[1:],
+    lambda x, y: x[::2],
+    lambda x, y: x[: y.shape[0]],
+    lambda x, y: torch.cat([x, y]),
+    lambda x, y: x.repeat(2),
+    lambda x, y: functional.pad(x, (0, 3)),
+    lambda x, y: functional.max_pool2d(x.expand(1, 2, -1), 2)[0, 0],
+    lambda x, y: (x[:, None] * y).sum(1),
+    lambda x, y: x[:, None].squeeze().reshape(-1),
+]
+USES = [
+    lambda x, y: x / x.shape[0],
+    lambda x, y: x + 1 if x.shape[0] % 2 else x - 1,
+    lambda x, y: x + 2 if x.shape[0] == 1 else x - 2,
+    lambda x, y: x + 3 if x.shape[0] > y.shape[0] else x - 3,
+    lambda x, y: x + 4 if x.shape[0] // 3 == 4 else x - 4,
+    lambda x, y: x + 5 if y.shape[0] > 1 else x - 5,
+    lambda x, y: x + 6 if x.numel() + y.numel() < 15 else x - 6,
+    lambda x, y: x * min(x.shape[0], 6),
+]
+
+
+def random_model(choose):
+    steps = [choose(OPERATORS), choose(USES), choose(OPERATORS), choose(USES)]
+
+    def forward(self, x, y):
+        for step in steps:
+            x = step(x, y)
+        return x
+
+    return module(forward)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_no_route_is_silently_wrong(seed):
+    choose = random.Random(seed).choice
+    model = random_model(choose)
+    example, strict = tuple(map(t, EXAMPLE)), choose([True, False])
+    program = export(model, example, dynamic_shapes={0: Dim.AUTO}, strict=strict)
+    taken = {}
+    for route, make in ROUTES.items():
+        run, taken[route] = make(program), []
+        for sizes in itertools.product(SIZES, repeat=2):
+            args = tuple(map(t, sizes))
+            try:
+                with size_warnings_raised():
+                    expected, actual = model(*args), run(*args)
+            except (RuntimeError, shim.SizeWarning):
+                continue
+            assert_same(actual, expected)
+            taken[route].append(sizes)
+    assert EXAMPLE in taken.pop("decomposed")  # which traces again, and may assume more
+    assert all(EXAMPLE in sizes and sizes == taken["module"] for sizes in taken.values())

@@ -10,14 +10,15 @@ import argparse
 import contextlib
 import io
 import logging
+import subprocess
 import sys
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import iree.compiler
 import torch
+from iree.compiler.tools.binaries import find_tool
 from iree.turbine import aot
 from torch.export import ExportedProgram
 from torch.testing._internal.common_methods_invocations import op_db
@@ -72,7 +73,9 @@ def taken(program: ExportedProgram, table: dict[Any, Any] | None = None) -> bool
         output = aot.export(program if table is None else program.run_decompositions(table))
         source = io.BytesIO()
         output.mlir_module.write_bytecode(source)
-        iree.compiler.compile_str(source.getvalue(), extra_args=["--compile-to=input"])
+        command = [find_tool("iree-compile"), "-", "--compile-to=input"]
+        # On a few samples the compiler never ends.
+        subprocess.run(command, input=source.getvalue(), capture_output=True, check=True, timeout=10)
     except Exception:
         return False
     return True

@@ -183,6 +183,7 @@ def _compile(output: aot.ExportOutput, count: int, flags: Sequence[str]) -> byte
         try:  # in a subprocess, so that a crash of the compiler does not take Python with it
             return bytes(iree.compiler.compile_file(str(path), extra_args=flags))
         except iree.compiler.CompilerToolError as error:
-            errors = [line for line in str(error).splitlines() if "error: " in line]
-            summary = "\n  ".join(line[:500] for line in errors[:3]) or "the compiler crashed"
+            lines = str(error).splitlines()
+            errors = [line for line in lines if "error: " in line][:3] or lines[1:4]
+            summary = "\n  ".join(line[:500] for line in errors)
             raise RuntimeError(f"IREE cannot compile the program\n  {summary}") from error

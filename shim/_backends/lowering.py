@@ -6,6 +6,7 @@ Every route ends in `import_exported_program`: a module, a program, a builder an
 from __future__ import annotations
 
 import operator
+from importlib.metadata import version
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from torch.fx import Node
 
 from .. import _torch
 from .._faults import mends
+from .._hook.changes import release_of
 from .._program import rewriting
 from .._program.rewriting import before
 from .._torch import Original
@@ -112,9 +114,9 @@ def _take_size_as_scalar(node: Node) -> None:
 
 
 def _drop_constants(program: ExportedProgram) -> None:
-    """Turbine takes no constant as a result, and before 3.2 none as an input."""
+    """Turbine takes no constant as a result, and 3.1 none as an input."""
     signature, nodes = program.graph_signature, list(program.graph.nodes)
-    if not hasattr(fx_importer.GraphNodeImporter, "import_constant"):
+    if release_of(version("iree-base-compiler")) < (3, 9):
         for node, spec in zip(nodes, list(signature.input_specs), strict=False):
             if isinstance(spec.arg, ConstantArgument) and not node.users:
                 program.graph.erase_node(node)

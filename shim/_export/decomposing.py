@@ -8,6 +8,7 @@ from torch.export import ExportedProgram
 
 from .._program.inputs import traced_inputs
 from .._program.record import record_of, store
+from .._program.rewriting import nodes_of
 from .._sizes.collect import collect, extended
 from .._sizes.watch import Watch, watching
 from .._torch import Original
@@ -23,6 +24,7 @@ def decompose(run: Original, self: ExportedProgram, /, *args: Any, **options: An
         with watching(watch):
             program = run(self, *args, **options)
         watch.called.clear()  # only the program itself
+        watch.note_unused(nodes_of(program))
         again = collect(traced_inputs(program), {}, watch)
         store(program, record._replace(contract=extended(record.contract, again)))
         return program

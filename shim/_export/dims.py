@@ -33,11 +33,11 @@ if TYPE_CHECKING:
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 
-def stand_ins(export: Export) -> dict[Axis, Any]:
+def stand_ins(export: Export, reads_auto: bool = _torch.HAS_AUTO) -> dict[Axis, Any]:
     """What to give torch for each dim that it cannot read."""
     dims = [axis.dim for axis in export.axes if is_named(axis.dim)]
     named = {dim.__name__: dim for dim in [*map(root_of, dims), *dims]}
-    auto_works = _torch.HINTS_MIX_WITH_DIMS or (_torch.HAS_AUTO and not named)
+    auto_works = _torch.HINTS_MIX_WITH_DIMS or (reads_auto and not named)
 
     found: dict[Axis, Any] = {}
     for axis in export.axes if mends("named-axes") else ():

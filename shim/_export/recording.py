@@ -10,6 +10,7 @@ from .._faults import mends
 from .._program.inputs import torch_bounds
 from .._program.modules import check_of
 from .._program.record import Record, store
+from .._program.rewriting import nodes_of
 from .._sizes.collect import collect
 from .._sizes.contract import Contract
 from .._sizes.expressions import Place
@@ -33,6 +34,7 @@ def _contract(export: Export, traced: Traced) -> Contract:
             check.check_leaves(traced.inputs)
         finally:
             current_watch.reset(token)
+    export.watch.note_unused(nodes_of(traced.program))
     return collect(traced.inputs, _declared(export, traced), export.watch)
 
 

@@ -7,6 +7,7 @@ are the real shapes, and the like calls of repeated layers are made once.
 from __future__ import annotations
 
 import functools
+import operator
 import re
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +23,7 @@ from .symbols import Symbols
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _NAMED_IN_TORCH = (torch.dtype, torch.layout, torch.memory_format)
+_INDEXING = "indexing"
 _DATA_DEPENDENT_SIZE = 7  # any will do, since no such size is compared
 
 
@@ -36,7 +38,9 @@ def operations_in(graph_module: torch.fx.GraphModule, symbols: Symbols) -> list[
 
 def as_operation(node: torch.fx.Node, args: Any, kwargs: Any, symbols: Symbols) -> Operation | None:
     """None for a node that is no operator's, or whose shapes cannot vary."""
-    if not isinstance(node.target, _torch.OpOverload):
+    # Dynamo drops an unused `x[:4]` before it has become any operator.
+    is_indexing = node.target is operator.getitem and torch.is_tensor(_value(args[0]))
+    if not (is_indexing or isinstance(node.target, _torch.OpOverload)):
         return None
     varies = False
 
@@ -46,14 +50,17 @@ def as_operation(node: torch.fx.Node, args: Any, kwargs: Any, symbols: Symbols) 
         return symbols.restate_or_none(value)
 
     def describe(value: Any) -> tuple[Any, ...]:
-        if isinstance(value, torch.fx.Node):
-            value = value.meta["val"]
+        value = _value(value)
         if isinstance(value, torch.Tensor):
             return "tensor", tuple(map(restate, value.shape)), str(value.dtype), str(value.device)
         if isinstance(value, _SYMBOLIC):
             return "number", restate(value)
         if isinstance(value, list | tuple):
-            return "list", *map(describe, value)
+            return "list" if isinstance(value, list) else "tuple", *map(describe, value)
+        if isinstance(value, slice):
+            return "slice", *map(describe, (value.start, value.stop, value.step))
+        if value is ...:
+            return ("ellipsis",)
         if isinstance(value, _NAMED_IN_TORCH):
             return "torch", str(value)
         if isinstance(value, torch.device):
@@ -68,11 +75,19 @@ def as_operation(node: torch.fx.Node, args: Any, kwargs: Any, symbols: Symbols) 
         return None
     results = tuple(
         tuple(map(restate, each.shape)) if isinstance(each, torch.Tensor) else None
-        for each in pytree.tree_leaves(node.meta.get("val"))
+        for each in pytree.tree_leaves(_value(node))
     )
     if not varies or all(shape is None for shape in results):
         return None
-    return Operation(str(node.target), *described, results, _line_of(node))
+    name = _INDEXING if is_indexing else str(node.target)
+    return Operation(name, *described, results, _line_of(node))
+
+
+def _value(argument: Any) -> Any:
+    """What was traced for a node, by dynamo or after it. A node that has nothing stays."""
+    if not isinstance(argument, torch.fx.Node):
+        return argument
+    return argument.meta.get("val", argument.meta.get("example_value", argument))
 
 
 def first_difference(
@@ -95,10 +110,10 @@ def first_difference(
 
 def _difference(operation: Operation, shapes: Shapes) -> str | None:
     try:
-        operator = functools.reduce(getattr, operation.operator.split("."), torch.ops)
+        function = _function(operation.operator)
         args = [_made(each, shapes) for each in operation.args]
         kwargs = {name: _made(each, shapes) for name, each in operation.kwargs}
-        results = pytree.tree_leaves(operator(*args, **kwargs))
+        results = pytree.tree_leaves(function(*args, **kwargs))
         if len(results) != len(operation.results):
             return f"gives {len(results)} results, and was traced with {len(operation.results)}"
         for result, traced in zip(results, operation.results, strict=True):
@@ -112,6 +127,13 @@ def _difference(operation: Operation, shapes: Shapes) -> str | None:
     return None
 
 
+def _function(name: str) -> Any:
+    if name == _INDEXING:
+        return operator.getitem
+    found = functools.reduce(getattr, name.split("."), torch.ops)
+    return found if isinstance(found, _torch.OpOverload) else None  # the name comes from a file
+
+
 def _made(described: tuple[Any, ...], shapes: Shapes) -> Any:
     match described:
         case "tensor", shape, dtype, device:
@@ -121,6 +143,12 @@ def _made(described: tuple[Any, ...], shapes: Shapes) -> Any:
             return _DATA_DEPENDENT_SIZE if expr is None else evaluator(expr)(shapes)
         case "list", *items:
             return [_made(each, shapes) for each in items]
+        case "tuple", *items:
+            return tuple(_made(each, shapes) for each in items)
+        case "slice", *items:
+            return slice(*(_made(each, shapes) for each in items))
+        case ("ellipsis",):
+            return ...
         case "torch", name if isinstance(vars(torch).get(name[6:]), _NAMED_IN_TORCH):
             return vars(torch)[name.removeprefix("torch.")]
         case "device", name:

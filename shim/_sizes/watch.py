@@ -10,7 +10,7 @@ import functools
 import os
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -44,6 +44,14 @@ class Watch:
     dropped: list[tuple[torch.fx.Node, Any, Any]] = field(default_factory=list)  # args, kwargs
     called: list[tuple[Contract, Shapes]] = field(default_factory=list)  # programs in the model
 
+    def note_unused(self, nodes: Iterable[torch.fx.Node]) -> None:
+        """These count as dropped already, since saving or unflattening may drop them."""
+        unused: set[torch.fx.Node] = set()
+        for node in reversed(list(nodes)):
+            if node.op == "call_function" and unused.issuperset(node.users) and not node.is_impure():
+                unused.add(node)
+                self.dropped.append((node, node.args, node.kwargs))
+
 
 current: ContextVar[Watch | None] = ContextVar("watch", default=None)
 
@@ -58,7 +66,7 @@ def watching(watch: Watch) -> Iterator[None]:
         if current.get() is None:
             for name in _torch.SIZE_QUESTIONS:
                 _hook(ShapeEnv, name, _noting_questions, undo)
-            _hook(torch.fx.Graph, "eliminate_dead_code", _noting_dropped_nodes, undo)
+            _hook(torch.fx.Graph, "erase_node", _noting_dropped_nodes, undo)
         undo.callback(current.reset, current.set(watch))
         yield
 
@@ -86,15 +94,11 @@ def _noting_questions(ask: Original) -> Original:
     return noted
 
 
-def _noting_dropped_nodes(eliminate: Original) -> Original:
-    def noted(graph: torch.fx.Graph, *args: Any, **kwargs: Any) -> Any:
-        if (watch := current.get()) is None:
-            return eliminate(graph, *args, **kwargs)
-        before = [(node, node.args, node.kwargs) for node in graph.nodes]  # erasing clears them
-        changed = eliminate(graph, *args, **kwargs)
-        kept = set(graph.nodes)
-        watch.dropped += [call for call in before if call[0] not in kept]
-        return changed
+def _noting_dropped_nodes(erase: Original) -> Original:
+    def noted(graph: torch.fx.Graph, to_erase: torch.fx.Node) -> Any:
+        if (watch := current.get()) and to_erase.op == "call_function":
+            watch.dropped.append((to_erase, to_erase.args, to_erase.kwargs))  # erasing clears them
+        return erase(graph, to_erase)
 
     return noted
 

@@ -41,8 +41,9 @@ def composites(self, x, image):
 @pytest.mark.mends("iree-operators", fails="failed to legalize|IREE cannot compile")
 def test_iree_runs_composite_operators():
     model = module(composites)
-    output = aot.export(model, args=(t(4), t(2, 2, 4)), dynamic_shapes=({0: dim()}, None))
-    assert_compiles(output, model, t(7), t(2, 2, 4))
+    options = {"args": (t(4), t(2, 2, 4)), "dynamic_shapes": ({0: "n"}, None)}
+    for output in (aot.export(export(model, **options)), aot.export(model, **options)):
+        assert_compiles(output, model, t(7), t(2, 2, 4))
 
 
 @pytest.mark.mends("iree-spellings", fails="must be Any Torch tensor|failed to legalize")

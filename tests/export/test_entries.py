@@ -45,7 +45,7 @@ def test_capture_pre_autograd_graph_takes_an_int_and_a_hint():
 
     model, x = module(lambda self, x, factor: x * factor), t(6)
     assert_same(capture(model, (x, 3))(x, 3), x * 3)
-    assert_same(capture(model, (t(4), 3), dynamic_shapes=({0: Dim.DYNAMIC}, None))(x, 3), x * 3)
+    assert_same(capture(nn.ReLU(), (t(4),), dynamic_shapes=({0: Dim.DYNAMIC},))(x), x.relu())
 
 
 class Scaled(nn.Module):

@@ -52,7 +52,7 @@ class Net(nn.Module):
 
     def forward(self, x, total, scale, mask):
         x = self.body(x) * self.gain + self.passing + self.offset
-        total.add_(x.reshape(x.shape[0] * 2, 2).sum(1))
+        total.add_(x.detach().reshape(x.shape[0] * 2, 2).sum(1))
         return {"y": x[:, torch.arange(2)] * scale, "top": [x.max(1)[0]]}
 
     @staticmethod

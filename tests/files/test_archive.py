@@ -133,7 +133,7 @@ def test_save_a_negated_and_a_rounded_size():
             assert_runs(loaded, model, t(20), t(size))
 
 
-@pytest.mark.mends("loaded-derived-dims", fails="AttributeError|AssertionError: $")
+@pytest.mark.mends("loaded-derived-dims", fails="expected sympy.Symbol|AssertionError: $")
 def test_a_loaded_derived_dim_decomposes():
     half = dim("half", max=8)
     model = module(lambda self, x, y: x.reshape(x.shape[0] * 2, 2) + y[:, None])

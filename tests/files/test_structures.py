@@ -196,11 +196,10 @@ def test_a_context_that_cannot_be_stored():
 
 def test_a_local_class_is_saved_under_the_name_that_it_was_given():
     local = register(type("Local", (Sharded,), {}), serialized_type_name="tests.Local")
-    image = local([t(3), t(4)], layout=("rows",))
-    program = export(sharded(), (image,), strict=False)
-    assert stored_inputs(program)[0]["type"] == "tests.Local"
-    program._example_inputs = None  # pickle cannot find the class either
-    assert_runs(reloaded(program), sharded(), image)
+    model = module(lambda self, x: local([x * 2], ("rows",)))
+    program = export(model, (t(3),), strict=False)
+    assert any(b"tests.Local" in data for data in members(program).values())
+    assert_runs(reloaded(program), model, t(3))
 
 
 @pytest.mark.mends("loaded-classes", fails="weights_only")
@@ -210,7 +209,7 @@ def test_the_users_classes_need_no_unrestricted_unpickling(caplog, monkeypatch):
     model = module(lambda self, image, pair, item: image.shards[0] + pair.key + item.ids)
     args = Split([t(3)], Placement.ROWS), Pair(t(3), t(3)), Batch(t(3), t(3))
     assert_runs(reloaded(export(model, args, strict=False)), model, *args)
-    assert caplog.messages == []
+    assert [each.msg for each in caplog.records if each.name == logger.name] == []
 
 
 def test_a_class_that_no_other_process_could_find():

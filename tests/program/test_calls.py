@@ -48,7 +48,7 @@ def test_a_copy_of_the_module_drops_nothing():
         run([t(3), t(4), t(5)])
 
 
-@pytest.mark.mends("unflattened-calls", fails="treespec")
+@pytest.mark.mends("unflattened-calls", fails="treespec|no flat args adapter")
 def test_unflattened_module_binds_a_dict_by_key():
     feed = {"mask": t(3), "ids": t(3)}
     run = unflatten(export(keyed(), ({"ids": t(3), "mask": t(3)},)))

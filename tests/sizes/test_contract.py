@@ -80,13 +80,11 @@ def test_a_table_takes_its_full_length_and_no_more(strict):
 
 
 def test_a_shape_that_the_model_read_binds(strict):
-    model = module(lambda self, x: x.sum() / x[:4].shape[0])
+    model = module(lambda self, x: x.sum() / x[None, ..., :4].shape[1])
     for run in runs(export(model, (t(6),), dynamic_shapes=({0: "n"},), strict=strict)):
         assert_same(run(x := t(9)), model(x))
-        try:
-            assert_same(run(x := t(3)), model(x))
-        except shim.StructureError as refusal:  # where torch does not trace the minimum
-            assert "x: axis 0 ('n') is 3" in str(refusal)  # noqa: PT017
+        with pytest.raises(shim.StructureError, match=r"x: axis 0 \('n'\) is 3, where"):
+            run(t(3))
 
 
 @pytest.mark.behaviour

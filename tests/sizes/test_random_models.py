@@ -31,6 +31,7 @@ OPERATORS = [
 ]
 USES = [
     lambda x, y: x / x.shape[0],
+    lambda x, y: x / y[:3].shape[0],
     lambda x, y: x + 1 if x.shape[0] % 2 else x - 1,
     lambda x, y: x + 2 if x.shape[0] == 1 else x - 2,
     lambda x, y: x + 3 if x.shape[0] > y.shape[0] else x - 3,

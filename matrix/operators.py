@@ -1,7 +1,8 @@
 """Measure which operators of torch's `op_db` IREE's front end takes on the installed torch.
 
-Without a flag, it fails if an operator that 2.5 takes is lost under the shim. `--renew` adds to
-the shim's list of operators to decompose. `--baseline`, on 2.5, rewrites the list to be met.
+Without a flag, it fails if an operator that 2.5 takes is lost under the shim. `--run` compares
+the mended ones with eager. `--renew` adds to the shim's list of operators to decompose.
+`--baseline`, on 2.5, rewrites the list to be met.
 """
 
 from __future__ import annotations
@@ -49,7 +50,9 @@ class Sample(torch.nn.Module):  # type: ignore[misc]
         return self.operator(*args, **kwargs)
 
 
-def programs(most: int, names: list[str] | None = None) -> Iterator[tuple[str, ExportedProgram]]:
+def programs(
+    most: int, names: list[str] | None = None
+) -> Iterator[tuple[str, Sample, ExportedProgram]]:
     """The first float32 samples of each operator that differ in ranks or modes."""
     for info in op_db:
         name = f"{info.name}.{info.variant_test_name}".rstrip(".")
@@ -65,7 +68,7 @@ def programs(most: int, names: list[str] | None = None) -> Iterator[tuple[str, E
                 program = torch.export.export(model, model.args, strict=False)
             except Exception:
                 continue
-            yield name, program
+            yield name, model, program
 
 
 def taken(program: ExportedProgram, table: dict[Any, Any] | None = None) -> bool:
@@ -75,7 +78,9 @@ def taken(program: ExportedProgram, table: dict[Any, Any] | None = None) -> bool
         output.mlir_module.write_bytecode(source)
         command = [find_tool("iree-compile"), "-", "--compile-to=input"]
         # On a few samples the compiler never ends.
-        subprocess.run(command, input=source.getvalue(), capture_output=True, check=True, timeout=10)
+        subprocess.run(
+            command, input=source.getvalue(), capture_output=True, check=True, timeout=10
+        )
     except Exception:
         return False
     return True
@@ -84,7 +89,7 @@ def taken(program: ExportedProgram, table: dict[Any, Any] | None = None) -> bool
 def check() -> int:
     """Both ways to IREE: decomposed with turbine's table, as a module is, and as exported."""
     wanted, table = BASELINE.read_text().split(), aot.current_aot_decompositions()
-    exported = dict(programs(1, wanted))
+    exported = {name: program for name, _, program in programs(1, wanted)}
     lost = {
         "lost as a module": [name for name, each in exported.items() if not taken(each, table)],
         "lost as a program": [name for name, each in exported.items() if not taken(each)],
@@ -95,6 +100,30 @@ def check() -> int:
     return int(any(lost.values()))
 
 
+def run() -> int:
+    """A result may not be wrong. IREE's later stages still refuse some operators."""
+    outcomes: dict[str, list[str]] = {}
+    for name, model, program in programs(1, BASELINE.read_text().split()):
+        if any(map(operators.is_listed, operators.calls_in(program))):
+            every_axis = [[torch.export.Dim.AUTO] * each.dim() for each in model.args]
+            for sizes, shapes in {"static": None, "dynamic": every_axis}.items():
+                outcomes.setdefault(f"{compared(model, shapes)} at {sizes} sizes", []).append(name)
+    for outcome, names in sorted(outcomes.items()):
+        print(f"torch {torch.__version__}: {len(names)} {outcome}:", *names)
+    return int(any(outcome.startswith("wrong") for outcome in outcomes))
+
+
+def compared(model: Sample, shapes: Any) -> str:
+    try:
+        program = torch.export.export(model, model.args, dynamic_shapes=shapes, strict=False)
+        compiled = shim.compile_iree(aot.export(program))
+        shim.verify(model, compiled.main, model.args, rtol=1e-3, atol=1e-3)
+    except Exception as error:
+        if "found no other size" not in str(error):
+            return "wrong" if "differs" in str(error) else "not run"
+    return "right"
+
+
 def uses_in(program: ExportedProgram) -> dict[str, Any]:
     return {operators.use_of(node): node.target for node in operators.calls_in(program)}
 
@@ -103,7 +132,7 @@ def find_refused() -> set[str]:
     """The uses that are in no graph that IREE takes, and whose decomposition it does take."""
     fine: dict[str, Any] = {}
     failed = []
-    for _, program in programs(SAMPLES):
+    for _, _, program in programs(SAMPLES):
         if taken(program):
             fine |= uses_in(program)
         else:
@@ -140,17 +169,18 @@ def culprits(program: ExportedProgram, fine: dict[str, Any]) -> dict[str, Any]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m matrix.operators", description=__doc__)
+    parser.add_argument("--run", action="store_true")
     parser.add_argument("--renew", action="store_true")
     parser.add_argument("--baseline", action="store_true")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.CRITICAL)
     if not (options.renew or options.baseline):
-        return check()
+        return run() if options.run else check()
     with shim.disabled():
         if options.baseline:
             table = aot.current_aot_decompositions()
-            path, names = BASELINE, {name for name, each in programs(1) if taken(each, table)}
+            path, names = BASELINE, {name for name, _, each in programs(1) if taken(each, table)}
         else:
             path, names = operators.LIST, find_refused() | operators.listed()
     path.write_text("".join(f"{name}\n" for name in sorted(names)))

@@ -20,6 +20,7 @@ from torch.utils import _pytree as pytree
 
 from .._arguments.errors import CallError, Faults
 from .._arguments.tree import Kind, build
+from .._hook.changes import release_of
 from .._program.calls import CallCheck
 
 File = str | os.PathLike[str]
@@ -50,7 +51,7 @@ def compile_iree(
     """
     text = output.mlir_module.get_asm(large_elements_limit=8)
     count = 1 + max(map(int, re.findall(r"@__device_(\d+)", text)), default=0)
-    return Compiled(output, _compile(output, count, flags), count, parameters)
+    return Compiled(output, _compile(output, _flags(text, count, flags)), count, parameters)
 
 
 class Compiled:
@@ -167,16 +168,24 @@ def _providers(parameters: Any) -> list[Any]:
     return providers
 
 
-def _compile(output: aot.ExportOutput, count: int, flags: Sequence[str]) -> bytes:
-    target = "llvm-cpu" if version("iree-base-compiler").startswith("3.1.") else "local"
+def _flags(text: str, count: int, flags: Sequence[str]) -> list[str]:
+    release = release_of(version("iree-base-compiler"))
+    target = "llvm-cpu" if release < (3, 2) else "local"
     defaults = [
         *(f"--iree-hal-target-device={target}[{index}]" for index in range(count)),
-        *(["--iree-hal-local-target-device-backends=llvm-cpu"] if target == "local" else []),
         "--iree-llvmcpu-target-cpu=generic",
-        "--iree-input-demote-f64-to-f32=false",
     ]
+    if target == "local":
+        defaults.append("--iree-hal-local-target-device-backends=llvm-cpu")
+    if count > 1 and release >= (3, 9):
+        defaults.append("--iree-stream-affinity-solver-max-iterations=1024")  # 32 is one layer
+    if re.search(r"func\.func .*f64", text):  # IREE would read the caller's doubles as floats
+        defaults.append("--iree-input-demote-f64-to-f32=false")
     given = {flag.partition("=")[0] for flag in flags}
-    flags = [*(flag for flag in defaults if flag.partition("=")[0] not in given), *flags]
+    return [*(flag for flag in defaults if flag.partition("=")[0] not in given), *flags]
+
+
+def _compile(output: aot.ExportOutput, flags: list[str]) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.mlirbc")
         output.save_mlir(path)

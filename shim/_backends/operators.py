@@ -36,7 +36,7 @@ def without_refused(program: ExportedProgram, is_known: Callable[[Any], bool]) -
     while refused := {
         node.target
         for node in calls_in(program)
-        if node.target not in tried and _is_refused(node, is_known)
+        if node.target not in tried and (is_listed(node) or not is_known(node.target))
     }:
         tried |= refused
         if any(_can_decompose(each) for each in refused):
@@ -68,8 +68,8 @@ def use_of(node: Node) -> str:
     return " ".join(words)
 
 
-def _is_refused(node: Node, is_known: Callable[[Any], bool]) -> bool:
-    return not is_known(node.target) or not listed().isdisjoint([str(node.target), use_of(node)])
+def is_listed(node: Node) -> bool:
+    return not listed().isdisjoint([str(node.target), use_of(node)])
 
 
 def _can_decompose(operator: Any) -> bool:

@@ -20,13 +20,13 @@ from .._sizes.watch import Watch
 from .._spec.dims import axes_of
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Axis:
     """An axis of an example tensor, with what the spec says about it."""
 
     node: Node
     index: int
-    dim: Any
+    dim: Any = field(compare=False)
 
     @property
     def example(self) -> int:

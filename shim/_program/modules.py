@@ -71,7 +71,7 @@ def _attach_to_graph_module(
         forward = cls.forward
 
         def checked(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if self.__dict__.get("validate_inputs", True):
+            if self.validate_inputs:
                 args, kwargs = check(args, kwargs, True)
                 if torch_check is not None:
                     torch_check(self, args, kwargs)
@@ -92,7 +92,7 @@ def _attach_to_graph_module(
 
         return copy_checked
 
-    cls.recompile = recompile
+    cls.recompile, cls.validate_inputs = recompile, True  # torch's switch, where it has one
     cls.__copy__, cls.__deepcopy__ = keep_check(base.__copy__), keep_check(base.__deepcopy__)
     wrap_forward(module)
 

@@ -48,7 +48,11 @@ class Watch:
         """These count as dropped already, since saving or unflattening may drop them."""
         unused: set[torch.fx.Node] = set()
         for node in reversed(list(nodes)):
-            if node.op == "call_function" and unused.issuperset(node.users) and not node.is_impure():
+            if (
+                node.op == "call_function"
+                and unused.issuperset(node.users)
+                and not node.is_impure()
+            ):
                 unused.add(node)
                 self.dropped.append((node, node.args, node.kwargs))
 

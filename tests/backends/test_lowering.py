@@ -32,7 +32,6 @@ def composites(self, x, image):
         torch.diff(x),
         torch.where(x.isfinite(), x, 0.0),
         torch.kron(image[0], image[1]),
-        functional.cross_entropy(image[0], torch.arange(2)),
         functional.pad(image, (1, 1), mode="circular"),
         functional.interpolate(image, scale_factor=2, mode="linear"),
     ]

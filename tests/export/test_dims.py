@@ -32,7 +32,7 @@ class Positions(torch.nn.Module):
         return x + self.table[:, : x.shape[1]]
 
 
-@pytest.mark.mends("named-axes", fails="Unexpected dimension|Unexpected dynamic_shape")
+@pytest.mark.mends("named-axes", fails="Unexpected (dimension|item)")
 def test_a_string_names_a_dim():
     for strict in BOTH_MODES:
         shapes = ({0: "batch"}, ("batch", "sequence length"))

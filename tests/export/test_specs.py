@@ -52,7 +52,7 @@ def test_negative_axis():
         assert dynamic_axes(program) == [{1}, set()]
 
 
-@pytest.mark.mends("spec-structure", fails="mismatch|Expecting `args` to be a tuple")
+@pytest.mark.mends("spec-structure", fails="mismatch|to be a Sequence")
 def test_one_spec_for_all_shards():
     program = export(sharded(), [Split([t(4, 3), t(4, 5)])], dynamic_shapes={"image": {0: dim()}})
     assert dynamic_axes(program) == [{0}, {0}]

@@ -12,6 +12,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import shim
 
+from ..support import RELEASE
+
 DEVICES, BATCH, STRIDE, VOCABULARY = 2, 2, 4, 32
 
 
@@ -27,7 +29,11 @@ def decode(model, tokens, positions, pages, cache):
         ops.replicate(each, count=DEVICES) for each in (tokens, mask, positions, pages)
     )
     logits = model.decode(
-        tokens, attention_mask=mask, start_positions=positions, seq_block_ids=pages, cache_state=cache
+        tokens,
+        attention_mask=mask,
+        start_positions=positions,
+        seq_block_ids=pages,
+        cache_state=cache,
     )
     return ops.unshard(logits)
 
@@ -39,7 +45,7 @@ def model():
         model_arch="llama",
         context_length=8 * STRIDE,
         embedding_length=32,
-        block_count=2,
+        block_count=2 if RELEASE >= (2, 6) else 1,  # IREE 3.1 gives up on placing a deeper model
         feed_forward_length=24,
         rope_dimension_count=8,
         rope_freq_base=10_000.0,
@@ -76,9 +82,8 @@ def calls(model, blocks, page_count):
 @pytest.fixture(scope="module")
 def compiled(model):
     builder, examples = aot.FxProgramsBuilder(model), calls(model, blocks=2, page_count=5)
-    blocks = torch.export.Dim("blocks", max=8)
-    shared = {"pages": {1: blocks}, "cache": {0: "page_count"}}
-    for function, shapes in {prefill: shared | {"tokens": {1: STRIDE * blocks}}, decode: shared}.items():
+    shared = {"pages": {1: "blocks"}, "cache": {0: "page_count"}}
+    for function, shapes in {prefill: shared | {"tokens": {1: "length"}}, decode: shared}.items():
         builder.export_program(
             function,
             args=examples[function],

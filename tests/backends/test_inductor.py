@@ -4,9 +4,12 @@ from torch.export import export
 
 import shim
 
-from ..support import Split, assert_same, module, only_on, t
+from ..support import RELEASE, Split, assert_same, module, t
 
-pytestmark = only_on("2.6", because="packages from AOTInductor")
+pytestmark = pytest.mark.skipif(
+    RELEASE not in [(2, 6), (2, 8)] and RELEASE < (2, 16),
+    reason="compiling takes a minute: torch 2.6, where it came, 2.8, where it moved, and 2.16+ only",
+)
 
 
 def packaged(model, args, folder):

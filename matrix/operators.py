@@ -128,11 +128,11 @@ def uses_in(program: ExportedProgram) -> dict[str, Any]:
     return {operators.use_of(node): node.target for node in operators.calls_in(program)}
 
 
-def find_refused() -> set[str]:
+def find_refused(names: list[str] | None) -> set[str]:
     """The uses that are in no graph that IREE takes, and whose decomposition it does take."""
     fine: dict[str, Any] = {}
     failed = []
-    for _, _, program in programs(SAMPLES):
+    for _, _, program in programs(SAMPLES, names):
         if taken(program):
             fine |= uses_in(program)
         else:
@@ -170,19 +170,19 @@ def culprits(program: ExportedProgram, fine: dict[str, Any]) -> dict[str, Any]:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m matrix.operators", description=__doc__)
     parser.add_argument("--run", action="store_true")
-    parser.add_argument("--renew", action="store_true")
+    parser.add_argument("--renew", nargs="*", metavar="NAME", help="of op_db; default: all")
     parser.add_argument("--baseline", action="store_true")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.CRITICAL)
-    if not (options.renew or options.baseline):
+    if options.renew is None and not options.baseline:
         return run() if options.run else check()
     with shim.disabled():
         if options.baseline:
             table = aot.current_aot_decompositions()
             path, names = BASELINE, {name for name, _, each in programs(1) if taken(each, table)}
         else:
-            path, names = operators.LIST, find_refused() | operators.listed()
+            path, names = operators.LIST, find_refused(options.renew or None) | operators.listed()
     path.write_text("".join(f"{name}\n" for name in sorted(names)))
     print(f"{len(names)} operators in {path}")
     return 0

@@ -70,6 +70,10 @@ class Compiled:
                 function = Function(machine, name, program or definition.exported_program, devices)
                 setattr(self, name, function)
 
+    def __getattr__(self, name: str) -> Function:
+        known = [key for key, each in vars(self).items() if isinstance(each, Function)]
+        raise AttributeError(f"no exported program is called {name!r}, only {', '.join(known)}")
+
 
 class Function:
     def __init__(

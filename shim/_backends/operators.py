@@ -1,7 +1,8 @@
 """Decompose the operators that IREE's front end refuses, and no others.
 
 `python -m matrix.operators --renew` measures the list. A line is an operator, or, where IREE
-takes some of its uses, the operator and a refused use: the ranks of its tensors, and its modes.
+takes some of its uses, the operator and a refused use: the ranks of its tensors, its modes, and
+whether it is given a dtype.
 """
 
 from __future__ import annotations
@@ -65,6 +66,8 @@ def use_of(node: Node) -> str:
             words.append(str(value.dim()))
         elif isinstance(value, str):
             words.append(value.replace(" ", ""))
+        elif isinstance(value, torch.dtype):
+            words.append("dtype")
     return " ".join(words)
 
 

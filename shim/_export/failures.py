@@ -14,12 +14,12 @@ from .._arguments.errors import Faults, StructureError
 from .._arguments.snapshot import preserved
 from .._arguments.tree import build
 from .._faults import mends
+from .._hook import swap
 from .state import Export
 
 
 def explained(export: Export, error: Exception) -> Exception:
-    if error.__traceback__:  # raising it again puts the pipeline's frame back
-        error.__traceback__ = error.__traceback__.tb_next
+    _shorten_traceback(error)
     notes = list(_fixed_sizes(export, error))
     if mends("unknown-results") and not (notes or isinstance(error, StructureError)):
         faults = _unregistered_results(export)
@@ -36,6 +36,17 @@ def explained(export: Export, error: Exception) -> Exception:
     if notes and error.args and isinstance(error.args[0], str):
         error.args = ("\n".join([error.args[0], *notes]), *error.args[1:])
     return error
+
+
+def _shorten_traceback(error: Exception) -> None:
+    """Drop the wrappers that only pass a call on, and the pipeline, which raises it again."""
+    entry = first = error.__traceback__
+    while entry and (following := entry.tb_next):
+        if following.tb_frame.f_code.co_filename == swap.__file__:
+            entry.tb_next = following.tb_next
+        else:
+            entry = following
+    error.__traceback__ = first and first.tb_next
 
 
 def _fixed_sizes(export: Export, error: Exception) -> Iterator[str]:

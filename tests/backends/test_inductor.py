@@ -8,7 +8,7 @@ from ..support import RELEASE, Split, assert_same, module, t
 
 pytestmark = pytest.mark.skipif(
     RELEASE not in [(2, 6), (2, 8)] and RELEASE < (2, 16),
-    reason="compiling takes a minute: torch 2.6, where it came, 2.8, where it moved, and 2.16+ only",
+    reason="compiling takes a minute: torch 2.6, 2.8 (where its target moved) and 2.16+ only",
 )
 
 

@@ -29,6 +29,7 @@ import shim
 from shim._backends import operators
 
 BASELINE = Path(__file__).with_name("operators-2.5.txt")
+LOST_BY_IREE = ("linalg.det", "view_as_complex")  # 3.1 takes them, and 3.9 does not even on 2.5
 SAMPLES = 8  # of each operator, for the list to decompose
 
 
@@ -86,9 +87,13 @@ def taken(program: ExportedProgram, table: dict[Any, Any] | None = None) -> bool
     return True
 
 
+def baseline() -> list[str]:
+    return [name for name in BASELINE.read_text().split() if name not in LOST_BY_IREE]
+
+
 def check() -> int:
     """Both ways to IREE: decomposed with turbine's table, as a module is, and as exported."""
-    wanted, table = BASELINE.read_text().split(), aot.current_aot_decompositions()
+    wanted, table = baseline(), aot.current_aot_decompositions()
     exported = {name: program for name, _, program in programs(1, wanted)}
     lost = {
         "lost as a module": [name for name, each in exported.items() if not taken(each, table)],
@@ -103,7 +108,7 @@ def check() -> int:
 def run() -> int:
     """A result may not be wrong. IREE's later stages still refuse some operators."""
     outcomes: dict[str, list[str]] = {}
-    for name, model, program in programs(1, BASELINE.read_text().split()):
+    for name, model, program in programs(1, baseline()):
         if any(map(operators.is_listed, operators.calls_in(program))):
             every_axis = [[torch.export.Dim.AUTO] * each.dim() for each in model.args]
             for sizes, shapes in {"static": None, "dynamic": every_axis}.items():
@@ -141,6 +146,7 @@ def find_refused(names: list[str] | None) -> set[str]:
     for program in failed:
         with contextlib.suppress(Exception):
             refused |= culprits(program, fine)
+    refused = {use: each for use, each in refused.items() if operators.can_decompose(each)}
     sometimes_fine = set(fine.values())
     return {use if each in sometimes_fine else str(each) for use, each in refused.items()}
 

@@ -165,7 +165,7 @@ FAULTS = (
     ),
     Fault(
         "module-paths",
-        SUPPORTED,
+        Releases("2.3", "2.12"),
         "After strict export of a `Sequential`, `unflatten` cannot read the paths of its modules.",
         _EXPORT,
     ),
@@ -288,7 +288,14 @@ FAULTS = (
         "saved-arithmetic",
         SUPPORTED,
         "`save` refuses arithmetic on sizes that export takes, such as `-n` and `math.ceil`.",
-        (_SAVE,),
+        (
+            _SAVE,
+            Wrap(
+                f"{_READER}.deserialize_graph",
+                "_files.graphs:know_functions",
+                Releases("2.4", "2.4"),
+            ),
+        ),
     ),
     Fault(
         "whole-files",

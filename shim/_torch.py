@@ -236,6 +236,11 @@ def composite_kernel(operator: Any) -> Original | None:
     return kernel or (lambda *args, **kwargs: operator._op_dk(COMPOSITE, *args, **kwargs))
 
 
+def always_decomposes(operator: Any) -> bool:
+    """Whether `run_decompositions` breaks the operator up, whatever table it is given."""
+    return bool(operator._schema.is_mutable or torch._C.DispatchKey.Autograd in operator.py_kernels)
+
+
 def frames_to_caller() -> int:
     """The `stacklevel` that points a warning at the nearest code outside torch and the shim."""
     frame, level = sys._getframe(1), 1

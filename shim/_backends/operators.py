@@ -40,7 +40,7 @@ def without_refused(program: ExportedProgram, is_known: Callable[[Any], bool]) -
         if node.target not in tried and (is_listed(node) or not is_known(node.target))
     }:
         tried |= refused
-        if any(_can_decompose(each) for each in refused):
+        if any(map(can_decompose, refused)):
             program = decomposed(program, refused)
     return program
 
@@ -75,12 +75,9 @@ def is_listed(node: Node) -> bool:
     return not listed().isdisjoint([str(node.target), use_of(node)])
 
 
-def _can_decompose(operator: Any) -> bool:
-    """Any decomposition also turns an operator that writes in place into one that does not."""
+def can_decompose(operator: Any) -> bool:
     in_table = operator in aot.current_aot_decompositions()
-    return (
-        in_table or _torch.schema_of(operator).is_mutable or bool(_torch.composite_kernel(operator))
-    )
+    return in_table or _torch.always_decomposes(operator) or bool(_torch.composite_kernel(operator))
 
 
 def _writes_beyond_the_graph(node: Node) -> bool:

@@ -36,6 +36,15 @@ def read(
     return result
 
 
+def know_functions(deserialize: Original, self: Any, serialized_graph: Any) -> Any:
+    """Torch writes sizes with its own sympy functions, and reads them back without."""
+    from torch.utils._sympy import functions
+
+    classes = {name: each for name, each in vars(functions).items() if isinstance(each, type)}
+    self.symbol_name_to_symbol.update(classes)
+    return deserialize(self, serialized_graph)
+
+
 def complete_warning(load: Original, /, *args: Any, **kwargs: Any) -> Any:
     """Torch's warning about pickled example inputs has two `%s` and one argument."""
 

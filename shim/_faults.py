@@ -165,7 +165,7 @@ FAULTS = (
     ),
     Fault(
         "module-paths",
-        Releases("2.3", "2.12"),
+        Releases("2.3", "2.9"),
         "After strict export of a `Sequential`, `unflatten` cannot read the paths of its modules.",
         _EXPORT,
     ),

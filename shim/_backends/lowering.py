@@ -25,12 +25,16 @@ from . import operators
 
 aten = torch.ops.aten
 
+# Only the overloads that IREE lacks, each with the one that takes two tensors.
 _BITWISE = {
-    aten.__and__: aten.bitwise_and,
-    aten.__or__: aten.bitwise_or,
-    aten.__xor__: aten.bitwise_xor,
-    aten.__lshift__: aten.bitwise_left_shift,
-    aten.__rshift__: aten.bitwise_right_shift,
+    aten.__and__.Tensor: aten.bitwise_and.Tensor,
+    aten.__or__.Scalar: aten.bitwise_or.Tensor,
+    aten.__xor__.Scalar: aten.bitwise_xor.Tensor,
+    aten.__xor__.Tensor: aten.bitwise_xor.Tensor,
+    aten.__lshift__.Tensor: aten.bitwise_left_shift.Tensor,
+    aten.__rshift__.Tensor: aten.bitwise_right_shift.Tensor,
+    aten.bitwise_or.Scalar: aten.bitwise_or.Tensor,
+    aten.bitwise_xor.Scalar: aten.bitwise_xor.Tensor,
 }
 _ON_SIZES = {torch.sym_max: torch.ops.prim.max.int, torch.sym_min: torch.ops.prim.min.int}
 _VERSION_1_CHECK = "Guard failed: "
@@ -84,16 +88,19 @@ def _imports_cleanly(node: Node) -> bool:
         return True
     is_whole = not any(isinstance(_value(each), float | torch.SymFloat) for each in node.args)
     is_known = node.target.__name__ in fx_importer.PY_BUILTIN_TO_TORCH_OP
-    return is_whole and is_known and node.target is not operator.mod
+    is_symbolic = not isinstance(_value(node), bool)
+    return is_whole and is_known and is_symbolic and node.target is not operator.mod
 
 
 def _respell(node: Node) -> None:
-    if isinstance(node.target, _torch.OpOverload):
-        packet, overload = node.target.overloadpacket, _torch.schema_of(node.target).overload_name
-        if packet in _BITWISE:
-            packet = _BITWISE[packet]
-            node.target = getattr(packet, overload, None) or packet.Tensor_Scalar
+    if node.op != "call_function":
+        return
+    if node.target in _BITWISE:
+        _take_two_tensors(node)
+    elif isinstance(node.target, _torch.OpOverload):
         _take_size_as_scalar(node)
+    elif node.target is torch.sym_float:
+        rewriting.become(node, (operator.truediv, node.args[0], 1))
     elif call := rewriting.in_whole_numbers(node):
         rewriting.become(node, call)
     if isinstance(node.meta.get("val"), torch.SymInt):
@@ -102,6 +109,15 @@ def _respell(node: Node) -> None:
             whole = before(node, operator.floordiv, size, divisor)
             rewriting.become(node, (operator.sub, size, before(node, operator.mul, whole, divisor)))
         node.target = _ON_SIZES.get(node.target, node.target)
+
+
+def _take_two_tensors(node: Node) -> None:
+    tensor, other = node.args
+    if not torch.is_tensor(_value(other)):
+        if _value(tensor).dtype != _value(node).dtype:  # it cannot hold the number
+            return
+        other = before(node, aten.full_like.default, tensor, other)
+    rewriting.become(node, (_BITWISE[node.target], tensor, other))
 
 
 def _take_size_as_scalar(node: Node) -> None:

@@ -35,7 +35,7 @@ def become(node: Node, call: Call) -> None:
 
 
 def before(node: Node, function: Callable[..., Any], *args: Any) -> Any:
-    """Arithmetic on sizes, ahead of `node`."""
+    """A new call ahead of `node`, or its result if all its arguments are plain."""
     value = function(*torch.fx.node.map_arg(args, lambda each: each.meta["val"]))
     if not any(isinstance(each, Node) for each in args):
         return value
@@ -78,8 +78,9 @@ def erase_unused_arithmetic(program: ExportedProgram) -> None:
 
 
 def is_arithmetic(node: Node) -> bool:
-    is_number = isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool)
-    return is_number and node.op == "call_function"
+    """In a loaded program, a test that always holds has a plain `True` for its value."""
+    numbers = torch.SymInt | torch.SymFloat | torch.SymBool | bool
+    return node.op == "call_function" and isinstance(node.meta.get("val"), numbers)
 
 
 def _as_ratio(number: Any) -> tuple[Any, Any] | None:

@@ -45,12 +45,12 @@ def test_iree_runs_composite_operators():
         assert_compiles(output, model, t(7), t(2, 2, 4))
 
 
-@pytest.mark.mends("iree-spellings", fails="must be Any Torch tensor|failed to legalize")
+@pytest.mark.mends("iree-spellings", fails="must be Any Torch tensor|failed to legalize|sym_float")
 def test_iree_runs_arithmetic_with_a_size_and_masks():
     def forward(self, x, cache):
         past, places = cache.shape[0], torch.arange(x.shape[0])
         mask = ((x > 0) & (x < 1)) | ((x < -1) ^ (places > 2))
-        return torch.where(mask, x, 0.0) * (places + past), x * past - past, places < past
+        return torch.where(mask, x, 0.0) * (places + past), x * (past * 0.5) - past, places < past
 
     model, shapes = module(forward), ({0: dim("seq")}, {0: dim("past")})
     assert_compiles(aot.export(model, args=(t(3), t(5)), dynamic_shapes=shapes), model, t(6), t(4))
@@ -110,6 +110,16 @@ def test_a_loaded_derived_dim():
     half, model = dim("half", max=8), module(lambda self, x, y: torch.cat([x, x]) + y)
     program = reloaded(export(model, (t(3), t(6)), dynamic_shapes=({0: half}, {0: 2 * half})))
     assert_compiles(aot.export(program), model, t(5), t(10))
+
+
+def test_bitwise_operators_with_tensors_numbers_and_sizes():
+    def forward(self, x):
+        combine = operator.and_, operator.or_, operator.xor, operator.lshift, operator.rshift
+        return [each(x, other) for each in combine for other in (x % 3, 2, x.shape[0])]
+
+    model, shapes = module(forward), ({0: "n"},)
+    output = aot.export(model, args=(torch.arange(4),), dynamic_shapes=shapes, strict_export=False)
+    assert_compiles(output, model, torch.arange(6) * 50)
 
 
 def test_a_model_that_compiles_on_stock_keeps_its_mlir():

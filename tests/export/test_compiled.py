@@ -5,7 +5,7 @@ from torch.export import export
 from ..support import BOTH_MODES, assert_runs, dim, dynamic_axes, t, two
 
 
-@pytest.mark.mends("compiled-module", fails="using FX to|Guard check failed")
+@pytest.mark.mends("compiled-module", fails="using FX to|Guard (check )?failed")
 def test_compiled_module_by_its_own_parameter_names():
     for strict in BOTH_MODES:
         model = torch.nn.Linear(3, 2)

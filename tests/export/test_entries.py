@@ -79,7 +79,9 @@ class Verdict:
     score: torch.Tensor
 
 
-@pytest.mark.mends("unknown-results", fails="^(?!.*StructureError)(?s:.*)(Verdict|AssertionError)")
+@pytest.mark.mends(
+    "unknown-results", fails="^(?!.*StructureError)(?s:.*)(Verdict|AssertionError|unflatten)"
+)
 def test_a_result_of_an_unregistered_class_is_refused_by_its_path():
     model = module(lambda self, x: (x + 1, {"best": Verdict(x * 2)}))
     message = r"output\[1\]\['best'\]: Verdict is not registered; call .*register_dataclass"

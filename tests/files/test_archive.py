@@ -14,7 +14,7 @@ from torch.export import Dim, export
 
 import shim
 
-from ..support import BOTH_MODES, assert_runs, assert_same, dim, module, reloaded, saved, t
+from ..support import BOTH_MODES, RELEASE, assert_runs, assert_same, dim, module, reloaded, saved, t
 
 
 def even():
@@ -131,6 +131,17 @@ def test_save_a_negated_and_a_rounded_size():
         assert str(program.graph) == before
         for size in (6, 7, 11):
             assert_runs(loaded, model, t(20), t(size))
+
+
+def test_a_float_of_a_size_is_saved_or_refused_at_save():
+    model = module(lambda self, x: x.new_ones(math.ceil(x.shape[0] * 0.3)))
+    program = export(model, (t(20),), dynamic_shapes=({0: Dim.AUTO},), strict=False)
+    if RELEASE >= (2, 7):
+        assert_runs(reloaded(program), model, t(21))
+        assert_runs(reloaded(program), model, t(30))
+    else:
+        with pytest.raises(shim.StructureError, match="cannot hold this program"):
+            saved(program)
 
 
 @pytest.mark.mends("loaded-derived-dims", fails="expected sympy.Symbol|AssertionError: $")

@@ -30,6 +30,9 @@ from shim._backends import operators
 
 BASELINE = Path(__file__).with_name("operators-2.5.txt")
 LOST_BY_IREE = ("linalg.det", "view_as_complex")  # 3.1 takes them, and 3.9 does not even on 2.5
+RANDOM = ("exponential", "normal.in_place", "uniform")
+# IREE's results differ from eager's for these on stock 2.5 too.
+WRONG_IN_IREE = ("masked.std", "masked.var", "nn.functional.interpolate.nearest-exact")
 SAMPLES = 8  # of each operator, for the list to decompose
 
 
@@ -108,7 +111,8 @@ def check() -> int:
 def run() -> int:
     """A result may not be wrong. IREE's later stages still refuse some operators."""
     outcomes: dict[str, list[str]] = {}
-    for name, model, program in programs(1, baseline()):
+    names = [name for name in baseline() if name not in RANDOM + WRONG_IN_IREE]
+    for name, model, program in programs(1, names):
         if any(map(operators.is_listed, operators.calls_in(program))):
             every_axis = [[torch.export.Dim.AUTO] * each.dim() for each in model.args]
             for sizes, shapes in {"static": None, "dynamic": every_axis}.items():

@@ -306,7 +306,7 @@ FAULTS = (
     Fault(
         "older-files",
         Releases("2.4"),
-        "A file from 2.3, 2.4 or 2.5 loads on no later release.",
+        "A file from 2.3, 2.4 or 2.5 loads on no later release, nor one from 2.6 with `cond`.",
         (_LOAD,),
     ),
     Fault(

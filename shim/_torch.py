@@ -43,7 +43,8 @@ HAS_DYNAMIC_INTS = RELEASE >= (2, 8)
 MODULE_HAS_GUARDS = RELEASE >= (2, 9)
 RESOLVES_STAR_ARGS_IN_GUARDS = RELEASE >= (2, 10)
 SAVES_NEGATION = RELEASE >= (2, 6)
-SAVES_FLOAT_SIZES = RELEASE >= (2, 7)
+SAVES_FLOAT_SIZES = RELEASE >= (2, 6)
+LOADS_TRUNCATION = RELEASE >= (2, 8)
 
 NamedDim: type = dynamic_shapes.Dim if RELEASE >= (2, 8) else dynamic_shapes._Dim
 HINT_CLASSES: tuple[type, ...] = (dynamic_shapes._DimHint,) if HAS_AUTO else ()

@@ -42,14 +42,17 @@ def _is_unsaved(node: Node) -> bool:
     return rewriting.is_arithmetic(node) and (
         node.target in _NEVER_SAVED
         or (node.target is operator.neg and not _torch.SAVES_NEGATION)
+        or (node.target is math.trunc and not _torch.LOADS_TRUNCATION)
         or (isinstance(node.meta["val"], torch.SymFloat) and not _torch.SAVES_FLOAT_SIZES)
     )
 
 
 def _by_truncating(node: Node) -> rewriting.Call | None:
+    if node.target is math.trunc:
+        return torch.sym_int, *node.args
     if node.target not in (math.ceil, math.floor) or not _torch.SAVES_FLOAT_SIZES:
         return None
     test, step = (operator.gt, 1) if node.target is math.ceil else (operator.lt, -1)
-    whole = before(node, math.trunc, node.args[0])
+    whole = before(node, torch.sym_int, node.args[0])
     is_off = before(node, test, node.args[0], whole)
     return torch.sym_ite, is_off, before(node, operator.add, whole, step), whole

@@ -5,6 +5,7 @@
 | 5.3 | 2.4      | constant inputs have a kind and a name; an optional tensor is an object  |
 | 7.3 | 2.5      | a list of verifiers in place of a dialect                                |
 | 8.2 | 2.6      | None is `true`; no bound is `null`; sizes carry what is known of symbols |
+| 8.7 | 2.7      | `cond` and its kin say whether one result is a tensor or a tuple of one  |
 """
 
 from __future__ import annotations
@@ -27,6 +28,7 @@ Json = dict[str, Any]
 
 _GRAPH = "serialized_exported_program.json"
 _PICKLES = ("state_dict", "constants", "example_inputs")
+_HIGHER_ORDER = "torch.ops.higher_order."
 _EXTRA = "extra_files/"
 _WRITERS = {(5, 1): "2.3", (5, 3): "2.4"}  # later files say it themselves
 _CONSTANTS = ("as_none", "as_int", "as_float", "as_bool", "as_string")
@@ -36,7 +38,10 @@ def is_needed(archive: zipfile.ZipFile) -> bool:
     if not {_GRAPH, "version"}.issubset(archive.namelist()):
         return False
     version = tuple(int(each) for each in archive.read("version").split(b".") if each.isdigit())
-    return any((5, 1) <= version < step <= _torch.schema_version() for step in _STEPS)
+    steps = [step for step in _STEPS if (5, 1) <= version < step <= _torch.schema_version()]
+    if steps == [(8, 7)]:  # torch itself reads the other files of 2.6
+        return _HIGHER_ORDER.encode() in archive.read(_GRAPH)
+    return bool(steps)
 
 
 def writer_of(program: Json) -> str:
@@ -105,10 +110,21 @@ def _to_8_2(program: Json) -> None:
                 bounds[side] = None
 
 
+def _to_8_7(program: Json) -> None:
+    for node in _objects(program["graph_module"]):
+        if str(node.get("target")).startswith(_HIGHER_ORDER):
+            match node["outputs"]:
+                case [{"as_tensors": [only]}]:
+                    node.update(outputs=[{"as_tensor": only}], is_hop_single_tensor_return=False)
+                case [_]:
+                    node.setdefault("is_hop_single_tensor_return", True)
+
+
 _STEPS: dict[tuple[int, int], Callable[[Json], None]] = {
     (5, 3): _to_5_3,
     (7, 3): _to_7_3,
     (8, 2): _to_8_2,
+    (8, 7): _to_8_7,
 }
 
 

@@ -136,7 +136,7 @@ def test_save_a_negated_and_a_rounded_size():
 def test_a_float_of_a_size_is_saved_or_refused_at_save():
     model = module(lambda self, x: x.new_ones(math.ceil(x.shape[0] * 0.3)))
     program = export(model, (t(20),), dynamic_shapes=({0: Dim.AUTO},), strict=False)
-    if RELEASE >= (2, 7):
+    if RELEASE >= (2, 6):
         assert_runs(reloaded(program), model, t(21))
         assert_runs(reloaded(program), model, t(30))
     else:

@@ -37,8 +37,8 @@ def _model(forward: Callable[..., Any]) -> Any:
     return type("Model", (torch.nn.Module,), {"forward": forward})()
 
 
-def _cache(tensors: int, batch: int = 4) -> list[tuple[Any, Any]]:
-    return [(torch.ones(batch, 3), torch.ones(batch, 3)) for _ in range(tensors // 2)]
+def _cache(tensors: int) -> list[tuple[Any, Any]]:
+    return [(torch.ones(4, 3), torch.ones(4, 3)) for _ in range(tensors // 2)]
 
 
 def _on_cache() -> Any:
@@ -118,7 +118,8 @@ def _scaling() -> Figures:
 
 def _calling() -> Figures:
     shapes = {0: torch.export.Dim("batch", min=2, max=512)}
-    program = torch.export.export(_on_cache(), (_cache(64),), dynamic_shapes=shapes)
+    model = _model(lambda self, xs: xs[0] + xs[1])  # so that a call is mostly its check
+    program = torch.export.export(model, (_tensors(4),), dynamic_shapes=shapes)
     makers: dict[str, Callable[[Any], Any]] = {
         "module()": lambda program: program.module(),
         "unflatten": torch.export.unflatten,
@@ -129,11 +130,15 @@ def _calling() -> Figures:
         with shim.disabled():
             stock = make(program)
         for kind, batches in {"seen": [4] * 200, "new": range(5, 105)}.items():
-            caches = (_cache(64, batch) for batch in batches)
-            ratio = statistics.median(_time(ours, each) / _time(stock, each) for each in caches)
+            calls = map(_tensors, batches)
+            ratio = statistics.median(_time(ours, each) / _time(stock, each) for each in calls)
             target = "0.3x" if (name, kind) == ("module()", "seen") else "1x"
             figures.append((f"calling {name}, 64 tensors, {kind} sizes", f"{ratio:.2f}x", target))
     return figures
+
+
+def _tensors(batch: int) -> list[Any]:
+    return [torch.ones(batch, 3) for _ in range(64)]
 
 
 def _time(run: Callable[[Any], Any], argument: Any) -> float:

@@ -23,8 +23,10 @@ def test_the_code_runs(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     script = types.ModuleType("models")
     monkeypatch.setitem(sys.modules, "models", script)
-    for code, shown in BLOCK.findall(page.read_text("utf-8")):
-        exec(compile(code, str(page), "exec"), vars(script))
+    for number, (code, shown) in enumerate(BLOCK.findall(page.read_text("utf-8"))):
+        source = tmp_path / f"block{number}.py"  # dynamo reads the file of what it traces
+        source.write_text(code, "utf-8")
+        exec(compile(code, str(source), "exec"), vars(script))
         printed = capsys.readouterr().out
         assert printed == shown or not shown
 

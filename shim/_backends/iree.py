@@ -106,7 +106,7 @@ class Function:
         outputs = [
             spec.arg.value
             if isinstance(spec.arg, ConstantArgument)
-            else _download(next(results), getattr(nodes[spec.arg.name].meta["val"], "dtype", None))
+            else _download(next(results), nodes[spec.arg.name].meta["val"].dtype)
             for spec in program.graph_signature.output_specs
             if spec.kind == OutputKind.USER_OUTPUT
         ]
@@ -148,9 +148,7 @@ class _Machine:
         return [results.get_variant(place) for place in range(len(results))]
 
 
-def _download(value: Any, dtype: torch.dtype | None) -> Any:
-    if dtype is None:  # a size
-        return value
+def _download(value: Any, dtype: torch.dtype) -> torch.Tensor:
     view = value if isinstance(value, runtime.HalBufferView) else value.deref(runtime.HalBufferView)
     tensor = torch.empty(list(view.shape), dtype=dtype)
     if tensor.numel():

@@ -121,7 +121,7 @@ class Trials:
 
     def _others(self, symbol: sympy.Symbol) -> list[int]:
         size, bounds = self.example[symbol], self._ranges.get(symbol)
-        others = [size + 1, size - 1, 2 * size, 2, 1]
+        others = [size + 1, size - 1, max(2 * size, 4), 2, 1]
         if bounds is not None:
             others.append(int(max(1, bounds.lower)))
             if bounds.upper < sys.maxsize - 1:

@@ -54,6 +54,7 @@ def main():
     try:
         with shim.disabled():
             aot.export(block, args=example, dynamic_shapes=shapes)
+        print("  exports it; later releases do not")
     except Exception as error:
         print(f"  fails with {type(error).__name__}: {str(error).splitlines()[0]}")
 

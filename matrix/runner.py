@@ -81,7 +81,8 @@ class Runner:
         draft = self.work / release / "files"
         try:
             shutil.rmtree(draft, ignore_errors=True)
-            if self._tox(release, "exec", "--", "python", "-m", "tests.files.programs", str(draft)):
+            save = "--", "python", "-m", "tests.files.programs", str(draft)
+            if self._tox(release, "run", "--notest") and self._tox(release, "exec", *save):
                 (draft / release).rename(self._files / release)
         finally:
             self._saved[release].set()

@@ -78,6 +78,7 @@ ASKS_FOR_ITSELF = ("_", "export/", "fx/", "utils/")
 WRAPS_TRACED_VALUES = "_dynamo/variables/builder.py"
 CALLED_FROM_CPP = "fx/experimental/sym_node.py"
 DECOMPOSITIONS = "_decomp/"
+HELPS_DECOMPOSITIONS = "functional.py"  # with `broadcast_shapes`, which a model may call too
 COMPUTES_SHAPES = "_subclasses/fake_tensor.py"
 STARTS_TRACING = ("export/_trace.py", "export/exported_program.py")
 HOLDS_MODELS = ("nn/functional.py", "nn/modules/", "_decomp/")  # whose line will do, if no user's

@@ -1,8 +1,8 @@
-from .support import python
+from .support import RELEASE, python
 
 
 def test_sharded_resnet_runs_under_iree():
     result = python("examples/sharded_resnet.py")
     assert result.returncode == 0, result.stderr
-    assert "  fails with " in result.stdout
+    assert ("  fails with " in result.stdout) == (RELEASE >= (2, 4))
     assert "ran at batch 5 on 2 devices: matches eager" in result.stdout

@@ -120,6 +120,9 @@ def _binds(watch: Watch, expr: sympy.Basic, frame: Any) -> bool:
     relay = None
     while (file := _in_torch(frame.f_code.co_filename)) in _RELAYS:
         relay, frame = file, frame.f_back
+    if (caller := frame.f_back) and file == _torch.HELPS_DECOMPOSITIONS:
+        above = _in_torch(caller.f_code.co_filename)
+        file = above if above.startswith(_torch.DECOMPOSITIONS) else file
     if not (expr.is_Relational or expr.is_Boolean) or expr.is_Symbol:
         binds = True  # a plain number was made of a size, and may end up anywhere
     elif relay == _torch.CALLED_FROM_CPP:

@@ -70,6 +70,13 @@ def test_a_convnet_takes_odd_sizes(strict):
             assert_same(run(x := t(1, 2, 7, 13)), model(x))
 
 
+def test_what_an_operator_asks_about_one_is_no_cause_for_a_warning():
+    model = module(lambda self, x, key: x @ key.mT @ key)
+    program = export(model, (t(3, 1, 8), t(3, 5, 8)), dynamic_shapes={0: "batch"}, strict=False)
+    with size_warnings_raised():
+        assert_same(program.module()(x := t(1, 1, 8), key := t(1, 5, 8)), model(x, key))
+
+
 def test_a_table_takes_its_full_length_and_no_more(strict):
     model = module(lambda self, x: x * self.table[:, : x.shape[0]].contiguous(), table=t(2, 24))
     program = export(model, (t(6),), dynamic_shapes=({0: "seq"},), strict=strict)

@@ -10,7 +10,7 @@ from iree.turbine import aot
 import shim
 from shim._hook.changes import release_of
 
-from ..support import RELEASE, assert_same
+from ..support import RELEASE, assert_same, only_on
 from . import programs
 
 GATHERED = os.environ.get("SHIM_TEST_FILES")
@@ -78,9 +78,7 @@ def test_a_file_of_an_earlier_schema_is_migrated():
     assert_opens(OLDEST[0] / "stock-Net.pt2")
 
 
-@needs(LATER)
-@pytest.mark.mends("newer-files", fails="both releases")
-def test_a_later_file_opens_or_names_both_releases():
+def assert_later_files_open_or_name_both_releases():
     for path in LATER[-1].glob("stock-*.pt2"):
         try:
             torch.export.load(path)
@@ -89,6 +87,19 @@ def test_a_later_file_opens_or_names_both_releases():
                 pytest.fail(f"it does not name both releases: {error}")
         else:
             assert_opens(path)
+
+
+@needs(LATER)
+@only_on("2.3", "2.8", because="releases that are known to lack a later one's archive")
+@pytest.mark.mends("newer-files", fails="both releases")
+def test_a_later_file_opens_or_names_both_releases():
+    assert_later_files_open_or_name_both_releases()
+
+
+@needs(LATER)
+@only_on("2.9", because="releases that need no patch for a later one's files yet")
+def test_a_later_file_of_the_same_archive():
+    assert_later_files_open_or_name_both_releases()
 
 
 def test_a_file_of_format_version_1_still_checks_and_compiles(own):

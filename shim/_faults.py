@@ -298,6 +298,12 @@ FAULTS = (
         ),
     ),
     Fault(
+        "saved-nan",
+        Releases("2.7", "2.8"),
+        "`save` refuses a program that has a NaN among its numbers.",
+        (Wrap(f"{_SERDE}:_dataclass_to_dict", "_files.arithmetic:write_nan"),),
+    ),
+    Fault(
         "whole-files",
         SUPPORTED,
         "A `save` that fails may already have destroyed the file that it was to replace.",
@@ -314,6 +320,18 @@ FAULTS = (
         SUPPORTED,
         "A file from a later release fails without naming either release.",
         (_LOAD,),
+    ),
+    Fault(
+        "loaded-blocks",
+        Releases("2.3", "2.6"),
+        "A new process cannot load a program with a loop, or with a `no_grad` or `autocast` block.",
+        (_LOAD,),
+    ),
+    Fault(
+        "loaded-loops",
+        Releases("2.3", "2.6"),
+        "A loaded `while_loop` is given lists, and takes only tuples.",
+        (_READ_GRAPH,),
     ),
     Fault(
         "loaded-derived-dims",

@@ -6,7 +6,9 @@ This module is imported while the tracer may be half loaded, so the functions im
 from __future__ import annotations
 
 import copy
+import importlib
 import os
+import pkgutil
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -42,6 +44,7 @@ HAS_DYNAMIC_INTS = RELEASE >= (2, 8)
 # Programs and files.
 MODULE_HAS_GUARDS = RELEASE >= (2, 9)
 RESOLVES_STAR_ARGS_IN_GUARDS = RELEASE >= (2, 10)
+SAVES_POWERS = RELEASE >= (2, 5)
 SAVES_NEGATION = RELEASE >= (2, 6)
 SAVES_FLOAT_SIZES = RELEASE >= (2, 6)
 LOADS_TRUNCATION = RELEASE >= (2, 8)
@@ -263,6 +266,14 @@ def with_graph_module(program: ExportedProgram, module: torch.fx.GraphModule) ->
     signature.input_specs = list(signature.input_specs)
     signature.output_specs = list(signature.output_specs)
     return copied
+
+
+def register_higher_order_operators() -> None:
+    """Each is registered when its module is imported, which tracing does and `load` does not."""
+    import torch._higher_order_ops as package
+
+    for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
+        importlib.import_module(module.name)
 
 
 def schema_version() -> tuple[int, int]:

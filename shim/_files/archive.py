@@ -53,6 +53,8 @@ def save(write: Original, ep: ExportedProgram, f: File, **options: Any) -> None:
 
 
 def load(read: Original, f: File, **options: Any) -> ExportedProgram:
+    if mends("loaded-blocks"):
+        _torch.register_higher_order_operators()
     with _peek(f) as archive:
         text = _record_in(archive) if archive else None
         is_old = archive and mends("older-files") and migration.is_needed(archive)

@@ -1,4 +1,4 @@
-"""Respell the arithmetic on sizes that export takes and `save` does not.
+"""Respell the arithmetic on sizes, and the numbers, that export takes and `save` does not.
 
 The file then holds only what torch itself writes, so it loads without the shim.
 """
@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 import operator
+from typing import Any
 
 import torch
 from torch.export import ExportedProgram
@@ -16,6 +17,7 @@ from .. import _torch
 from .._arguments.errors import Faults
 from .._program import rewriting
 from .._program.rewriting import before
+from .._torch import Original
 
 _NEVER_SAVED = (math.ceil, math.floor, round, operator.abs, getattr(torch, "sym_sum", ...))
 
@@ -38,10 +40,16 @@ def storable(program: ExportedProgram) -> ExportedProgram:
     return program
 
 
+def write_nan(to_json: Original, obj: Any) -> Any:
+    """Torch means to write it as this text, which it reads, but tests for it with `==`."""
+    return "NaN" if isinstance(obj, float) and math.isnan(obj) else to_json(obj)
+
+
 def _is_unsaved(node: Node) -> bool:
     return rewriting.is_arithmetic(node) and (
         node.target in _NEVER_SAVED
         or (node.target is operator.neg and not _torch.SAVES_NEGATION)
+        or (node.target is operator.pow and not _torch.SAVES_POWERS)
         or (node.target is math.trunc and not _torch.LOADS_TRUNCATION)
         or (isinstance(node.meta["val"], torch.SymFloat) and not _torch.SAVES_FLOAT_SIZES)
     )

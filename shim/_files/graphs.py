@@ -33,6 +33,8 @@ def read(
         ranges = self.shape_env.var_to_range
         for derived in [each for each in ranges if not each.is_Symbol]:
             del ranges[derived]
+    if mends("loaded-loops"):
+        _give_loops_tuples(result.graph_module)
     return result
 
 
@@ -59,6 +61,15 @@ def complete_warning(load: Original, /, *args: Any, **kwargs: Any) -> Any:
         return load(*args, **kwargs)
     finally:
         log.removeFilter(add_the_error)
+
+
+def _give_loops_tuples(root: torch.fx.GraphModule) -> None:
+    """A file has only lists."""
+    for module in root.modules():
+        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
+            if getattr(node.target, "__name__", None) == "while_loop":
+                node.args = tuple(tuple(at) if isinstance(at, list) else at for at in node.args)
+                module.recompile()
 
 
 def _structures(graph: Any) -> Iterator[TreeSpec]:

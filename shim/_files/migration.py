@@ -2,7 +2,8 @@
 
 | To  | First in | What changed                                                             |
 |-----|----------|--------------------------------------------------------------------------|
-| 5.3 | 2.4      | constant inputs have a kind and a name; an optional tensor is an object  |
+| 5.3 | 2.4      | constant inputs have a kind and a name; an optional tensor is an object; |
+|     |          | `while_loop` takes a second list of inputs, which it does not carry      |
 | 7.3 | 2.5      | a list of verifiers in place of a dialect                                |
 | 8.2 | 2.6      | None is `true`; no bound is `null`; sizes carry what is known of symbols |
 | 8.7 | 2.7      | `cond` and its kin say whether one result is a tensor or a tuple of one  |
@@ -86,6 +87,8 @@ def _to_5_3(program: Json) -> None:
     for each in _objects(module):
         if isinstance(stack := each.get("nn_module_stack"), str):  # 2.4 splits it at every comma
             each["nn_module_stack"] = re.sub(r", (?=')", ".", stack)
+        if each.get("target") == f"{_HIGHER_ORDER}while_loop":
+            each["inputs"].append({"name": "", "arg": {"as_tensors": []}})
         for optional in each.get("as_optional_tensors", ()):
             if "as_tensor" in optional:
                 optional["as_tensor"] = {"name": optional["as_tensor"]}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import math
 import operator
 from collections.abc import Callable, Iterator
@@ -58,11 +59,9 @@ def in_whole_numbers(node: Node) -> Call | None:
     if node.target is operator.abs:
         return torch.sym_max, operand, before(node, operator.mul, operand, -1)
     if node.target is getattr(torch, "sym_sum", ...):
-        *terms, last = operand
-        total = 0
-        for term in terms:
-            total = before(node, operator.add, total, term)
-        return operator.add, total, last
+        return _folded(node, operator.add, [0, *operand])
+    if node.target is operator.pow and type(exponent := node.args[1]) is int and exponent > 0:
+        return _folded(node, operator.mul, [1, *[operand] * exponent])
     if node.target in (math.ceil, math.floor) and (ratio := _as_ratio(operand)):
         if node.target is math.floor:
             return operator.floordiv, *ratio
@@ -81,6 +80,14 @@ def is_arithmetic(node: Node) -> bool:
     """In a loaded program, a test that always holds has a plain `True` for its value."""
     numbers = torch.SymInt | torch.SymFloat | torch.SymBool | bool
     return node.op == "call_function" and isinstance(node.meta.get("val"), numbers)
+
+
+def _folded(node: Node, combine: Callable[..., Any], terms: list[Any]) -> Call:
+    return (
+        combine,
+        functools.reduce(functools.partial(before, node, combine), terms[:-1]),
+        terms[-1],
+    )
 
 
 def _as_ratio(number: Any) -> tuple[Any, Any] | None:

@@ -3,6 +3,7 @@
 The released shim of format version 1 runs this file too, so it uses only public names.
 """
 
+import contextlib
 import io
 import os
 import subprocess
@@ -13,6 +14,7 @@ from pathlib import Path
 
 import torch
 from torch import nn
+from torch._higher_order_ops.while_loop import while_loop
 from torch.export import Dim
 from torch.utils import _pytree as pytree
 
@@ -20,6 +22,7 @@ import shim
 
 VERSION_1 = "8d15156"
 ROOT = Path(__file__).parents[2]
+EXPORTS_NO_GRAD = torch.__version__ >= "2.4"
 
 
 class Shards:
@@ -71,6 +74,22 @@ class Cond(nn.Module):
         return (wave(size, 2) + (-1) ** size,)
 
 
+class Blocks(nn.Module):
+    """The other operators that hold a graph: a `no_grad` block and a loop."""
+
+    shapes = (*Cond.shapes, None)
+
+    def forward(self, x, step):
+        _, x = while_loop(lambda i, y: i < 3, lambda i, y: (i + 1, y * 2), (step, x))
+        with torch.no_grad() if EXPORTS_NO_GRAD else contextlib.nullcontext():
+            x = x.sin()
+        return x + 1
+
+    @staticmethod
+    def args(size):
+        return wave(size, 2), torch.tensor(size % 2)
+
+
 class Even(nn.Module):
     """Sharded, and with a branch for which version 1 wrote a check into the graph up to 2.8."""
 
@@ -85,7 +104,7 @@ class Even(nn.Module):
         return (Shards([wave(2 * size, 3), wave(2 * size, 3, phase=1)]),)
 
 
-MODELS = {model.__name__: model for model in (Net, Cond, Even)}
+MODELS = {model.__name__: model for model in (Net, Cond, Blocks, Even)}
 
 
 def save(folder, writer, *models):
@@ -116,8 +135,8 @@ def save_all(folder):
     folder = Path(folder, torch.__version__.partition("+")[0]).resolve()
     folder.mkdir(parents=True)
     with shim.disabled():
-        save(folder, "stock", Net, Cond)
-    save(folder, "shim", Net, Cond, Even)
+        save(folder, "stock", Net, Cond, Blocks)
+    save(folder, "shim", Net, Cond, Blocks, Even)
     save_with_version_1(folder)
 
 

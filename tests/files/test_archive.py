@@ -14,7 +14,20 @@ from torch.export import Dim, export
 
 import shim
 
-from ..support import BOTH_MODES, RELEASE, assert_runs, assert_same, dim, module, reloaded, saved, t
+from ..support import (
+    BOTH_MODES,
+    RELEASE,
+    assert_runs,
+    assert_same,
+    dim,
+    module,
+    only_on,
+    output_of,
+    reloaded,
+    saved,
+    t,
+)
+from .programs import Blocks
 
 
 def even():
@@ -131,6 +144,38 @@ def test_save_a_negated_and_a_rounded_size():
         assert str(program.graph) == before
         for size in (6, 7, 11):
             assert_runs(loaded, model, t(20), t(size))
+
+
+@only_on("2.4", because="releases on which a power of a size is an int")
+def test_save_a_power_of_a_size():
+    model = module(lambda self, x: x + x.shape[0] ** 3)
+    assert_runs(reloaded(export(model, (t(4),), dynamic_shapes=({0: dim()},))), model, t(5))
+
+
+@pytest.mark.mends("saved-nan", fails="not JSON compliant")
+def test_save_a_nan():
+    model = module(lambda self, x: x.masked_fill(x > 0, math.nan).clamp(min=-math.inf))
+    x = torch.tensor([1.0, -1.0])
+    assert_same(reloaded(export(model, (x,))).module()(x), model(x), equal_nan=True)
+
+
+@pytest.mark.mends("loaded-blocks", fails="Failed deserializing node")
+def test_a_new_process_loads_a_block_and_a_loop(tmp_path, left_out):
+    path = tmp_path / "blocks.pt2"
+    torch.export.save(export(Blocks(), Blocks.args(4)), path)
+    code = f"""
+        import shim, torch
+        if {left_out is not None}:
+            shim._faults.patcher.failures["loaded-blocks"] = "left out"
+        print(torch.export.load({str(path)!r}).graph)
+    """
+    assert "while_loop" in output_of(code)
+
+
+@pytest.mark.mends("loaded-loops", fails="must be a tuple")
+def test_a_loaded_loop_runs():
+    program = export(Blocks(), Blocks.args(4), dynamic_shapes=Blocks.shapes)
+    assert_runs(reloaded(program), Blocks(), *Blocks.args(5))
 
 
 def test_a_float_of_a_size_is_saved_or_refused_at_save():

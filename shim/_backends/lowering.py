@@ -99,6 +99,7 @@ def _respell(node: Node) -> None:
         _take_two_tensors(node)
     elif isinstance(node.target, _torch.OpOverload):
         _take_size_as_scalar(node)
+        _return_a_list(node)
     elif node.target is torch.sym_float:
         rewriting.become(node, (operator.truediv, node.args[0], 1))
     elif call := rewriting.in_whole_numbers(node):
@@ -127,6 +128,12 @@ def _take_size_as_scalar(node: Node) -> None:
     if is_size and isinstance(schema.arguments[1].type, torch.TensorType):
         scalar = schema.overload_name.replace("Tensor", "Scalar") or "Scalar"
         node.target = getattr(node.target.overloadpacket, scalar, node.target)
+
+
+def _return_a_list(node: Node) -> None:
+    """A loaded `split` or its kin has a tuple, which turbine takes for several results."""
+    if isinstance(_value(node), tuple) and len(_torch.schema_of(node.target).returns) == 1:
+        node.meta["val"] = list(_value(node))
 
 
 def _drop_constants(program: ExportedProgram) -> None:

@@ -20,6 +20,7 @@ from torch.utils import _pytree as pytree
 
 from .. import _torch
 from .._program.rewriting import editable, nodes_of
+from .._torch import Original
 
 LIST = Path(__file__).with_name("refused-by-iree.txt")
 
@@ -32,7 +33,7 @@ def listed() -> frozenset[str]:
 def without_refused(program: ExportedProgram, is_known: Callable[[Any], bool]) -> ExportedProgram:
     """`is_known` says whether IREE has heard of an operator at all."""
     tried: set[Any] = set()
-    if any(map(_writes_beyond_the_graph, calls_in(program))):
+    if any(_is_block(node) or _is_refused_write(node) for node in nodes_of(program)):
         program = decomposed(program, ())
     while refused := {
         node.target
@@ -47,7 +48,7 @@ def without_refused(program: ExportedProgram, is_known: Callable[[Any], bool]) -
 
 def decomposed(program: ExportedProgram, operators: Iterable[Any]) -> ExportedProgram:
     """Turbine's table, as the user has set it, comes first. It covers what decomposing brings."""
-    kernels = {each: _torch.composite_kernel(each) for each in operators}
+    kernels = {each: _kernel(each) for each in operators}
     kept = {node.target for node in calls_in(program)} - kernels.keys()
     own = {op: each for op, each in aot.current_aot_decompositions().items() if op not in kept}
     table = {op: kernel for op, kernel in kernels.items() if kernel} | own
@@ -77,13 +78,34 @@ def is_listed(node: Node) -> bool:
 
 def can_decompose(operator: Any) -> bool:
     in_table = operator in aot.current_aot_decompositions()
-    return in_table or _torch.always_decomposes(operator) or bool(_torch.composite_kernel(operator))
+    return in_table or _torch.always_decomposes(operator) or bool(_kernel(operator))
 
 
-def _writes_beyond_the_graph(node: Node) -> bool:
-    """Turbine learns of a write to an input, a buffer or a view only from a functional graph."""
-    if not (_torch.schema_of(node.target).is_mutable and node.all_input_nodes):
+def _kernel(operator: Any) -> Original | None:
+    is_fill = operator is torch.ops.aten.index_fill.int_Scalar
+    return _index_fill if is_fill else _torch.composite_kernel(operator)
+
+
+def _index_fill(x: torch.Tensor, dim: int, index: torch.Tensor, value: float) -> torch.Tensor:
+    """Later releases trace `x[index] = 0` as this, and earlier ones as `index_put`."""
+    from_start = torch.where(index < 0, index + x.shape[dim], index)  # IREE does not wrap around
+    indices = [*[None] * (dim % x.dim()), from_start]
+    return torch.ops.aten.index_put(x, indices, x.new_full((), value))
+
+
+def _is_block(node: Node) -> bool:
+    """Turbine imports no `no_grad` or `autocast` block, and decomposing inlines them."""
+    return getattr(node.target, "__name__", "").startswith("wrap_with_")
+
+
+def _is_refused_write(node: Node) -> bool:
+    """Aten's in-place operators do not import. A custom one does, and turbine may expand it.
+
+    But turbine learns of a write to an input, a buffer or a view only from a functional graph.
+    """
+    if not (isinstance(node.target, _torch.OpOverload) and node.all_input_nodes):
         return False
-    written = node.all_input_nodes[0]
+    schema, written = _torch.schema_of(node.target), node.all_input_nodes[0]
+    is_in_place = schema.name.startswith("aten::") and schema.name.endswith("_")
     is_fresh = isinstance(written.target, _torch.OpOverload) and not written.target.is_view
-    return not is_fresh or len(written.users) > 1
+    return bool(schema.is_mutable) and (is_in_place or not is_fresh or len(written.users) > 1)

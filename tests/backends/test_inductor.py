@@ -1,10 +1,10 @@
 import pytest
 import torch
-from torch.export import export
+from torch.export import Dim, export
 
 import shim
 
-from ..support import RELEASE, Split, assert_same, module, t
+from ..support import RELEASE, Split, assert_same, module, only_on, t
 
 pytestmark = pytest.mark.skipif(
     RELEASE not in [(2, 6), (2, 8)] and RELEASE < (2, 16),
@@ -32,3 +32,10 @@ def test_an_inductor_package_for_a_node_without_a_serialised_name(tmp_path):
     model = module(lambda self, image: Split([image.shards[0] - image.shards[1]], (1,)))
     run, image = packaged(model, (Split([t(3), t(3)]),), tmp_path), Split([t(3), t(3)])
     assert_same(run(image), model(image))
+
+
+@only_on("2.6", "2.6", because="a release with `aot_compile`, whose hints take no bounds")
+def test_aot_compile_takes_a_hint_with_bounds():
+    model, shapes, x = torch.nn.ReLU(), ({0: Dim.DYNAMIC(max=64)},), t(7, 3)
+    library = torch._export.aot_compile(model, (t(4, 3),), dynamic_shapes=shapes)
+    assert_same(torch._export.aot_load(library, "cpu")(x), model(x))

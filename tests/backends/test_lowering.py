@@ -45,6 +45,44 @@ def test_iree_runs_composite_operators():
         assert_compiles(output, model, t(7), t(2, 2, 4))
 
 
+def in_place(self, x, index):
+    y = x * 2
+    y += x
+    return y.relu_().masked_fill_(x > 1, -1.0)
+
+
+def assigns_a_number(self, x, index):
+    y = x.clone()
+    y[:, index] = 5.0
+    return y.index_fill(-1, -index - 1, 7.0)
+
+
+def has_blocks(self, x, index):
+    with torch.no_grad():
+        y = x * 2
+    with torch.autocast("cpu", enabled=False):
+        return y + x
+
+
+def splits(self, x, index):
+    query, key = x.chunk(2, 1)
+    return query * key + x.split([1, 3], 1)[0]
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        in_place,
+        assigns_a_number,
+        pytest.param(has_blocks, marks=only_on("2.6", because="earlier ones export these wrongly")),
+        pytest.param(splits, marks=only_on("2.6", because="IREE 3.1 takes no list of tensors")),
+    ],
+)
+def test_a_loaded_program_compiles_as_its_module_does(forward):
+    model, args = module(forward), (t(3, 4), torch.tensor([0, 2]))
+    assert_compiles(aot.export(reloaded(export(model, args))), model, *args)
+
+
 @pytest.mark.mends("iree-spellings", fails="must be Any Torch tensor|failed to legalize|sym_float")
 def test_iree_runs_arithmetic_with_a_size_and_masks():
     def forward(self, x, cache):
@@ -54,6 +92,12 @@ def test_iree_runs_arithmetic_with_a_size_and_masks():
 
     model, shapes = module(forward), ({0: dim("seq")}, {0: dim("past")})
     assert_compiles(aot.export(model, args=(t(3), t(5)), dynamic_shapes=shapes), model, t(6), t(4))
+
+
+@only_on("2.4", because="releases on which a power of a size is an int")
+def test_a_power_of_a_size():
+    model = module(lambda self, x: x + x.shape[0] ** 2)
+    assert_compiles(aot.export(model, args=(t(3),), dynamic_shapes=({0: dim()},)), model, t(6))
 
 
 @pytest.mark.mends("compiled-checks", fails="sym_not|sym_max|Unsupported")

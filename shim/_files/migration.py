@@ -32,6 +32,7 @@ _PICKLES = ("state_dict", "constants", "example_inputs")
 _HIGHER_ORDER = "torch.ops.higher_order."
 _EXTRA = "extra_files/"
 _WRITERS = {(5, 1): "2.3", (5, 3): "2.4"}  # later files say it themselves
+_ANY_SIZE = {"min_val": 0, "max_val": sys.maxsize - 1}
 _CONSTANTS = ("as_none", "as_int", "as_float", "as_bool", "as_string")
 
 
@@ -87,6 +88,9 @@ def _to_5_3(program: Json) -> None:
     for each in _objects(module):
         if isinstance(stack := each.get("nn_module_stack"), str):  # 2.4 splits it at every comma
             each["nn_module_stack"] = re.sub(r", (?=')", ".", stack)
+        for size in each.get("sizes", ()):  # non-strict export left these without a range
+            if re.fullmatch(r"u\d+", name := size.get("as_expr", {}).get("expr_str", "")):
+                program["range_constraints"].setdefault(name, _ANY_SIZE.copy())
         if each.get("target") == f"{_HIGHER_ORDER}while_loop":
             each["inputs"].append({"name": "", "arg": {"as_tensors": []}})
         for optional in each.get("as_optional_tensors", ()):

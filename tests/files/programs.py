@@ -90,6 +90,15 @@ class Blocks(nn.Module):
         return wave(size, 2), torch.tensor(size % 2)
 
 
+class Masked(nn.Module):
+    """A size that depends on data, to which non-strict export on 2.3 gives no range."""
+
+    shapes, args = Cond.shapes, staticmethod(Cond.args)
+
+    def forward(self, x):
+        return (x > 1).nonzero()
+
+
 class Even(nn.Module):
     """Sharded, and with a branch for which version 1 wrote a check into the graph up to 2.8."""
 
@@ -104,12 +113,14 @@ class Even(nn.Module):
         return (Shards([wave(2 * size, 3), wave(2 * size, 3, phase=1)]),)
 
 
-MODELS = {model.__name__: model for model in (Net, Cond, Blocks, Even)}
+MODELS = {model.__name__: model for model in (Net, Cond, Blocks, Masked, Even)}
 
 
-def save(folder, writer, *models):
+def save(folder, writer, *models, **options):
     for model in models:
-        program = torch.export.export(model().eval(), model.args(4), dynamic_shapes=model.shapes)
+        program = torch.export.export(
+            model().eval(), model.args(4), dynamic_shapes=model.shapes, **options
+        )
         torch.export.save(program, Path(folder, f"{writer}-{model.__name__}.pt2"))
 
 
@@ -136,6 +147,7 @@ def save_all(folder):
     folder.mkdir(parents=True)
     with shim.disabled():
         save(folder, "stock", Net, Cond, Blocks)
+        save(folder, "stock", Masked, strict=False)
     save(folder, "shim", Net, Cond, Blocks, Even)
     save_with_version_1(folder)
 

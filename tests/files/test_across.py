@@ -45,6 +45,8 @@ def assert_opens(path):
 def assert_all_open(folder):
     paths = list(folder.glob("*.pt2" if shim.status().active else "stock-*.pt2"))
     assert paths
+    if RELEASE == (2, 3):  # it cannot read this file of its own, which later releases do
+        paths.remove(folder / "stock-Masked.pt2")
     for path in paths:
         assert_opens(path)
 

@@ -11,7 +11,8 @@ _MARKS = {"pass": "✓", "fail": "✗", "skip": "·"}
 _WORST_FIRST = ("fail", "pass", "skip")
 LEGEND = (
     "Each cell has two marks, without the shim and with it: "
-    "✓ passes, ✗ fails, · does not apply to that release."
+    "✓ passes, ✗ fails, · does not apply to that release. "
+    "An empty cell was not run."
 )
 
 
@@ -31,7 +32,7 @@ def read_junit(path: Path, *, qualified: bool) -> dict[str, str]:
         name, _, parameters = case.get("name", "").partition("[")
         if qualified:
             name = f"{case.get('classname')}.{name}".lstrip(".")
-        elif parameters.startswith("unpatched"):  # a control, which is meant to fail
+        elif parameters.startswith(("unpatched", "NOTSET")):  # a control, or a test without cases
             continue
         else:
             name = name.removeprefix("test_").replace("_", " ")

@@ -79,13 +79,14 @@ def evaluator(expr: Expr) -> Callable[[Shapes], Any]:
     return lambda shapes: apply(*[operand(shapes) for operand in operands])
 
 
-def places(expr: Expr) -> Iterator[Place]:
-    if isinstance(expr, tuple):
-        if expr[0] == "size":
-            yield expr[1], expr[2]
-        else:
-            for operand in expr[1:]:
-                yield from places(operand)
+def places(data: object) -> Iterator[Place]:
+    """Those that an expression reads, or any tuple that holds expressions."""
+    match data:
+        case "size", int(leaf), int(axis):
+            yield leaf, axis
+        case tuple():
+            for each in data:
+                yield from places(each)
 
 
 def substitute(expr: Expr, new: Callable[[Place], Expr]) -> Expr:

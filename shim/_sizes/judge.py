@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -91,7 +91,7 @@ class Judge:
         if found := self._replay(shapes):
             operation, difference = found
             only_ones = ones and not (failing and self._replay(self._without_ones(shapes)))
-            involved = set(_places_in(operation))
+            involved = set(places(operation))
             blamed = [at for at in (ones if only_ones else self._axes) if at in involved]
             path, sizes = self._sizes(blamed or ones or list(self._axes), shapes)
             at = f" at {operation.line}" if operation.line else ""
@@ -168,11 +168,3 @@ def _holds(test: _Test, shapes: Shapes) -> bool:
         return bool(test(shapes))
     except (ArithmeticError, ValueError):  # such as a division by a size of 0
         return False
-
-
-def _places_in(data: Any) -> Iterable[Place]:
-    if isinstance(data, tuple) and data[:1] == ("size",):
-        yield data[1], data[2]
-    elif isinstance(data, tuple):
-        for each in data:
-            yield from _places_in(each)

@@ -83,11 +83,8 @@ def is_arithmetic(node: Node) -> bool:
 
 
 def _folded(node: Node, combine: Callable[..., Any], terms: list[Any]) -> Call:
-    return (
-        combine,
-        functools.reduce(functools.partial(before, node, combine), terms[:-1]),
-        terms[-1],
-    )
+    *others, last = terms
+    return combine, functools.reduce(functools.partial(before, node, combine), others), last
 
 
 def _as_ratio(number: Any) -> tuple[Any, Any] | None:

@@ -19,22 +19,22 @@ ENVIRONMENTS = [
 
 
 def patches_page() -> str:
-    from shim._faults import FAULTS  # only here, so that a run needs nothing but tox
+    from shim._patches import PATCHES  # only here, so that a run needs nothing but tox
 
     lines = [
         "# Patches",
         "",
-        "`python -m matrix.pages` writes this page from the table in `shim/_faults.py`.",
+        "`python -m matrix.pages` writes this page from the table in `shim/_patches.py`.",
         "`python -m shim status` shows which of them apply to the installed torch.",
         "",
         "| Patch | Torch | The fault | What is patched |",
         "|---|---|---|---|",
     ]
-    for fault in FAULTS:
-        names = dict.fromkeys(change.target.partition(":")[2] for change in fault.changes)
+    for patch in PATCHES:
+        names = dict.fromkeys(change.target.partition(":")[2] for change in patch.changes)
         targets = ", ".join(f"`{name}`" for name in names)
-        link = f" ([upstream]({fault.upstream}))" if fault.upstream else ""
-        lines.append(f"| `{fault.id}` | {fault.releases} | {fault.reason}{link} | {targets} |")
+        link = f" ([upstream]({patch.upstream}))" if patch.upstream else ""
+        lines.append(f"| `{patch.id}` | {patch.releases} | {patch.reason}{link} | {targets} |")
     return "\n".join(lines) + "\n"
 
 
@@ -51,7 +51,7 @@ def record(results: grid.Grid) -> None:
 
     newest = RELEASES[-1]
     if newest.torch in results and results[newest.torch].outcome == "passed":
-        table = ROOT / "shim" / "_faults.py"
+        table = ROOT / "shim" / "_patches.py"
         table.write_text(_NEWEST_TESTED.sub(newest.minor, table.read_text()))
 
 

@@ -9,7 +9,7 @@ import importlib as _importlib
 import os as _os
 import typing as _typing
 
-from . import _faults
+from . import _patches
 from ._arguments.errors import SizeWarning, StructureError
 
 if _typing.TYPE_CHECKING:
@@ -47,24 +47,24 @@ _NEED_TORCH = {
 
 def install() -> None:
     """Patch torch and turbine, now or when they are imported. Calling it again does nothing."""
-    _faults.patcher.install()
+    _patches.patcher.install()
 
 
 def uninstall() -> None:
     """Restore everything that was patched."""
-    _faults.patcher.uninstall()
+    _patches.patcher.uninstall()
 
 
 def disabled() -> AbstractContextManager[None]:
     """Run a `with` block on stock torch. It holds for all threads."""
-    return _faults.patcher.disabled()
+    return _patches.patcher.disabled()
 
 
 def status() -> Status:
     """The versions found and the state of each patch. Print it, or read its fields."""
     from ._hook.status import report
 
-    return report(_faults.patcher, _faults.NEWEST_TESTED, _faults.NOTES)
+    return report(_patches.patcher, _patches.NEWEST_TESTED, _patches.NOTES)
 
 
 if not _typing.TYPE_CHECKING:  # so that a type checker still reports a misspelt name

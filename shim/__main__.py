@@ -9,7 +9,7 @@ import runpy
 import sys
 from contextlib import suppress
 
-from . import _faults, status
+from . import _patches, status
 
 
 def main(argv: list[str]) -> int:
@@ -55,7 +55,7 @@ def _run_matrix(argv: list[str]) -> int:
 
 def _show_status() -> int:
     # A patch waits for its target, and only applying it shows whether it fails.
-    for module in sorted({each.module for fault in _faults.FAULTS for each in fault.changes}):
+    for module in sorted({each.module for patch in _patches.PATCHES for each in patch.changes}):
         with suppress(Exception):
             importlib.import_module(module)
     found = status()

@@ -6,11 +6,11 @@ import pytest
 import torch._dynamo
 
 import shim
-from shim._faults import FAULTS, patcher
+from shim._patches import PATCHES, patcher
 
 from .support import RELEASE
 
-BY_ID = {fault.id: fault for fault in FAULTS}
+BY_ID = {patch.id: patch for patch in PATCHES}
 
 
 def pytest_generate_tests(metafunc):
@@ -23,8 +23,8 @@ def pytest_generate_tests(metafunc):
 @pytest.hookimpl(wrapper=True)
 def pytest_pyfunc_call(pyfuncitem):
     """On the fault's releases the control must fail, and in the way that its mark says."""
-    fault = pyfuncitem.funcargs["left_out"]
-    if fault is None or RELEASE not in fault.releases:
+    patch = pyfuncitem.funcargs["left_out"]
+    if patch is None or RELEASE not in patch.releases:
         return (yield)
     expected = pyfuncitem.get_closest_marker("mends").kwargs["fails"]
     try:
@@ -33,21 +33,21 @@ def pytest_pyfunc_call(pyfuncitem):
         if re.search(expected, f"{type(error).__name__}: {error}"):
             return True
         raise
-    pytest.fail(f"this torch passes without {fault.id}, which claims {fault.releases}")
+    pytest.fail(f"this torch passes without {patch.id}, which claims {patch.releases}")
 
 
 @pytest.fixture(autouse=True)
 def left_out(request):
     torch._dynamo.reset()
     torch.manual_seed(0)
-    fault = getattr(request, "param", None)
-    if fault:
+    patch = getattr(request, "param", None)
+    if patch:
         with shim.disabled():
-            patcher.failures[fault.id] = "left out"
-    yield fault
-    if fault:
+            patcher.failures[patch.id] = "left out"
+    yield patch
+    if patch:
         with shim.disabled():
-            del patcher.failures[fault.id]
+            del patcher.failures[patch.id]
 
 
 @pytest.fixture(params=[True, False], ids=["strict", "nonstrict"])

@@ -70,8 +70,8 @@ def test_a_spec_broken_in_one_place_is_refused_with_that_path(case, name, data):
     specs[name], path = broken(data.draw, case.trees[name], case.path(name))
     with pytest.raises(shim.StructureError) as raised:
         shim.normalize(case.model, *case.call(), case.nested(specs))
-    faults = str(raised.value).splitlines()[1:-2]
-    assert [fault.partition(": ")[0].strip() for fault in faults] == [path]
+    problems = str(raised.value).splitlines()[1:-2]
+    assert [fault.partition(": ")[0].strip() for fault in problems] == [path]
 
 
 def assert_untouched(model, *call, **options):

@@ -8,15 +8,17 @@ from collections.abc import Iterable
 import torch
 
 from .. import _torch
-from .errors import Faults
+from .errors import Problems
 from .tree import Kind, Node
 
 
-def refuse_unregistered(leaves: Iterable[Node], faults: Faults) -> None:
+def refuse_unregistered(leaves: Iterable[Node], problems: Problems) -> None:
     for leaf in leaves:
         if leaf.kind is Kind.CONSTANT and not _is_exportable(leaf.value):
             cls = type(leaf.value)
-            faults.add(leaf.path, f"{cls.__qualname__} is not registered; {_how_to_register(cls)}")
+            problems.add(
+                leaf.path, f"{cls.__qualname__} is not registered; {_how_to_register(cls)}"
+            )
 
 
 def _is_exportable(value: object) -> bool:

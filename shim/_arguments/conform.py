@@ -11,25 +11,27 @@ from torch.utils import _pytree as pytree
 
 from .. import _torch
 from .call import Arguments, Call, argument_paths
-from .errors import CallError, Faults, a
+from .errors import CallError, Problems, a
 from .match import by_key, match, match_keys
 from .tree import Kind, Node, build
 
 
 def conform_or_raise(call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-    faults = Faults(ours="the program takes", theirs="the call has")
-    arguments = conform(call, args, kwargs, faults)
-    faults.raise_any(f"the call does not fit {call.title}", CallError)
+    problems = Problems(ours="the program takes", theirs="the call has")
+    arguments = conform(call, args, kwargs, problems)
+    problems.raise_any(f"the call does not fit {call.title}", CallError)
     return arguments
 
 
-def conform(call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], faults: Faults) -> Arguments:
+def conform(
+    call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], problems: Problems
+) -> Arguments:
     """The arguments as `call` passed them, in its containers. Unchanged if there are faults."""
     given: dict[str, Any] = {}
     paths = argument_paths(call.signatures[-1], len(args), kwargs)
     for path, value in zip(paths, [*args, *kwargs.values()], strict=True):
         if path in given:
-            faults.add(path, "is passed both by position and by keyword")
+            problems.add(path, "is passed both by position and by keyword")
         given[path] = value
 
     if not call.knows_signature:
@@ -37,12 +39,12 @@ def conform(call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], faults: F
         given = _assign_to_keywords(call, given, surplus)
 
     expected = by_key("", {node.path: node for node in call.arguments})
-    pairs = match_keys(expected, given, faults, "argument", whole=True)
-    if faults and not call.knows_signature:
-        faults.add("", "a program without a record knows only part of its model's signature")
-        faults.add("", "pass each argument as it was passed at export")
-    values = [_conform(node, value, faults) for node, value in pairs]
-    return (args, kwargs) if faults else call.split(values)
+    pairs = match_keys(expected, given, problems, "argument", whole=True)
+    if problems and not call.knows_signature:
+        problems.add("", "a program without a record knows only part of its model's signature")
+        problems.add("", "pass each argument as it was passed at export")
+    values = [_conform(node, value, problems) for node, value in pairs]
+    return (args, kwargs) if problems else call.split(values)
 
 
 def was_none(node: Node) -> bool:
@@ -73,9 +75,9 @@ def _assign_to_keywords(call: Call, given: dict[str, Any], surplus: list[str]) -
 
 
 def _could_be(node: Node, value: Any) -> bool:
-    faults = Faults()
-    leaves = build(_conform(node, value, faults), "").leaves()
-    return not faults and all(map(_leaf_could_be, node.leaves(), leaves))
+    problems = Problems()
+    leaves = build(_conform(node, value, problems), "").leaves()
+    return not problems and all(map(_leaf_could_be, node.leaves(), leaves))
 
 
 def _leaf_could_be(ours: Node, theirs: Node) -> bool:
@@ -86,30 +88,32 @@ def _leaf_could_be(ours: Node, theirs: Node) -> bool:
     return same_sizes and bool(ours.value.dim() == theirs.value.dim())
 
 
-def _conform(node: Node, value: Any, faults: Faults) -> Any:
+def _conform(node: Node, value: Any, problems: Problems) -> Any:
     if isinstance(value, torch.fx.Proxy) or is_opaque(node):
         return value
     if node.type is None:
         if was_none(node) and value is not None:
-            faults.add(node.path, f"was None at export, so the program would ignore {a(value)}")
+            problems.add(node.path, f"was None at export, so the program would ignore {a(value)}")
         elif _torch.node_type(value) in pytree.SUPPORTED_NODES:
-            faults.add(node.path, f"{faults.ours} 1 value, {faults.theirs} {a(value)}")
+            problems.add(node.path, f"{problems.ours} 1 value, {problems.theirs} {a(value)}")
         return value
     if node.kind is Kind.REGISTERED and str(type(value)) != str(node.type):
-        faults.add(node.path, f"{faults.ours} a {node.type.__name__}, {faults.theirs} {a(value)}")
+        problems.add(
+            node.path, f"{problems.ours} a {node.type.__name__}, {problems.theirs} {a(value)}"
+        )
         return value
 
-    before = faults.count
-    pairs = match(node, value, faults, whole=True)
-    values = [_conform(*pair, faults) for pair in pairs]
-    if faults.count > before:
+    before = problems.count
+    pairs = match(node, value, problems, whole=True)
+    values = [_conform(*pair, problems) for pair in pairs]
+    if problems.count > before:
         return value
     if node.kind is Kind.REGISTERED:
         _, context = pytree.SUPPORTED_NODES[type(value)].flatten_fn(value)
         if context != node.context:
-            faults.add(
+            problems.add(
                 node.path,
-                f"{faults.ours} the context {node.context!r}, {faults.theirs} {context!r}",
+                f"{problems.ours} the context {node.context!r}, {problems.theirs} {context!r}",
             )
             return value
         if all(new is old for new, (_, old) in zip(values, pairs, strict=True)):

@@ -6,7 +6,7 @@ import difflib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-_MOST_FAULTS = 30
+_MOST_PROBLEMS = 30
 _MOST_NAMES = 5
 _LONGEST_PATH = 120
 
@@ -36,7 +36,7 @@ class SizeWarning(RuntimeWarning):
 
 
 @dataclass
-class Faults:
+class Problems:
     """Collects everything that is wrong with one call, so that one error can list it all."""
 
     ours: str = "the argument has"
@@ -49,7 +49,7 @@ class Faults:
 
     def add(self, path: str, text: str) -> None:
         self.count += 1
-        if self.count <= _MOST_FAULTS:
+        if self.count <= _MOST_PROBLEMS:
             if len(path) > _LONGEST_PATH:
                 path = f"{path[: _LONGEST_PATH // 2]}...{path[-_LONGEST_PATH // 2 :]}"
             line = f"{path}: {text}" if path else text
@@ -60,7 +60,7 @@ class Faults:
 
     def add_unknown(self, path: str, noun: str, key: object, known: Iterable[object]) -> None:
         # Looking for the nearest name is the one slow step, so only a shown fault pays for it.
-        advice = _advice(key, list(known)) if self.count < _MOST_FAULTS else ""
+        advice = _advice(key, list(known)) if self.count < _MOST_PROBLEMS else ""
         self.add(path, f"no {noun} {key!r}{advice}")
 
     def message(self, headline: str, *footer: str) -> str:

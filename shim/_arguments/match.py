@@ -10,13 +10,13 @@ from typing import Any
 
 from torch.utils import _pytree as pytree
 
-from .errors import Faults, a, listed, plural
+from .errors import Problems, a, listed, plural
 from .tree import Kind, Node, is_sequence, open_container
 
 Pairs = list[tuple[Node, Any]]
 
 
-def match(node: Node, other: Any, faults: Faults, *, whole: bool = False) -> Pairs:
+def match(node: Node, other: Any, problems: Problems, *, whole: bool = False) -> Pairs:
     """Pair what can be paired and report the rest. Unless `whole`, keys may be left out."""
     keyed = node.kind is Kind.MAPPING or bool(node.keys)
     if node.kind is Kind.REGISTERED and _same_class(node, other):
@@ -29,34 +29,34 @@ def match(node: Node, other: Any, faults: Faults, *, whole: bool = False) -> Pai
 
     if isinstance(other, Mapping) and keyed:
         noun = "key" if node.kind is Kind.MAPPING else "field"
-        return match_keys(node, other, faults, noun, whole=whole)
+        return match_keys(node, other, problems, noun, whole=whole)
     if is_sequence(other) and node.kind is not Kind.MAPPING:
-        return _match_places(node, other, faults)
+        return _match_places(node, other, problems)
     if node.kind is Kind.MAPPING:
         wanted = f"the keys {listed(list(node.keys))}, which bind by name"
     else:
         wanted = plural(len(node.children), "field" if keyed else "element")
         wanted += "" if keyed else " by position"
-    faults.add(node.path, f"{faults.ours} {wanted}; {faults.theirs} {a(other)}")
+    problems.add(node.path, f"{problems.ours} {wanted}; {problems.theirs} {a(other)}")
     return []
 
 
 def match_keys(
-    node: Node, other: Mapping[Any, Any], faults: Faults, noun: str, *, whole: bool = False
+    node: Node, other: Mapping[Any, Any], problems: Problems, noun: str, *, whole: bool = False
 ) -> Pairs:
     children = dict(zip(node.keys, node.children, strict=True))
     unknown = [key for key in other if key not in children]
     if not whole:
         for key in unknown:
             if node.kind is not Kind.REGISTERED or getattr(node.value, str(key), ...) is not None:
-                faults.add_unknown(node.path, noun, key, children)
+                problems.add_unknown(node.path, noun, key, children)
             elif other[key] is not None:
-                faults.add(f"{node.path}.{key}", "is None in the argument")
+                problems.add(f"{node.path}.{key}", "is None in the argument")
     elif unknown or len(other) != len(children):
         missing = [key for key in children if key not in other]
         sides = {"unexpected": unknown, "missing": missing}
         detail = "".join(f"; {side} {listed(keys)}" for side, keys in sides.items() if keys)
-        faults.add_count(node.path, noun, len(children), len(other), detail)
+        problems.add_count(node.path, noun, len(children), len(other), detail)
     return [(child, other[key]) for key, child in children.items() if key in other]
 
 
@@ -65,9 +65,9 @@ def by_key(path: str, children: Mapping[Any, Node]) -> Node:
     return Node(path, Kind.MAPPING, {}, tuple(children.values()), tuple(children), dict)
 
 
-def _match_places(node: Node, other: Sequence[Any], faults: Faults) -> Pairs:
+def _match_places(node: Node, other: Sequence[Any], problems: Problems) -> Pairs:
     if len(other) != len(node.children):
-        faults.add_count(node.path, "element", len(node.children), len(other))
+        problems.add_count(node.path, "element", len(node.children), len(other))
         return []
     return list(zip(node.children, other, strict=True))
 

@@ -13,7 +13,7 @@ from torch.fx.immutable_collections import immutable_dict, immutable_list
 from torch.utils import _pytree as pytree
 
 from .. import _torch
-from .errors import Faults, StructureError
+from .errors import Problems, StructureError
 
 MAX_DEPTH = 100
 
@@ -85,9 +85,11 @@ def build(value: Any, path: str, above: tuple[int, ...] = ()) -> Node:
     if node_type not in pytree.SUPPORTED_NODES:
         return Node(path, Kind.TENSOR if isinstance(value, torch.Tensor) else Kind.CONSTANT, value)
     if id(value) in above or len(above) >= MAX_DEPTH:
-        faults = Faults()
-        faults.add(path, "holds itself" if id(value) in above else f"nests deeper than {MAX_DEPTH}")
-        raise StructureError(faults.message("an argument cannot be flattened"))
+        problems = Problems()
+        problems.add(
+            path, "holds itself" if id(value) in above else f"nests deeper than {MAX_DEPTH}"
+        )
+        raise StructureError(problems.message("an argument cannot be flattened"))
     above = (*above, id(value))
     values, keys, context = open_container(value)
     paths = _child_paths(path, node_type, keys, len(values))

@@ -18,7 +18,7 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from .._arguments.call import Call, bind
-from .._arguments.errors import Faults, StructureError, a, plural
+from .._arguments.errors import Problems, StructureError, a, plural
 from .._arguments.match import match, match_keys
 from .._arguments.tree import Kind, Node, build
 from .._program.inputs import exported_call, has_call
@@ -88,13 +88,13 @@ def _by_number(program: ExportedProgram, arg_device: Mapping[Any, Any]) -> dict[
 
 
 def _refuse_other_keys(devices: Mapping[Any, Any], count: int) -> None:
-    faults = Faults()
+    problems = Problems()
     for key in devices:
         if isinstance(key, str):
-            faults.add("", f"no argument {key!r}; those of this function have only numbers")
+            problems.add("", f"no argument {key!r}; those of this function have only numbers")
         elif key not in range(count):
-            faults.add("", f"no argument {key!r}; the function has {plural(count, 'input')}")
-    faults.raise_any("arg_device does not fit the arguments")
+            problems.add("", f"no argument {key!r}; the function has {plural(count, 'input')}")
+    problems.raise_any("arg_device does not fit the arguments")
 
 
 def _is_same(one: DeviceAffinity, other: DeviceAffinity) -> bool:
@@ -104,32 +104,32 @@ def _is_same(one: DeviceAffinity, other: DeviceAffinity) -> bool:
 
 def _named_devices(call: Call, arg_device: Mapping[Any, Any]) -> dict[Node, Any]:
     named = {key: each for key, each in arg_device.items() if isinstance(key, str)}
-    faults = Faults(theirs="arg_device has")
+    problems = Problems(theirs="arg_device has")
     devices: dict[Node, Any] = {}
-    for pair in match_keys(names(call, call.signatures[-1]), named, faults, "argument"):
-        for node, device in _place(*pair, faults):
+    for pair in match_keys(names(call, call.signatures[-1]), named, problems, "argument"):
+        for node, device in _place(*pair, problems):
             if not _is_same(devices.setdefault(node, device), device):
-                faults.add(node.path, "is given two devices")
-    faults.raise_any(f"arg_device does not fit the arguments of {call.title}")
+                problems.add(node.path, "is given two devices")
+    problems.raise_any(f"arg_device does not fit the arguments of {call.title}")
     return devices
 
 
-def _place(node: Node, device: Any, faults: Faults) -> Iterator[tuple[Node, Any]]:
+def _place(node: Node, device: Any, problems: Problems) -> Iterator[tuple[Node, Any]]:
     if device is None:
         return
     if node.kind is Kind.NOT_PASSED:
-        faults.add(node.path, "was not passed")
+        problems.add(node.path, "was not passed")
     elif isinstance(affinity := _affinity(device), DeviceAffinity):
         if node.kind is Kind.CONSTANT:
-            faults.add(node.path, "is a constant, which is on no device")
+            problems.add(node.path, "is a constant, which is on no device")
         yield from ((tensor, affinity) for tensor in node.tensors())
     elif node.type is not None:
-        for pair in match(node, device, faults):
-            yield from _place(*pair, faults)
+        for pair in match(node, device, problems):
+            yield from _place(*pair, problems)
     elif is_container(device):
-        faults.add(node.path, f"the argument is 1 value, arg_device has {len(device)}")
+        problems.add(node.path, f"the argument is 1 value, arg_device has {len(device)}")
     else:
-        faults.add(node.path, f"a device is an ordinal or a DeviceAffinity, not {a(device)}")
+        problems.add(node.path, f"a device is an ordinal or a DeviceAffinity, not {a(device)}")
 
 
 def _affinity(device: Any) -> Any:

@@ -18,7 +18,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, OutputKind
 from torch.utils import _pytree as pytree
 
-from .._arguments.errors import CallError, Faults
+from .._arguments.errors import CallError, Problems
 from .._arguments.tree import Kind, build
 from .._hook.changes import release_of
 from .._program.calls import CallCheck
@@ -86,12 +86,14 @@ class Function:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         check, program = self._check, self._program
         leaves = [leaf.value for leaf in build(check.check(args, kwargs), "").leaves()]
-        faults = Faults()
+        problems = Problems()
         for node, leaf in zip(check.leaves, leaves, strict=True):
             if torch.is_tensor(node.value) and getattr(leaf, "dtype", None) != node.value.dtype:
                 found = getattr(leaf, "dtype", type(leaf).__name__)
-                faults.add(node.path, f"the program takes {node.value.dtype}, the call has {found}")
-        faults.raise_any(f"the call does not fit {self._name}", CallError)
+                problems.add(
+                    node.path, f"the program takes {node.value.dtype}, the call has {found}"
+                )
+        problems.raise_any(f"the call does not fit {self._name}", CallError)
 
         numbers = [at for at, node in enumerate(check.leaves) if node.kind is Kind.TENSOR]
         inputs = {

@@ -16,8 +16,8 @@ from torch.export.graph_signature import ConstantArgument
 from torch.fx import Node
 
 from .. import _torch
-from .._faults import mends
 from .._hook.changes import release_of
+from .._patches import mends
 from .._program import rewriting
 from .._program.rewriting import before
 from .._torch import Original

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from .. import _torch
-from .._arguments.errors import Faults
-from .._faults import mends
+from .._arguments.errors import Problems
+from .._patches import mends
 from .._program.inputs import shape_env_of
 from .._sizes.symbols import settled, settled_size, symbolic_axes
 from .._spec.dims import (
@@ -74,15 +74,15 @@ def settle(export: Export, traced: Traced) -> None:
 
 
 def check_promises(export: Export, sizes: dict[Axis, Any]) -> None:
-    faults = Faults()
+    problems = Problems()
     for axis, size in sizes.items():
         hint, example = as_hint(axis.dim), axis.example
         subject = f"axis {axis.index} is {name_of(axis.dim) or hint!r}"
         if must_be_dynamic(axis.dim) and (fixed := _static_size(size)) is not None:
-            faults.add(axis.node.path, f"{subject}, but {_why_static(export, axis, size, fixed)}")
+            problems.add(axis.node.path, f"{subject}, but {_why_static(export, axis, size, fixed)}")
         elif hint and not admits(hint, example):
-            faults.add(axis.node.path, f"{subject}, but the example has size {example}")
-    faults.raise_any(f"dynamic_shapes does not hold for {export.call.title}")
+            problems.add(axis.node.path, f"{subject}, but the example has size {example}")
+    problems.raise_any(f"dynamic_shapes does not hold for {export.call.title}")
 
 
 def _static_size(size: int | torch.SymInt) -> int | None:

@@ -10,7 +10,7 @@ import torch
 
 from .._arguments.tensors import resized, twin
 from .._arguments.tree import Node
-from .._faults import mends
+from .._patches import mends
 from .state import Export
 
 _log = logging.getLogger("shim")

@@ -10,11 +10,11 @@ import torch
 
 from .. import _torch
 from .._arguments.classes import refuse_unregistered
-from .._arguments.errors import Faults, StructureError
+from .._arguments.errors import Problems, StructureError
 from .._arguments.snapshot import preserved
 from .._arguments.tree import build
-from .._faults import mends
 from .._hook import swap
+from .._patches import mends
 from .state import Export
 
 
@@ -22,10 +22,10 @@ def explained(export: Export, error: Exception) -> Exception:
     _shorten_traceback(error)
     notes = list(_fixed_sizes(export, error))
     if mends("unknown-results") and not (notes or isinstance(error, StructureError)):
-        faults = _unregistered_results(export)
-        if faults:
+        problems = _unregistered_results(export)
+        if problems:
             headline = f"cannot export the result of {export.call.title}"
-            refusal = _UnknownResult(faults.message(headline))
+            refusal = _UnknownResult(problems.message(headline))
             refusal.__cause__ = error
             return refusal
     for axis, size in list(export.widened.items())[:1]:
@@ -59,14 +59,14 @@ class _UnknownResult(StructureError, RuntimeError):
     """Torch raises a `RuntimeError` for it."""
 
 
-def _unregistered_results(export: Export) -> Faults:
+def _unregistered_results(export: Export) -> Problems:
     """No tracer shows the result that it choked on, so the model runs once more, on fakes."""
-    faults, call = Faults(), export.call
+    problems, call = Problems(), export.call
     with suppress(Exception), warnings.catch_warnings(), _torch.fake_mode() as mode:
         warnings.simplefilter("ignore")
         fakes = {node: mode.from_tensor(node.value) for node in call.tensors()}
         args, kwargs = call.split([node.rebuild(fakes) for node in call.arguments])
         with preserved(export.model.modules()), torch.no_grad():
             result = export.model(*args, **kwargs)
-        refuse_unregistered(build(result, "output").leaves(), faults)
-    return faults
+        refuse_unregistered(build(result, "output").leaves(), problems)
+    return problems

@@ -14,7 +14,7 @@ from .. import _torch
 from .._arguments.call import bind
 from .._arguments.errors import StructureError
 from .._arguments.snapshot import preserved
-from .._faults import mends
+from .._patches import mends
 from .._program import registry
 from .._program.modules import check_of
 from .._sizes.watch import Watch, watching

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .._faults import mends
+from .._patches import mends
 from .._program.inputs import torch_bounds
 from .._program.modules import check_of
 from .._program.record import Record, store

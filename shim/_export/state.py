@@ -14,7 +14,7 @@ from torch.export import ExportedProgram
 
 from .._arguments.call import Call
 from .._arguments.tree import Kind, Node
-from .._faults import mends
+from .._patches import mends
 from .._program.inputs import input_numbers, traced_inputs
 from .._sizes.watch import Watch
 from .._spec.dims import axes_of

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from .. import _torch
 from .._arguments.errors import SizeError, SizeWarning
-from .._faults import mends
+from .._patches import mends
 from .._program.calls import CallCheck
 from .._spec.dims import admits, derivation, must_be_dynamic, name_of, root_of
 from .state import Axis, Export, Traced

@@ -17,8 +17,8 @@ from torch.export import ExportedProgram
 
 from .. import _torch
 from .._arguments.errors import LoadError, StructureError
-from .._faults import mends
 from .._hook.changes import release_of
+from .._patches import mends
 from .._program import record
 from .._torch import Original
 from . import arithmetic, migration

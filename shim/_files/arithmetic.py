@@ -14,7 +14,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from .. import _torch
-from .._arguments.errors import Faults
+from .._arguments.errors import Problems
 from .._program import rewriting
 from .._program.rewriting import before
 from .._torch import Original
@@ -31,12 +31,12 @@ def storable(program: ExportedProgram) -> ExportedProgram:
             rewriting.become(node, call)
     rewriting.erase_unused_arithmetic(program)
 
-    faults = Faults()
+    problems = Problems()
     for node in filter(_is_unsaved, rewriting.nodes_of(program)):
-        faults.add(
+        problems.add(
             node.name, f"is {node.target.__name__} of a size; use // and other int arithmetic"
         )
-    faults.raise_any(f"the files of torch {torch.__version__} cannot hold this program")
+    problems.raise_any(f"the files of torch {torch.__version__} cannot hold this program")
     return program
 
 

@@ -13,7 +13,7 @@ import torch
 from torch.utils import _pytree as pytree
 from torch.utils._pytree import TreeSpec
 
-from .._faults import mends
+from .._patches import mends
 from .._torch import Original, child_specs
 from . import contexts, structures
 

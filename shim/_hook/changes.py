@@ -32,7 +32,7 @@ class Releases:
 
 @dataclass(frozen=True)
 class Change:
-    """Both names are written `module:attribute`. Faults that list one change share it."""
+    """Both names are written `module:attribute`. Problems that list one change share it."""
 
     target: str
     mend: str
@@ -56,7 +56,7 @@ class Add(Change):
 
 
 @dataclass(frozen=True)
-class Fault:
+class Patch:
     id: str
     releases: Releases
     reason: str

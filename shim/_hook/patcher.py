@@ -15,15 +15,15 @@ from types import ModuleType
 
 from wrapt import register_post_import_hook
 
-from .changes import Change, Fault, Releases, release_of
+from .changes import Change, Patch, Releases, release_of
 from .swap import Undo, swap
 
 _log = logging.getLogger("shim")
 
 
 class Patcher:
-    def __init__(self, faults: Sequence[Fault], supported: Releases, package: str) -> None:
-        self.faults = faults
+    def __init__(self, patches: Sequence[Patch], supported: Releases, package: str) -> None:
+        self.patches = patches
         self.supported = supported
         self.active = False
         self.failures: dict[str, str] = {}  # why a fault is not mended, by its id
@@ -40,7 +40,7 @@ class Patcher:
             hooked, self._hooked = self._hooked, True
         if hooked:
             return self._apply()
-        modules = {change.module for fault in self.faults for change in fault.changes}
+        modules = {change.module for patch in self.patches for change in patch.changes}
         for name in [*sorted(modules), "torch"]:
             register_post_import_hook(functools.partial(self._on_import, name), name)
 
@@ -60,12 +60,12 @@ class Patcher:
             if was_active:
                 self.install()
 
-    def mends(self, fault: str) -> bool:
+    def mends(self, patch: str) -> bool:
         """Whether this torch has the fault, and a step that mends it is to run."""
-        return bool(self._needed.get(fault)) and fault not in self.failures
+        return bool(self._needed.get(patch)) and patch not in self.failures
 
-    def is_applied(self, fault: str) -> bool:
-        return self.mends(fault) and any(change in self._undos for change in self._needed[fault])
+    def is_applied(self, patch: str) -> bool:
+        return self.mends(patch) and any(change in self._undos for change in self._needed[patch])
 
     def _on_import(self, name: str, module: ModuleType) -> None:
         try:
@@ -81,14 +81,14 @@ class Patcher:
     def _select(self, version: str) -> dict[str, list[Change]]:
         with suppress(ValueError):
             if (release := release_of(version)) in self.supported:
-                return {fault.id: fault.changes_on(release) for fault in self.faults}
+                return {patch.id: patch.changes_on(release) for patch in self.patches}
         _log.warning("shim supports torch %s and leaves torch %s alone", self.supported, version)
         return {}
 
     def _apply(self) -> None:
-        for fault, changes in self._needed.items():
+        for patch, changes in self._needed.items():
             for change in changes:
-                if not self.active or fault in self.failures or change in self._undos:
+                if not self.active or patch in self.failures or change in self._undos:
                     continue
                 try:
                     if change.module in self._imported:
@@ -96,7 +96,7 @@ class Patcher:
                     elif _has_moved(change.module):
                         raise ModuleNotFoundError("no such module")
                 except Exception as error:  # never break the import that called us
-                    self._give_up(fault, f"{change.target}: {error}")
+                    self._give_up(patch, f"{change.target}: {error}")
 
     def _make(self, change: Change) -> None:
         module, _, name = change.mend.partition(":")
@@ -105,13 +105,13 @@ class Patcher:
             if self.active and change not in self._undos:
                 self._undos[change] = swap(change, mend)
 
-    def _give_up(self, fault: str, reason: str) -> None:
+    def _give_up(self, patch: str, reason: str) -> None:
         with self._lock:
-            self.failures[fault] = reason
+            self.failures[patch] = reason
             kept = {each for id in self._needed if self.mends(id) for each in self._needed[id]}
             for change in self._undos.keys() - kept:
                 self._undos.pop(change)()
-        _log.warning("shim skipped its patch %r: %s", fault, reason)
+        _log.warning("shim skipped its patch %r: %s", patch, reason)
 
 
 def _has_moved(module: str) -> bool:

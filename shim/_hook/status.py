@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from importlib import metadata
 
-from .changes import Fault, Release, Releases, release_of
+from .changes import Patch, Release, Releases, release_of
 from .patcher import Patcher
 
 _DISTRIBUTIONS = ("torch", "iree-turbine", "iree-base-compiler", "iree-base-runtime")
@@ -56,7 +56,7 @@ def report(patcher: Patcher, newest_tested: str, notes: Mapping[Releases, str]) 
             str(patch.releases),
             patcher.failures.get(patch.id, patch.reason),
         )
-        for patch in patcher.faults
+        for patch in patcher.patches
     )
     noted = tuple(note for releases, note in notes.items() if release in releases)
     return Status(patcher.active, versions, support, patches, noted)
@@ -80,7 +80,7 @@ def _version(distribution: str) -> str | None:
         return None
 
 
-def _state(patcher: Patcher, patch: Fault, release: Release) -> str:
+def _state(patcher: Patcher, patch: Patch, release: Release) -> str:
     if patch.id in patcher.failures:
         return "failed"
     if patcher.is_applied(patch.id):

@@ -15,7 +15,7 @@ from torch.export import ExportedProgram
 from .. import _torch
 from .._arguments.call import Arguments
 from .._arguments.conform import conform_or_raise, is_opaque
-from .._arguments.errors import CallError, Faults, SizeError, SizeWarning, a
+from .._arguments.errors import CallError, Problems, SizeError, SizeWarning, a
 from .._arguments.outline import Outline, collect
 from .._arguments.tree import Kind, Node, build
 from .._sizes import watch
@@ -144,23 +144,23 @@ class CallCheck:
         return True
 
     def _check_kinds(self, leaves: Sequence[Any]) -> None:
-        faults = Faults()
+        problems = Problems()
         for node, leaf in zip(self.leaves, leaves, strict=False) if self.judge else ():
             if torch.is_tensor(node.value):
                 if not (torch.is_tensor(leaf) or (node.value.dim() == 0 and _is_number(leaf))):
-                    faults.add(node.path, f"the program takes a tensor, the call has {a(leaf)}")
+                    problems.add(node.path, f"the program takes a tensor, the call has {a(leaf)}")
             elif _is_literal(node.value) and not _equals(leaf, node.value):
-                faults.add(node.path, f"was {node.value!r} at export, the call has {leaf!r}")
-        faults.raise_any(f"the call does not fit {self.call.title}", SizeError)
+                problems.add(node.path, f"was {node.value!r} at export, the call has {leaf!r}")
+        problems.raise_any(f"the call does not fit {self.call.title}", SizeError)
 
     def _check_aliases(self, leaves: Sequence[Any]) -> None:
-        faults = Faults()
+        problems = Problems()
         for written, other in self.aliases.conflicts(leaves):
-            faults.add(
+            problems.add(
                 self.leaves[written].path,
                 f"is written to, and is the same tensor as {self.leaves[other].path}; pass a copy",
             )
-        faults.raise_any(f"the call does not fit {self.call.title}", CallError)
+        problems.raise_any(f"the call does not fit {self.call.title}", CallError)
 
 
 def _shape(node: Node, leaf: Any) -> Any:

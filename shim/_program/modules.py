@@ -17,7 +17,7 @@ from torch.utils import _pytree as pytree
 from .. import _torch
 from .._arguments.call import Arguments
 from .._arguments.errors import CallError
-from .._faults import mends
+from .._patches import mends
 from .._torch import Original
 from .calls import CallCheck
 from .inputs import has_call

@@ -10,7 +10,7 @@ from typing import Any
 from torch.fx import _pytree as fx_pytree
 from torch.utils import _pytree as pytree
 
-from .._faults import mends
+from .._patches import mends
 from .._torch import Original
 
 

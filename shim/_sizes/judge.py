@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._arguments.errors import Faults, plural
+from .._arguments.errors import Problems, plural
 from .collect import conditions
 from .contract import Contract, Decision, Operation
 from .expressions import Expr, Place, Shapes, evaluator, places, show
@@ -52,7 +52,7 @@ class Judge:
         return tuple(tuple(map(int, shape)) for shape in shapes)
 
     def _verdict(self, shapes: Shapes) -> Verdict:
-        refusals, warnings = Faults(), Faults()
+        refusals, warnings = Problems(), Problems()
         if list(map(len, shapes)) != self._ranks:
             for path, shape, rank in zip(self._paths, shapes, self._ranks, strict=True):
                 if len(shape) != rank:
@@ -60,8 +60,8 @@ class Judge:
                     refusals.add(path, f"the program takes {taken}, the call has {len(shape)}")
         else:
             for decision in self._broken(shapes):
-                faults = warnings if decision.only_excludes_one else refusals
-                faults.add(*self._explain(decision, shapes))
+                problems = warnings if decision.only_excludes_one else refusals
+                problems.add(*self._explain(decision, shapes))
             if not refusals:
                 self._check_operators(shapes, refusals, warnings)
         if refusals:
@@ -77,7 +77,7 @@ class Judge:
         except (ArithmeticError, ValueError):
             return [each for each, test in self._conditions if not _holds(test, shapes)]
 
-    def _check_operators(self, shapes: Shapes, refusals: Faults, warnings: Faults) -> None:
+    def _check_operators(self, shapes: Shapes, refusals: Problems, warnings: Problems) -> None:
         ones = tuple([place for place in self._axes if shapes[place[0]][place[1]] == 1])
         failing = [each for each in self._assumptions if not _holds(each, shapes)]
         if not failing and (not ones or any(0 in shape for shape in shapes)):
@@ -95,8 +95,8 @@ class Judge:
             blamed = [at for at in (ones if only_ones else self._axes) if at in involved]
             path, sizes = self._sizes(blamed or ones or list(self._axes), shapes)
             at = f" at {operation.line}" if operation.line else ""
-            faults = warnings if only_ones else refusals
-            faults.add(path, f"{sizes}, where {operation.operator}{at} {difference}")
+            problems = warnings if only_ones else refusals
+            problems.add(path, f"{sizes}, where {operation.operator}{at} {difference}")
 
     def _without_ones(self, shapes: Shapes) -> Shapes:
         lifted = [list(shape) for shape in shapes]

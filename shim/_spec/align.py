@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 from .. import _torch
 from .._arguments.call import Call
 from .._arguments.classes import refuse_unregistered
-from .._arguments.errors import Faults, StructureError, a, plural
+from .._arguments.errors import Problems, StructureError, a, plural
 from .._arguments.match import match
 from .._arguments.tree import Kind, Node, is_sequence
 from .dims import as_hint, is_dim, is_dynamic, name_of
@@ -32,7 +32,7 @@ class _NamedAxis(NamedTuple):
 class Alignment:
     """What a spec says about each leaf, in torch's spelling. A leaf with no entry is static."""
 
-    faults: Faults = field(default_factory=Faults)
+    problems: Problems = field(default_factory=Problems)
     specs: dict[Node, Any] = field(default_factory=dict)
     repairs: dict[Node, str] = field(default_factory=dict)
     _named: dict[str, _NamedAxis] = field(default_factory=dict)
@@ -47,7 +47,7 @@ class Alignment:
             self._constant(node, spec)
         elif node.kind is Kind.NOT_PASSED:
             if not (is_container(spec) and len(spec) == 0):
-                self.faults.add(node.path, "was not passed, so its spec can only be None")
+                self.problems.add(node.path, "was not passed, so its spec can only be None")
         elif _covers(node, spec):
             self.cover(node, spec)
         elif is_dim(spec):
@@ -55,7 +55,7 @@ class Alignment:
         elif _is_foreign(spec):
             self._set(node, spec)
         else:
-            pairs = match(node, spec, self.faults)
+            pairs = match(node, spec, self.problems)
             if type(spec) is not (wanted := spec_container(node)) and not (
                 node.kind is Kind.MAPPING and type(spec) is dict
             ):
@@ -80,7 +80,7 @@ class Alignment:
             self._set(node, axes)
         elif is_sequence(spec):
             if len(spec) != len(shape):
-                self.faults.add(
+                self.problems.add(
                     node.path,
                     f"the tensor has {plural(len(shape), 'axis')}, the spec has {len(spec)}",
                 )
@@ -99,11 +99,13 @@ class Alignment:
         axes: dict[int, Any] = {}
         for key, dim in spec.items():
             if not _is_axis(key):
-                self.faults.add(node.path, f"is a tensor, and axis {key!r} is not an integer")
+                self.problems.add(node.path, f"is a tensor, and axis {key!r} is not an integer")
             elif not -rank <= key < rank:
-                self.faults.add(node.path, f"no axis {key}; the tensor has {plural(rank, 'axis')}")
+                self.problems.add(
+                    node.path, f"no axis {key}; the tensor has {plural(rank, 'axis')}"
+                )
             elif (axis := int(key) % rank) in axes:
-                self.faults.add(node.path, f"axis {axis} is given twice, also as {axis - rank}")
+                self.problems.add(node.path, f"axis {axis} is given twice, also as {axis - rank}")
             else:
                 axes[axis] = dim
                 if key < 0:
@@ -116,12 +118,12 @@ class Alignment:
             # Between two of its own dims torch decides, and `draft_export` recovers.
             if str in (type(dim), type(first.dim)) and first.size != size:
                 there = f"{first.size} at axis {first.axis} of {first.node.path}"
-                self.faults.add(node.path, f"{name!r} is {size} at axis {axis}, but {there}")
+                self.problems.add(node.path, f"{name!r} is {size} at axis {axis}, but {there}")
         elif type(dim) is int:
             if dim != size:
-                self.faults.add(node.path, f"axis {axis} has size {size}, the spec says {dim}")
+                self.problems.add(node.path, f"axis {axis} has size {size}, the spec says {dim}")
         elif not is_dim(dim) and not _is_foreign(dim):
-            self.faults.add(node.path, f"is a tensor, and axis {axis} has {a(dim)} for its dim")
+            self.problems.add(node.path, f"is a tensor, and axis {axis} has {a(dim)} for its dim")
 
     def _constant(self, node: Node, spec: Any) -> None:
         if _is_foreign(spec):
@@ -131,36 +133,36 @@ class Alignment:
                 return
             if _torch.HAS_DYNAMIC_INTS:
                 return self._set(node, spec)
-            self.faults.add(node.path, "this torch cannot make an int dynamic; pass a tensor")
+            self.problems.add(node.path, "this torch cannot make an int dynamic; pass a tensor")
         elif not (is_container(spec) and len(spec) == 0):
-            self.faults.add(
+            self.problems.add(
                 node.path, f"is {a(node.value)}, not a tensor; its spec can only be None"
             )
 
     def _bare_dim(self, node: Node, spec: Any) -> None:
         found = "a bare dim" if is_dim(spec) else a(spec)
-        self.faults.add(node.path, f"the spec is {found}; name the axis, as in {{0: dim}}")
+        self.problems.add(node.path, f"the spec is {found}; name the axis, as in {{0: dim}}")
 
     def _set(self, node: Node, spec: Any) -> None:
         if node in self.specs:
-            self.faults.add(node.path, "is described twice")
+            self.problems.add(node.path, "is described twice")
         self.specs[node] = spec
 
 
 def align(call: Call, spec: Any) -> Alignment:
     """Read `spec` against `call`, and raise one error for all that does not fit."""
     alignment = _best_reading(call, spec)
-    fits = not alignment.faults
-    refuse_unregistered(call.leaves(), alignment.faults)
-    if not alignment.faults:
+    fits = not alignment.problems
+    refuse_unregistered(call.leaves(), alignment.problems)
+    if not alignment.problems:
         return alignment
     if fits:
         raise StructureError(
-            alignment.faults.message(f"cannot export the arguments of {call.title}")
+            alignment.problems.message(f"cannot export the arguments of {call.title}")
         )
     headline = f"dynamic_shapes does not fit the arguments of {call.title}"
     footer = "A spec with the right structure:", f"  {sketch(call)}"
-    raise StructureError(alignment.faults.message(headline, *footer))
+    raise StructureError(alignment.problems.message(headline, *footer))
 
 
 def is_container(spec: Any) -> bool:
@@ -170,7 +172,7 @@ def is_container(spec: Any) -> bool:
 def _best_reading(call: Call, spec: Any) -> Alignment:
     alignment = Alignment()
     if is_dim(spec):
-        alignment.faults.add("", "the spec is a bare dim; name the argument and the axis")
+        alignment.problems.add("", "the spec is a bare dim; name the argument and the axis")
     elif is_container(spec) and len(spec) > 0:
         if not _is_axes(spec):
             return _first_that_fits(call, spec)
@@ -181,16 +183,16 @@ def _best_reading(call: Call, spec: Any) -> Alignment:
 
 def _first_that_fits(call: Call, spec: Mapping[Any, Any] | Sequence[Any]) -> Alignment:
     failed = []
-    for pairs, faults in readings(call, spec):
-        alignment = Alignment(faults)
+    for pairs, problems in readings(call, spec):
+        alignment = Alignment(problems)
         for pair in pairs:
             alignment.visit(*pair)
-        if not faults:
+        if not problems:
             named = {each for node, _ in pairs for each in (node, *node.children)}
             alignment.leave_out(set(call.arguments) - named)
             return alignment
         failed.append(alignment)
-    return min(reversed(failed), key=lambda alignment: alignment.faults.count)
+    return min(reversed(failed), key=lambda alignment: alignment.problems.count)
 
 
 def _is_axis(key: Any) -> bool:

@@ -7,29 +7,31 @@ from inspect import Parameter, Signature
 from typing import Any
 
 from .._arguments.call import Call
-from .._arguments.errors import Faults
+from .._arguments.errors import Problems
 from .._arguments.match import Pairs, by_key, match_keys
 from .._arguments.tree import Kind, Node
 
 
-def readings(call: Call, spec: Mapping[Any, Any] | Sequence[Any]) -> Iterator[tuple[Pairs, Faults]]:
+def readings(
+    call: Call, spec: Mapping[Any, Any] | Sequence[Any]
+) -> Iterator[tuple[Pairs, Problems]]:
     """Each way to hand the entries of `spec` to the arguments, torch's own first."""
     found = False
     for signature in call.signatures:
         if isinstance(spec, Mapping):
-            faults, found = Faults(), True
-            yield match_keys(names(call, signature), spec, faults, "argument"), faults
+            problems, found = Problems(), True
+            yield match_keys(names(call, signature), spec, problems, "argument"), problems
             continue
         for layout in _layouts(call, signature):
             if len(layout) >= len(spec) and not any(map(_was_passed, layout[len(spec) :])):
                 found = True
-                yield list(zip(layout, spec, strict=False)), Faults()
+                yield list(zip(layout, spec, strict=False)), Problems()
     if not found:
-        faults = Faults(ours="the call has")
+        problems = Problems(ours="the call has")
         paths = ", ".join(node.path for node in call.arguments[:8])
         more = ", ..." if len(call.arguments) > 8 else ""
-        faults.add_count(f"({paths}{more})", "argument", len(call.arguments), len(spec))
-        yield [], faults
+        problems.add_count(f"({paths}{more})", "argument", len(call.arguments), len(spec))
+        yield [], problems
 
 
 def names(call: Call, signature: Signature) -> Node:

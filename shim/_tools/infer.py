@@ -11,7 +11,7 @@ import torch
 
 from .._arguments.call import Call, bind
 from .._arguments.conform import conform
-from .._arguments.errors import Faults, StructureError, a, plural
+from .._arguments.errors import Problems, StructureError, a, plural
 from .._arguments.tree import Kind, Node, build, is_sequence
 from .._spec.align import align
 from .._spec.emit import emit
@@ -58,13 +58,13 @@ def _bind_all(model: Any, examples: list[Any]) -> list[Call]:
 
 def _like(first: Call, other: Call, number: int) -> list[Node]:
     """The leaves of `other`, in the order of those of `first`."""
-    faults = Faults(ours="examples[0] has", theirs=f"examples[{number}] has")
-    args, kwargs = conform(first, *other.values(), faults)
+    problems = Problems(ours="examples[0] has", theirs=f"examples[{number}] has")
+    args, kwargs = conform(first, *other.values(), problems)
     leaves = build((args, kwargs), "").leaves()
-    for ours, theirs in zip([] if faults else first.leaves(), leaves, strict=False):
+    for ours, theirs in zip([] if problems else first.leaves(), leaves, strict=False):
         if (expected := _describe(ours)) != (found := _describe(theirs)):
-            faults.add(ours.path, f"{faults.ours} {expected}, {faults.theirs} {found}")
-    faults.raise_any(f"the examples of {first.title} differ in more than sizes")
+            problems.add(ours.path, f"{problems.ours} {expected}, {problems.theirs} {found}")
+    problems.raise_any(f"the examples of {first.title} differ in more than sizes")
     return leaves
 
 

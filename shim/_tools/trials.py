@@ -12,7 +12,7 @@ import sympy
 import torch
 from torch.export import ExportedProgram
 
-from .._arguments.errors import Faults
+from .._arguments.errors import Problems
 from .._arguments.tensors import resized
 from .._arguments.tree import Node
 from .._program.inputs import traced_inputs
@@ -104,19 +104,19 @@ class Trials:
         ]
 
     def _solve(self, symbols: Symbols) -> Trial:
-        shapes, faults = self._example_shapes(), Faults()
+        shapes, problems = self._example_shapes(), Problems()
         for leaf, axis in self._axes:
             if axis >= len(shapes[leaf]):
-                faults.add(self._leaves[leaf].path, f"has no axis {axis}")
-        faults.raise_any("the example does not fit the exported program")
+                problems.add(self._leaves[leaf].path, f"has no axis {axis}")
+        problems.raise_any("the example does not fit the exported program")
         free = dict.fromkeys(s for expr in self._names for s in sorted(expr.free_symbols, key=str))
         solved = {symbol: int(evaluator(symbols.restate(symbol))(shapes)) for symbol in free}
         sizes = {expr: expr.subs(solved) for expr in self._names}
         for (leaf, axis), expr in self._axes.items():
             if (size := shapes[leaf][axis]) != sizes[expr]:
                 path = self._leaves[leaf].path
-                faults.add(path, f"axis {axis} cannot be {size}: the program takes {sizes[expr]}")
-        faults.raise_any("the example does not fit the exported program")
+                problems.add(path, f"axis {axis} cannot be {size}: the program takes {sizes[expr]}")
+        problems.raise_any("the example does not fit the exported program")
         return solved
 
     def _others(self, symbol: sympy.Symbol) -> list[int]:

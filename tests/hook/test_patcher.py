@@ -8,7 +8,7 @@ import threading
 
 import pytest
 
-from shim._hook.changes import Add, Fault, Redirect, Releases, Wrap, release_of
+from shim._hook.changes import Add, Patch, Redirect, Releases, Wrap, release_of
 from shim._hook.patcher import Patcher
 from shim._hook.status import report, support_of
 
@@ -40,7 +40,7 @@ class Library:
 
     def patch(self, *targets, releases=EVERY):
         changes = tuple(Wrap(f"{self.name}.core:{target}", "mends:shout") for target in targets)
-        return Fault("+".join(targets), releases, "a reason", changes)
+        return Patch("+".join(targets), releases, "a reason", changes)
 
     def install(self, *patches, supported=EVERY):
         patcher = Patcher(patches or [self.patch("greet")], supported, self.name)
@@ -95,7 +95,7 @@ def test_disabled_nests_and_survives_an_error(library):
 
 def test_inherited_and_added_attributes_are_removed_again(library):
     core = library.load()
-    added = Fault("add", EVERY, "", (Add(f"{library.name}.core:Base.value", "mends:VALUE"),))
+    added = Patch("add", EVERY, "", (Add(f"{library.name}.core:Base.value", "mends:VALUE"),))
     patcher = library.install(library.patch("Child.size"), added)
     assert (core.Child().size(), core.Base().size(), core.Base.value) == (2, 1, 7)
     patcher.uninstall()
@@ -106,7 +106,7 @@ def test_inherited_and_added_attributes_are_removed_again(library):
 def test_a_redirect_reaches_a_name_that_was_imported_earlier(library):
     greet = library.load().greet
     code, change = greet.__code__, Redirect(f"{library.name}.core:greet", "mends:shout")
-    patcher = library.install(Fault("redirect", EVERY, "", (change,)))
+    patcher = library.install(Patch("redirect", EVERY, "", (change,)))
     assert greet("a") == "aa"
     patcher.uninstall()
     assert (greet("a"), greet.__code__, vars(greet)) == ("a", code, {})
@@ -170,7 +170,7 @@ def test_a_patch_whose_target_has_moved_is_skipped_whole(library, caplog):
 
 def test_a_patch_whose_module_has_moved_is_skipped_whole(library, caplog):
     moved = Wrap(f"{library.name}.elsewhere:greet", "mends:shout")
-    patch = Fault("moved", EVERY, "", (*library.patch("greet").changes, moved))
+    patch = Patch("moved", EVERY, "", (*library.patch("greet").changes, moved))
     patcher = library.install(patch)
     assert library.load().greet("a") == "a"
     assert states(patcher) == ["failed"]

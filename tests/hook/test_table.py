@@ -12,12 +12,12 @@ import pytest
 import torch
 
 import shim
-from shim._faults import FAULTS, NEWEST_TESTED
 from shim._hook.changes import Add, release_of
+from shim._patches import NEWEST_TESTED, PATCHES
 
 from ..support import RELEASE, ROOT, module, t
 
-CHANGES = {change for fault in FAULTS for change in fault.changes_on(RELEASE)}
+CHANGES = {change for patch in PATCHES for change in patch.changes_on(RELEASE)}
 
 
 def targets():
@@ -35,7 +35,7 @@ def is_ours(value):
 
 def test_every_patch_applies_where_it_is_needed():
     targets()
-    expected = ["applied" if RELEASE in fault.releases else "not needed" for fault in FAULTS]
+    expected = ["applied" if RELEASE in patch.releases else "not needed" for patch in PATCHES]
     assert [patch.state for patch in shim.status().patches] == expected
     assert shim.status().support == "tested" or release_of(NEWEST_TESTED) < RELEASE
 
@@ -58,16 +58,16 @@ def test_uninstall_restores_the_original_objects():
         }
 
 
-@pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.id)
-def test_every_patch_has_a_test_that_needs_it(fault):
+@pytest.mark.parametrize("fault", PATCHES, ids=lambda patch: patch.id)
+def test_every_patch_has_a_test_that_needs_it(patch):
     text = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
-    assert fault.id in re.findall(r'mark\.mends\(\s*"(.+?)"', text)
+    assert patch.id in re.findall(r'mark\.mends\(\s*"(.+?)"', text)
 
 
 def test_a_later_release_gets_the_patches_of_the_newest():
     newest = release_of(NEWEST_TESTED)
     for later in [(newest[0], newest[1] + 1), (newest[0] + 1, 0)]:
-        assert all(fault.changes_on(later) == fault.changes_on(newest) for fault in FAULTS)
+        assert all(patch.changes_on(later) == patch.changes_on(newest) for patch in PATCHES)
 
 
 def test_status_advises_passing_strict():

@@ -8,7 +8,7 @@ import pytest
 from matrix import __main__ as command
 from matrix import grid, pages, runner
 from matrix.releases import RELEASES, choose
-from shim._faults import NEWEST_TESTED, SUPPORTED
+from shim._patches import NEWEST_TESTED, SUPPORTED
 
 from ..support import ROOT
 

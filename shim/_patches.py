@@ -6,7 +6,7 @@ export, whose steps then ask `mends`. No target has two mends, so the order of r
 
 from __future__ import annotations
 
-from ._hook.changes import Add, Fault, Redirect, Releases, Wrap
+from ._hook.changes import Add, Patch, Redirect, Releases, Wrap
 from ._hook.patcher import Patcher
 
 SUPPORTED = Releases("2.3")
@@ -50,28 +50,28 @@ _IMPORT_PROGRAM = Wrap(
     "_backends.lowering:import_program",
 )
 
-FAULTS = (
+PATCHES = (
     # Export.
-    Fault(
+    Patch(
         "spec-structure",
         SUPPORTED,
         "The spec must mirror the arguments down to list versus tuple; a wrong axis is ignored.",
         _EXPORT,
     ),
-    Fault(
+    Patch(
         "default-spec",
         Releases("2.5", "2.5"),
         "Without a spec, a node that flattens to a tuple dies with `Node type mismatch`.",
         _EXPORT,
         upstream="https://github.com/nod-ai/amd-shark-ai/issues/683",
     ),
-    Fault(
+    Patch(
         "named-axes",
         SUPPORTED,
         "A string cannot name a dim, and older releases cannot read the newer hints.",
         _EXPORT,
     ),
-    Fault(
+    Patch(
         "dim-hints",
         Releases("2.3", "2.5"),
         "`Dim.AUTO`, `Dim.DYNAMIC` and `Dim.STATIC` are missing, or do not mix with named dims.",
@@ -91,25 +91,25 @@ FAULTS = (
             *_OLD_ENTRIES,
         ),
     ),
-    Fault(
+    Patch(
         "hint-bounds",
         Releases("2.5", "2.7"),
         "A hint takes no bounds, as in `Dim.AUTO(max=64)`.",
         (Add(f"{_DIMS}:_DimHint.__call__", "_export.hints:with_bounds"), *_OLD_ENTRIES),
     ),
-    Fault(
+    Patch(
         "small-examples",
         SUPPORTED,
         "An axis whose example has size 0 or 1 cannot be dynamic.",
         _EXPORT,
     ),
-    Fault(
+    Patch(
         "keyword-bounds",
         Releases("2.4", "2.13"),
         "Keywords out of signature order get each other's bounds, and `**kwargs` are miscounted.",
         (*_EXPORT, Wrap(f"{_TRACE}:make_constraints", "_export.tracer:order_constraints")),
     ),
-    Fault(
+    Patch(
         "unread-inputs",
         Releases("2.3", "2.9"),
         "Strict export silently makes a shard static if `forward` does not read it.",
@@ -121,32 +121,32 @@ FAULTS = (
             ),
         ),
     ),
-    Fault(
+    Patch(
         "aliased-examples",
         SUPPORTED,
         "One tensor passed as two examples becomes one input: `a - b` exports as `b - b`.",
         _EXPORT,
         upstream="https://github.com/pytorch/pytorch/issues/144683",
     ),
-    Fault(
+    Patch(
         "tensor-marks",
         Releases("2.5"),
         "Export rewrites dynamo's marks on the caller's tensors, which changes later exports.",
         _EXPORT,
     ),
-    Fault(
+    Patch(
         "mutated-containers",
         Releases("2.3", "2.7"),
         "Strict export replays the model's changes on the caller's containers, with fake tensors.",
         (*_EXPORT, Wrap(f"{_TRACE}:_export_to_torch_ir", "_export.tracer:keep_containers")),
     ),
-    Fault(
+    Patch(
         "keyless-nodes",
         SUPPORTED,
         "A node registered without `flatten_with_keys_fn` can be neither exported nor passed.",
         (*_EXPORT, _NEW_PROGRAM),
     ),
-    Fault(
+    Patch(
         "node-attributes",
         Releases("2.4", "2.7"),
         "Non-strict export rebuilds the nodes among a module's attributes with `None` for tensors.",
@@ -157,88 +157,88 @@ FAULTS = (
             ),
         ),
     ),
-    Fault(
+    Patch(
         "compiled-module",
         Releases("2.3", "2.10"),
         "Non-strict export cannot trace the result of `torch.compile`.",
         _EXPORT,
     ),
-    Fault(
+    Patch(
         "module-paths",
         Releases("2.3", "2.9"),
         "After strict export of a `Sequential`, `unflatten` cannot read the paths of its modules.",
         _EXPORT,
     ),
-    Fault(
+    Patch(
         "unknown-results",
         SUPPORTED,
         "A result of an unregistered class fails without its path, or with a bare assertion.",
         _EXPORT,
     ),
-    Fault(
+    Patch(
         "threads",
         SUPPORTED,
         "Tracing keeps its state in globals, so concurrent exports corrupt each other.",
         (*_EXPORT, _DECOMPOSE),
     ),
-    Fault(
+    Patch(
         "early-training",
         Releases("2.3", "2.4"),
         "`export_for_training` does not exist yet.",
         (Add("torch.export:export_for_training", "_export.entries:export_for_training"),),
     ),
-    Fault(
+    Patch(
         "late-training",
         Releases("2.11"),
         "`export_for_training` has been removed.",
         (Add("torch.export:export_for_training", "_export.entries:export_for_training"),),
     ),
     # Calling a program.
-    Fault(
+    Patch(
         "parameter-names",
         SUPPORTED,
         "A program forgets its model's signature, which a later call or export needs.",
         _EXPORT,
     ),
-    Fault(
+    Patch(
         "size-contract",
         SUPPORTED,
         "A program runs at sizes where it is wrong, and refuses sizes where it is right.",
         (*_EXPORT, _DECOMPOSE, _MODULE, _UNFLATTEN),
     ),
-    Fault(
+    Patch(
         "module-calls",
         SUPPORTED,
         "`module()` refuses a list for a tuple, and a copy of it drops surplus elements.",
         (_MODULE,),
         upstream="https://github.com/pytorch/pytorch/pull/109679",
     ),
-    Fault(
+    Patch(
         "unflattened-calls",
         SUPPORTED,
         "`unflatten` refuses a list for a tuple, and dict keys in another order.",
         (_UNFLATTEN,),
     ),
-    Fault(
+    Patch(
         "adapter-signature",
         SUPPORTED,
         "`FlatArgsAdapter.adapt` is called with other arguments from release to release.",
         (_UNFLATTEN,),
     ),
-    Fault(
+    Patch(
         "unflatten-meta",
         Releases("2.7", "2.15"),
         "Once a program has been unflattened, its `module()` cannot be deep-copied.",
         (_UNFLATTEN,),
     ),
-    Fault(
+    Patch(
         "flatten-specs",
         Releases("2.3", "2.6"),
         "A program cannot take a registered node, a dataclass or an `OrderedDict`.",
         (_NEW_PROGRAM,),
     ),
     # Torch's own size checks, which a program without a record keeps.
-    Fault(
+    Patch(
         "compound-sizes",
         Releases("2.3", "2.6"),
         "If one size is the sum of two others, torch's check fails or freezes the sum.",
@@ -249,14 +249,14 @@ FAULTS = (
             ),
         ),
     ),
-    Fault(
+    Patch(
         "guard-paths",
         Releases("2.9"),
         "A guard names an input by a path that is never resolved: `name 'L' is not defined`.",
         _EXPORT,
         upstream="https://github.com/pytorch/pytorch/issues/172903",
     ),
-    Fault(
+    Patch(
         "guard-fields",
         Releases("2.9"),
         "The guards are a `SyntaxError` if one field's name begins another's: `k` and `k_scale`.",
@@ -268,13 +268,13 @@ FAULTS = (
         ),
     ),
     # Files.
-    Fault(
+    Patch(
         "saved-record",
         SUPPORTED,
         "A file holds neither the model's signature nor what its sizes must meet.",
         (_SAVE, _LOAD),
     ),
-    Fault(
+    Patch(
         "saved-types",
         SUPPORTED,
         "`save` refuses a class with no serialised name, and turns tuples in a context to lists.",
@@ -284,7 +284,7 @@ FAULTS = (
             _READ_GRAPH,
         ),
     ),
-    Fault(
+    Patch(
         "saved-arithmetic",
         SUPPORTED,
         "`save` refuses arithmetic on sizes that export takes, such as `-n` and `math.ceil`.",
@@ -297,80 +297,80 @@ FAULTS = (
             ),
         ),
     ),
-    Fault(
+    Patch(
         "saved-nan",
         Releases("2.7", "2.8"),
         "`save` refuses a program that has a NaN among its numbers.",
         (Wrap(f"{_SERDE}:_dataclass_to_dict", "_files.arithmetic:write_nan"),),
     ),
-    Fault(
+    Patch(
         "whole-files",
         SUPPORTED,
         "A `save` that fails may already have destroyed the file that it was to replace.",
         (_SAVE,),
     ),
-    Fault(
+    Patch(
         "older-files",
         Releases("2.4"),
         "A file from 2.3, 2.4 or 2.5 loads on no later release, nor one from 2.6 with `cond`.",
         (_LOAD,),
     ),
-    Fault(
+    Patch(
         "newer-files",
         SUPPORTED,
         "A file from a later release fails without naming either release.",
         (_LOAD,),
     ),
-    Fault(
+    Patch(
         "loaded-blocks",
         Releases("2.3", "2.6"),
         "A new process cannot load a program with a loop, or with a `no_grad` or `autocast` block.",
         (_LOAD,),
     ),
-    Fault(
+    Patch(
         "loaded-loops",
         Releases("2.3", "2.6"),
         "A loaded `while_loop` is given lists, and takes only tuples.",
         (_READ_GRAPH,),
     ),
-    Fault(
+    Patch(
         "loaded-derived-dims",
         Releases("2.7"),
         "A loaded program with a derived dim cannot be decomposed.",
         (_READ_GRAPH,),
     ),
-    Fault(
+    Patch(
         "loaded-classes",
         Releases("2.10"),
         "For an input of a user's class, `load` logs tracebacks and unpickles without restriction.",
         (_READ_GRAPH,),
     ),
-    Fault(
+    Patch(
         "load-warning",
         Releases("2.10", "2.14"),
         "The warning of that fallback is malformed, which fails under pytest.",
         (Wrap(f"{_SERDE}:deserialize_torch_artifact", "_files.graphs:complete_warning"),),
     ),
     # Backends.
-    Fault(
+    Patch(
         "iree-operators",
         SUPPORTED,
         "Composite operators that IREE cannot take reach it whole.",
         (_IMPORT_PROGRAM,),
     ),
-    Fault(
+    Patch(
         "iree-spellings",
         SUPPORTED,
         "Turbine cannot import `tensor + size`, `&` and its kin, or a bool input.",
         (_IMPORT_PROGRAM,),
     ),
-    Fault(
+    Patch(
         "compiled-checks",
         SUPPORTED,
         "IREE cannot take some assertions on sizes, those in files of format version 1 among them.",
         (_IMPORT_PROGRAM,),
     ),
-    Fault(
+    Patch(
         "named-devices",
         SUPPORTED,
         "Turbine's `arg_device` takes only flat indices, and ignores any other key.",
@@ -387,7 +387,7 @@ FAULTS = (
             ),
         ),
     ),
-    Fault(
+    Patch(
         "onnx-refusals",
         Releases("2.5"),
         "The ONNX exporter buries a refusal, or falls back to a static model.",
@@ -398,13 +398,13 @@ FAULTS = (
             ),
         ),
     ),
-    Fault(
+    Patch(
         "onnx-axis-names",
         Releases("2.7"),
         "The ONNX exporter names axes in the order of the spec, not in that of the inputs.",
         (Wrap(f"{_ONNX}._compat:export_compat", "_backends.onnx:spell_out_spec"),),
     ),
-    Fault(
+    Patch(
         "inductor-calls",
         Releases("2.6"),
         "A package from AOTInductor swaps the entries of a dict that is passed in another order.",
@@ -421,7 +421,7 @@ FAULTS = (
             ),
         ),
     ),
-    Fault(
+    Patch(
         "inductor-types",
         Releases("2.6"),
         "AOTInductor refuses a class with no serialised name.",
@@ -433,5 +433,5 @@ FAULTS = (
     ),
 )
 
-patcher = Patcher(FAULTS, SUPPORTED, __name__.rpartition(".")[0])
+patcher = Patcher(PATCHES, SUPPORTED, __name__.rpartition(".")[0])
 mends = patcher.mends

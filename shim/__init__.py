@@ -64,7 +64,7 @@ def status() -> Status:
     """The versions found and the state of each patch. Print it, or read its fields."""
     from ._hook.status import report
 
-    return report(_patches.patcher, _patches.NEWEST_TESTED, _patches.NOTES)
+    return report(_patches.patcher, _patches.NOTES)
 
 
 if not _typing.TYPE_CHECKING:  # so that a type checker still reports a misspelt name

@@ -55,9 +55,11 @@ def _run_matrix(argv: list[str]) -> int:
 
 def _show_status() -> int:
     # A patch waits for its target, and only applying it shows whether it fails.
-    for module in sorted({each.module for patch in _patches.PATCHES for each in patch.changes}):
+    for module in _patches.patcher.modules():
         with suppress(Exception):
             importlib.import_module(module)
+    if _patches.patcher.active:
+        _patches.patcher.run_probes()
     found = status()
     print(found)
     return int(any(patch.state == "failed" for patch in found.patches))

@@ -1,4 +1,4 @@
-"""The table of faults. Gating, `status`, the manual and the tests all read it.
+"""The table of patches. Gating, `status`, the manual and the tests all read it.
 
 A row names the changes that its mend needs. Rows may share a change, such as the one wrapper of
 export, whose steps then ask `mends`. No target has two mends, so the order of rows is free.
@@ -6,7 +6,7 @@ export, whose steps then ask `mends`. No target has two mends, so the order of r
 
 from __future__ import annotations
 
-from ._hook.changes import Add, Patch, Redirect, Releases, Wrap
+from ._hook.changes import Add, Hook, Patch, Redirect, Releases, Wrap
 from ._hook.patcher import Patcher
 
 SUPPORTED = Releases("2.3")
@@ -23,6 +23,8 @@ _DIMS = "torch.export.dynamic_shapes"
 _SERDE = "torch._export.serde.serialize"
 _WRITER = f"{_SERDE}:GraphModuleSerializer"
 _READER = f"{_SERDE}:GraphModuleDeserializer"
+_SHAPES = "torch.fx.experimental.symbolic_shapes"
+_PROXY = "torch.fx.experimental.proxy_tensor"
 _AOT = "iree.turbine.aot"
 _ONNX = "torch.onnx._internal.exporter"
 
@@ -79,10 +81,7 @@ PATCHES = (
             Add(f"{_DIMS}:Dim.AUTO", "_export.hints:AUTO"),
             Add(f"{_DIMS}:Dim.DYNAMIC", "_export.hints:DYNAMIC"),
             Add(f"{_DIMS}:Dim.STATIC", "_export.hints:STATIC"),
-            Wrap(
-                "torch.fx.experimental.symbolic_shapes:ShapeEnv.produce_guards",
-                "_export.hints:relax",
-            ),
+            Wrap(f"{_SHAPES}:ShapeEnv.produce_guards", "_export.hints:relax"),
             Wrap(
                 f"{_TRACE}:_process_constraints",
                 "_export.hints:skip_fixed_axes",
@@ -173,7 +172,23 @@ PATCHES = (
         "unknown-results",
         SUPPORTED,
         "A result of an unregistered class fails without its path, or with a bare assertion.",
-        _EXPORT,
+        (
+            *_EXPORT,
+            Hook(
+                "torch._dynamo.output_graph:OutputGraph.compile_subgraph",
+                "_export.results:note_outermost",
+            ),
+            Hook(
+                "torch._dynamo.symbolic_convert:InliningInstructionTranslator.run",
+                "_export.results:note_inlined",
+            ),
+        ),
+    ),
+    Patch(
+        "leaked-tracing",
+        SUPPORTED,
+        "An export leaves fake tensors in the model, or a hook that makes it fail in eager.",
+        (*_EXPORT, _DECOMPOSE),
     ),
     Patch(
         "threads",
@@ -205,6 +220,98 @@ PATCHES = (
         SUPPORTED,
         "A program runs at sizes where it is wrong, and refuses sizes where it is right.",
         (*_EXPORT, _DECOMPOSE, _MODULE, _UNFLATTEN),
+        requires=("size-answers", "operator-answers", "layout-answers", "tracer-answers"),
+        probe="_export.probe:probe",
+        if_applied="the size contract checks sizes, in place of torch's own guards",
+        if_skipped="torch's own guards stay on",
+    ),
+    Patch(
+        "size-answers",
+        SUPPORTED,
+        "Torch's guards lack each answer about a size that followed from what it knew already.",
+        (
+            Hook(f"{_SHAPES}:ShapeEnv.evaluate_expr", "_sizes.hooks:evaluate"),
+            Hook(f"{_SHAPES}:ShapeEnv._maybe_evaluate_static", "_sizes.hooks:evaluate_statically"),
+            Hook(
+                f"{_SHAPES}:ShapeEnv.defer_runtime_assert",
+                "_sizes.hooks:evaluate",
+                Releases("2.3", "2.7"),
+            ),
+            Hook(
+                f"{_SHAPES}:ShapeEnv.guard_or_defer_runtime_assert",
+                "_sizes.hooks:evaluate",
+                Releases("2.8"),
+            ),
+            Hook(f"{_SHAPES}:_guard_or", "_sizes.hooks:guess", Releases("2.8")),
+        ),
+    ),
+    Patch(
+        "operator-answers",
+        SUPPORTED,
+        "Torch's guards do not tell an operator's question from the model's.",
+        (
+            Hook("torch._subclasses.fake_tensor:FakeTensorMode.dispatch", "_sizes.hooks:dispatch"),
+            Hook(f"{_PROXY}:proxy_call", "_sizes.hooks:record_operator"),
+            Hook("torch._dynamo.utils:run_node", "_sizes.hooks:run_dynamo_node"),
+            Hook("torch.fx.graph:Graph.erase_node", "_sizes.hooks:erase_node"),
+        ),
+    ),
+    Patch(
+        "layout-answers",
+        SUPPORTED,
+        "Nor do they tell whether a layout decided anything but a view or a copy.",
+        (
+            Hook(
+                f"{_PROXY}:dispatch_trace", "_sizes.hooks:add_function_mode", Releases("2.3", "2.3")
+            ),
+            Hook(
+                f"{_PROXY}:TorchFunctionMetadataMode.__torch_function__",
+                "_sizes.hooks:call_function",
+                Releases("2.4"),
+            ),
+            Hook(
+                "torch._dynamo.variables.tensor:TensorVariable.call_method",
+                "_sizes.hooks:interpret_method",
+            ),
+        ),
+    ),
+    Patch(
+        "tracer-answers",
+        SUPPORTED,
+        "Nor do they tell what the tracer asked for its own records.",
+        (
+            *(
+                Hook(target, "_sizes.hooks:keep_records")
+                for target in (
+                    f"{_PROXY}:track_tensor_tree",
+                    "torch.fx.passes.shape_prop:_extract_tensor_metadata",
+                    "torch._subclasses.functional_tensor:FunctionalTensor.__new__",
+                    "torch.utils._python_dispatch:_correct_storage_aliasing",
+                    f"{_SHAPES}:ShapeEnv.produce_guards",
+                    f"{_TRACE}:make_constraints",
+                )
+            ),
+            Hook(
+                "torch._functorch.aot_autograd:run_functionalized_fw_and_collect_metadata",
+                "_sizes.hooks:make_dry_run",
+            ),
+            Hook(
+                f"{_SHAPES}:ShapeEnv.produce_guards_verbose",
+                "_sizes.hooks:keep_records",
+                Releases("2.6"),
+            ),
+            Hook("torch.nn.utils.stateless:_functional_call", "_sizes.hooks:call_module"),
+        ),
+    ),
+    Patch(
+        "empty-examples",
+        SUPPORTED,
+        "`n > 0` folds away unseen, so a program may be wrong on the empty example that it had.",
+        tuple(
+            Hook(f"torch:SymInt.__{name}__", f"_sizes.hooks:compare_{name}")
+            for name in ("eq", "ne", "lt", "le", "gt", "ge")
+        ),
+        requires=("size-answers", "operator-answers", "layout-answers", "tracer-answers"),
     ),
     Patch(
         "module-calls",
@@ -433,5 +540,5 @@ PATCHES = (
     ),
 )
 
-patcher = Patcher(PATCHES, SUPPORTED, __name__.rpartition(".")[0])
+patcher = Patcher(PATCHES, SUPPORTED, __name__.rpartition(".")[0], NEWEST_TESTED)
 mends = patcher.mends

@@ -6,12 +6,16 @@ This module is imported while the tracer may be half loaded, so the functions im
 from __future__ import annotations
 
 import copy
+import functools
 import importlib
+import inspect
 import os
 import pkgutil
+import re
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from inspect import Parameter, Signature
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -32,6 +36,10 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 RELEASE = release_of(torch.__version__)
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 SHIM_FOLDER = os.path.dirname(__file__) + os.sep
+HOOK_FILES = (
+    os.path.join(SHIM_FOLDER, "_hook", "swap.py"),
+    os.path.join(SHIM_FOLDER, "_sizes", "hooks.py"),
+)
 
 # Specs.
 HAS_SHAPES_COLLECTION = RELEASE >= (2, 4)
@@ -53,38 +61,18 @@ NamedDim: type = dynamic_shapes.Dim if RELEASE >= (2, 8) else dynamic_shapes._Di
 HINT_CLASSES: tuple[type, ...] = (dynamic_shapes._DimHint,) if HAS_AUTO else ()
 CONSTANT_NODE: type | None = getattr(pytree, "ConstantNode", None)
 OpOverload: Any = torch._ops.OpOverload
+GUARDS_FN = "_guards_fn"  # the submodule of `module()` that checks its inputs, from 2.9
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
-# The methods of `ShapeEnv` through which a question about sizes gets its answer.
-SIZE_QUESTIONS = (
-    "evaluate_expr",
-    "guard_or_defer_runtime_assert" if RELEASE >= (2, 8) else "defer_runtime_assert",
+# Functions and operators, by name.
+_READS_LAYOUT = frozenset(
+    """is_contiguous stride storage_offset dim_order is_set_to sym_is_contiguous sym_stride
+    sym_storage_offset as_strided as_strided_ as_strided_copy as_strided_scatter""".split()  # noqa: SIM905
 )
-# Files of torch, by prefix. The first only pass such a question on. The second ask it for the
-# model. Any other that is private, or the tracer's, asks for an operator or for itself.
-PASSES_QUESTIONS_ON = (
-    "__init__.py",
-    "fx/experimental/sym_node.py",
-    "fx/experimental/symbolic_shapes.py",
-    "fx/experimental/recording.py",
-)
-ASKS_FOR_THE_MODEL = (
-    "_tensor.py",
-    "_dynamo/polyfill",
-    "_dynamo/symbolic_convert.py",
-    "_dynamo/utils.py",
-    "_dynamo/variables/",
-    "_export/non_strict_utils.py",
-    "fx/interpreter.py",
-)
-ASKS_FOR_ITSELF = ("_", "export/", "fx/", "utils/")
-WRAPS_TRACED_VALUES = "_dynamo/variables/builder.py"
-CALLED_FROM_CPP = "fx/experimental/sym_node.py"
-DECOMPOSITIONS = "_decomp/"
-HELPS_DECOMPOSITIONS = "functional.py"  # with `broadcast_shapes`, which a model may call too
-COMPUTES_SHAPES = "_subclasses/fake_tensor.py"
-STARTS_TRACING = ("export/_trace.py", "export/exported_program.py")
-HOLDS_MODELS = ("nn/functional.py", "nn/modules/", "_decomp/")  # whose line will do, if no user's
+DETACHES_VERSION = ("data", "_get_data_attr")  # a write to their result is not counted
+
+_BETWEEN = (TORCH_FOLDER, SHIM_FOLDER, "<eval_with_key")  # a caller and the check of its call
+_LIBRARIES = (*_BETWEEN, "<frozen", "<string>")
 
 
 def child_specs(spec: pytree.TreeSpec) -> list[pytree.TreeSpec]:
@@ -114,7 +102,7 @@ def traces_small_sizes() -> bool:
     return bool(getattr(_config, "backed_size_oblivious", False))
 
 
-def own_expr(size: torch.SymInt) -> sympy.Expr:
+def own_expr(size: torch.SymInt | torch.SymFloat | torch.SymBool) -> sympy.Expr:
     """A size as it was made, before any of its symbols was found equal to something else."""
     return size.node._expr
 
@@ -133,11 +121,61 @@ def model_stack() -> list[Any]:
     return list(TracingContext.extract_stack())
 
 
-def hide_from_blame(filename: str) -> None:
+def hide_from_blame() -> None:
     """Torch blames the nearest frame outside these files for a guard."""
     from torch.fx.experimental.symbolic_shapes import uninteresting_files
 
-    uninteresting_files().add(filename)
+    uninteresting_files().update(HOOK_FILES)
+
+
+def is_users(filename: str) -> bool:
+    """Whether the file is neither torch's nor the shim's, nor a wrapper's that they run through."""
+    is_standard = os.path.dirname(filename) == os.path.dirname(os.__file__)
+    return not (is_standard or filename.startswith(_LIBRARIES))
+
+
+def name_of_function(function: Any) -> str:
+    """`view` for the method, the operator and its overloads, and `data` for that attribute."""
+    name = function if isinstance(function, str) else getattr(function, "__name__", "")
+    if name == "__get__":
+        name = getattr(function.__self__, "__name__", "")
+    return str(name).partition(".")[0]
+
+
+@functools.cache
+def is_pointwise(name: str) -> bool:
+    """Whether a function of this name maps elements one by one, as `add` and `__radd__` do."""
+    name = re.sub(r"^__r?(\w+)__$", r"\1", name)
+    packet = getattr(torch.ops.aten, name, None) if name.isidentifier() else None
+    overloads = packet.overloads() if isinstance(packet, torch._ops.OpOverloadPacket) else []
+    return any(torch.Tag.pointwise in getattr(packet, each).tags for each in overloads)
+
+
+def reads_layout(function: Any) -> bool:
+    return name_of_function(function) in _READS_LAYOUT
+
+
+def versions_of(tensors: Iterable[torch.Tensor]) -> list[int | None]:
+    """How often each has been written to, also through a view. None where torch does not count."""
+    with torch._C.DisableTorchFunction():
+        return [None if each.is_inference() else each._version for each in tensors]
+
+
+def check_spec(model: Any, args: Any, kwargs: Any, spec: Any) -> None:
+    """What torch's export checks of a spec before it traces."""
+    if RELEASE < (2, 5):
+        process: Original = dynamic_shapes._process_dynamic_shapes
+        process(model, args, kwargs, spec)
+    else:
+        combined = dynamic_shapes._combine_args(model, args, kwargs)
+        dynamic_shapes._check_dynamic_shapes(combined, spec)
+
+
+def is_traced(value: object) -> bool:
+    """Whether it is a tracer's stand-in for a tensor or a number."""
+    if isinstance(value, torch.Tensor):
+        return is_fake(value)
+    return isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool)
 
 
 def constraint_errors() -> tuple[type[Exception], ...]:
@@ -147,11 +185,31 @@ def constraint_errors() -> tuple[type[Exception], ...]:
     return UserError, ConstraintViolationError, ValueError
 
 
-def fake_mode() -> AbstractContextManager[Any]:
+@contextmanager
+def fake_mode() -> Iterator[None]:
+    """Alone, so that a tracer, a transform or autocast of the caller's sees nothing."""
     from torch._subclasses import FakeTensorMode
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+    from torch.utils._python_dispatch import _disable_current_modes
 
-    mode: AbstractContextManager[Any] = FakeTensorMode(allow_non_fake_inputs=True)
-    return mode
+    with (
+        _disable_current_modes(),
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableFuncTorch(),
+        torch._C._DisableAutocast(),
+        # A fallback would run the real kernel.
+        FakeTensorMode(allow_fallback_kernels=False, shape_env=ShapeEnv()),
+    ):
+        yield
+
+
+def address_of(tensor: torch.Tensor) -> int:
+    """0 for one without memory of its own, such as what `vmap` passes."""
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not is_fake(tensor)
+    try:
+        return tensor.data_ptr() if is_plain else 0
+    except RuntimeError:
+        return 0
 
 
 def is_fake(tensor: torch.Tensor) -> bool:
@@ -199,6 +257,26 @@ def take_input_check(module: torch.fx.GraphModule) -> Original | None:
     return None
 
 
+def check_sizes_of_unflattened(module: Any, args: Any, kwargs: Any) -> None:
+    """Torch's own check, without the call that follows it."""
+    from torch._export.utils import _check_input_constraints_for_graph as check
+
+    inputs = pytree.tree_leaves_with_path((args, kwargs))
+    check(module.input_placeholders, inputs, module.range_constraints)
+
+
+def show_graph_to_dynamo(module: torch.fx.GraphModule) -> None:
+    """Dynamo copies the `meta` of nodes only if it knows whose generated code it interprets."""
+    from torch._dynamo.code_context import code_context
+
+    code = inspect.unwrap(type(module).forward).__code__
+    code_context.get_context(code)["orig_graphmodule"] = weakref.ref(module)
+
+
+def buffer_registration_hooks() -> dict[int, Callable[..., Any]]:
+    return torch.nn.modules.module._global_buffer_registration_hooks
+
+
 def input_spec_of(module: torch.fx.GraphModule) -> pytree.TreeSpec | None:
     """The structure that the generated `forward` flattens its arguments by."""
     info = getattr(module.graph._codegen, "pytree_info", None)
@@ -210,6 +288,12 @@ def print_guards(program: ExportedProgram, shape_env: ShapeEnv) -> None:
 
     source = shape_env if RELEASE < (2, 10) else program.graph_module
     program._guards_code = _convert_guards_to_code(source)
+
+
+def keep_guards(program: ExportedProgram, source: ExportedProgram) -> None:
+    """Torch carries a loaded program's guards into a derived one only by running them."""
+    if MODULE_HAS_GUARDS:
+        program._guards_code = list(dict.fromkeys(program._guards_code + source._guards_code))
 
 
 def source_name(source: Any) -> str:
@@ -249,7 +333,7 @@ def always_decomposes(operator: Any) -> bool:
 def frames_to_caller() -> int:
     """The `stacklevel` that points a warning at the nearest code outside torch and the shim."""
     frame, level = sys._getframe(1), 1
-    while frame.f_back and frame.f_code.co_filename.startswith((TORCH_FOLDER, SHIM_FOLDER)):
+    while frame.f_back and frame.f_code.co_filename.startswith(_BETWEEN):
         frame, level = frame.f_back, level + 1
     return level
 
@@ -265,6 +349,13 @@ def with_graph_module(program: ExportedProgram, module: torch.fx.GraphModule) ->
     signature = copied._graph_signature = copy.copy(program.graph_signature)
     signature.input_specs = list(signature.input_specs)
     signature.output_specs = list(signature.output_specs)
+    return copied
+
+
+def without_tensors(program: ExportedProgram) -> ExportedProgram:
+    """A copy that describes the program, and keeps neither its weights nor its example alive."""
+    copied = copy.copy(program)
+    copied._state_dict, copied._constants, copied._example_inputs = {}, {}, None
     return copied
 
 
@@ -295,3 +386,17 @@ def deserialize(
 
 def schema_of(operator: Any) -> torch.FunctionSchema:
     return operator._schema
+
+
+def only_computes_tensors(operator: Any) -> bool:
+    """Whether it is one of torch's tensor operators. Others print, seed, send or open files."""
+    schema = operator._schema
+    returns = [str(each.type) for each in schema.returns]
+    takes = {str(each.type) for each in schema.arguments}
+    return bool(
+        operator.namespace in ("aten", "prims")
+        and torch._C._dispatch_has_kernel(operator.name())  # not a builtin of TorchScript
+        and returns
+        and all("Tensor" in each for each in returns)
+        and ("str" not in takes or "Tensor" in takes)  # a file's name
+    )

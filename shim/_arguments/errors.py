@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 _MOST_PROBLEMS = 30
@@ -30,7 +31,7 @@ class LoadError(StructureError, RuntimeError):
 
 
 class SizeWarning(RuntimeWarning):
-    """A program runs at a size of 1, although it was traced as if no dynamic size were 1."""
+    """A program runs at sizes where it may be wrong, such as 1, which tracing rules out."""
 
     __module__ = StructureError.__module__
 
@@ -71,6 +72,36 @@ class Problems:
     def raise_any(self, headline: str, error: type[Exception] = StructureError) -> None:
         if self:
             raise error(self.message(headline))
+
+
+def seconded(ours: Exception, torch_check: Callable[[], object]) -> Exception:
+    """Our refusal, joined with torch's if its check refuses too."""
+    try:
+        torch_check()
+    except Exception as theirs:
+        return joined(ours, theirs)
+    return ours
+
+
+def joined(ours: Exception, theirs: Exception) -> Exception:
+    """An error of both classes with both messages, since users catch and match torch's."""
+    cls = _both(type(ours), type(theirs))
+    error = cls.__new__(cls)
+    error.args = (f"{ours}\nTorch says: {theirs}",)
+    vars(error).update(vars(theirs))
+    return error
+
+
+@functools.cache
+def _both(ours: type[Exception], theirs: type[Exception]) -> type[Exception]:
+    if issubclass(ours, theirs):
+        return ours
+    members = {
+        "__module__": ours.__module__,
+        "__str__": Exception.__str__,
+        "__reduce__": lambda self: (ours, self.args),  # pickle finds a class by its name
+    }
+    return type(ours.__name__, (ours, theirs), members)
 
 
 def plural(count: int, noun: str) -> str:

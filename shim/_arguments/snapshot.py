@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,16 +12,32 @@ _MUTABLE = (dict, list, set, deque)
 
 
 @contextmanager
-def preserved(objects: Iterable[Any]) -> Iterator[None]:
-    """Restore, in place, these objects' attributes and the plain containers that they hold."""
+def preserved(
+    objects: Iterable[Any], only_if: Callable[[Any], bool] = lambda _: True
+) -> Iterator[None]:
+    """Restore, in place, these objects' attributes and the plain containers that they hold.
+
+    `only_if` is asked about each value that was stored meanwhile, and one yes restores them all.
+    """
     saved = [(container, _contents(container)) for container in _containers(objects)]
     try:
         yield
     finally:
-        for container, before in saved:
-            now = _contents(container)
-            if len(now) != len(before) or not all(map(operator.is_, now, before)):
+        changed = [(each, before) for each, before in saved if _differs(each, before)]
+        stored = [value for each, before in changed for value in _added(each, before)]
+        if any(map(only_if, [None, *stored])):
+            for container, before in changed:
                 _refill(container, before)
+
+
+def _differs(container: Any, before: list[Any]) -> bool:
+    now = _contents(container)
+    return len(now) != len(before) or not all(map(operator.is_, now, before))
+
+
+def _added(container: Any, before: list[Any]) -> list[Any]:
+    known = set(map(id, before))
+    return [value for value in _contents(container) if id(value) not in known]
 
 
 def _containers(objects: Iterable[Any]) -> Iterator[Any]:

@@ -6,25 +6,29 @@ from typing import Any
 
 from torch.export import ExportedProgram
 
+from .. import _torch
+from .._patches import mends
 from .._program.inputs import traced_inputs
 from .._program.record import record_of, store
-from .._program.rewriting import nodes_of
-from .._sizes.collect import collect, extended
-from .._sizes.watch import Watch, watching
+from .._sizes.capture import Capture
 from .._torch import Original
+from . import leaks
 from .state import one_at_a_time
 
 
 def decompose(run: Original, self: ExportedProgram, /, *args: Any, **options: Any) -> Any:
-    with one_at_a_time():
+    with one_at_a_time(), leaks.undone(None):
         record = record_of(self)
         if not (record.contract and record.contract.axes):
             return run(self, *args, **options)
-        watch = Watch(is_decomposing=True)
-        with watching(watch):
+        capture = Capture()
+        with capture.active():
             program = run(self, *args, **options)
-        watch.called.clear()  # only the program itself
-        watch.note_unused(nodes_of(program))
-        again = collect(traced_inputs(program), {}, watch)
-        store(program, record._replace(contract=extended(record.contract, again)))
+        capture.called.clear()  # only the program itself
+        again = capture.contract(program, traced_inputs(program), {})
+        again = again._replace(
+            needs_torch_guards=again.needs_torch_guards or not mends("size-contract")
+        )
+        store(program, record._replace(contract=record.contract.traced_again(again)))
+        _torch.keep_guards(program, self)
         return program

@@ -10,29 +10,25 @@ from __future__ import annotations
 import dataclasses
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch.utils import _pytree as pytree
 
 from .. import _torch
-from .._program.inputs import shape_env_of
-from .._sizes.symbols import sizes_of
+from .._sizes.constraints import Constraints
+from .._sizes.shape_env import sizes_of
 from .state import Export, Traced
 
 if TYPE_CHECKING:
     from torch._guards import Source
-    from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 
 def rename_inputs(export: Export, traced: Traced) -> None:
-    shape_env = shape_env_of(traced.inputs)
-    if shape_env and (renamed := _unresolved_sources(export, traced, shape_env)):
-        for sources in shape_env.var_to_sources.values():
-            sources[:] = [_rebased(source, renamed) for source in sources]
-        _torch.print_guards(traced.program, shape_env)
+    constraints = Constraints.of(traced.program, traced.inputs)
+    if constraints and (renamed := _unresolved_sources(export, traced, constraints)):
+        constraints.rename_sources(lambda source: _rebased(source, renamed))
 
 
 def _unresolved_sources(
-    export: Export, traced: Traced, shape_env: ShapeEnv
+    export: Export, traced: Traced, constraints: Constraints
 ) -> dict[Source, Source]:
     """The right source for each input whose own would not be resolved."""
     names = _torch.stored_argument_names(traced.program)
@@ -45,8 +41,7 @@ def _unresolved_sources(
     for leaf, path in zip(export.call.leaves(), paths, strict=True):
         value = traced.input_for(leaf)
         for size in sizes_of(value):
-            symbol = _torch.own_expr(size) if isinstance(size, torch.SymInt) else None
-            for source in shape_env.var_to_sources.get(symbol, [])[:1]:
+            if source := constraints.source_of(size):
                 whole = source if value is size else getattr(source, "base", source)
                 found.setdefault(whole, path)
 

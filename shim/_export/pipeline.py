@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -12,15 +13,15 @@ from torch.export import ExportedProgram
 
 from .. import _torch
 from .._arguments.call import bind
-from .._arguments.errors import StructureError
+from .._arguments.errors import CallError, StructureError, seconded
 from .._arguments.snapshot import preserved
-from .._patches import mends
+from .._patches import mends, patcher
 from .._program import registry
 from .._program.modules import check_of
-from .._sizes.watch import Watch, watching
+from .._sizes.capture import Capture
 from .._spec.normalize import read, resolve, respell, spell_out_default
 from .._torch import Original
-from . import dims, examples, failures, guards, module_paths, recording, widening
+from . import dims, examples, failures, guards, leaks, module_paths, recording, results, widening
 from .state import Export, Traced, current, one_at_a_time
 
 
@@ -36,10 +37,17 @@ def export(
         return trace(mod, args, kwargs, dynamic_shapes, **options)
 
     with one_at_a_time():
-        request = read_call(mod, args, kwargs, dynamic_shapes, options.get("strict", True))
+        patcher.run_probes()
+        try:
+            request = read_call(mod, args, kwargs, dynamic_shapes, options.get("strict", True))
+        except StructureError as refusal:
+            check = functools.partial(_torch.check_spec, mod, args, kwargs, dynamic_shapes)
+            raise (
+                seconded(refusal, check) if _is_for_torch(refusal, dynamic_shapes) else refusal
+            ) from None
         errors = []
         for widened in widening.candidates(request):
-            export = replace(request, widened=widened, watch=Watch())
+            export = replace(request, widened=widened, capture=Capture(), results=[])
             try:
                 export.examples = examples.replacements(export)
                 export.stand_ins = dims.stand_ins(export)
@@ -51,8 +59,8 @@ def export(
                     guards.rename_inputs(export, traced)
                 if mends("module-paths") and export.is_strict:
                     module_paths.normalise(traced.program, export.model)
-                recording.record(export, traced)
-                warning = widening.check_own_example(export, traced)
+                widening.restore_example(export, traced)
+                warning = recording.record(export, traced)
             except Exception as error:
                 errors.append(failures.explained(export, error))
             else:
@@ -65,6 +73,8 @@ def read_call(model: torch.nn.Module, args: Any, kwargs: Any, spec: Any, is_stri
     registry.complete()
     call = bind(model, args, kwargs)
     if (check := check_of(model)) and isinstance(model, torch.fx.GraphModule):
+        if is_strict:
+            _torch.show_graph_to_dynamo(model)
         with suppress(StructureError):  # torch runs its graph directly, without our repairs
             call = bind(model, *check.check(*call.values(), sizes=False))
     specs = {}
@@ -74,6 +84,11 @@ def read_call(model: torch.nn.Module, args: Any, kwargs: Any, spec: Any, is_stri
     if mends("compiled-module") and _torch.is_compiled(model) and not is_strict:
         model = examples.uncompiled(model)
     return Export(model, call, spec, specs, is_strict)
+
+
+def _is_for_torch(refusal: StructureError, spec: Any) -> bool:
+    """Torch's check cannot be asked about arguments that cannot be bound or flattened."""
+    return spec is not None and not isinstance(refusal, CallError)
 
 
 def write_spec(export: Export) -> Any:
@@ -87,7 +102,10 @@ def write_spec(export: Export) -> Any:
 def in_progress(export: Export) -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(current.reset, current.set(export))
-        stack.enter_context(watching(export.watch))
+        has_empty_example = any(axis.example == 0 for axis in export.widened)
+        stack.enter_context(export.capture.active(has_empty_example=has_empty_example))
+        stack.enter_context(leaks.undone(export.model))
+        stack.enter_context(results.noted(export))
         if mends("tensor-marks"):
             stack.enter_context(preserved(node.value for node in export.call.tensors()))
         yield

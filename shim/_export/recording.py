@@ -1,4 +1,4 @@
-"""Leave the record with a program that has been traced."""
+"""Leave the record with a program that has been traced, and try it on the caller's example."""
 
 from __future__ import annotations
 
@@ -6,36 +6,33 @@ from typing import Any
 
 import torch
 
+from .._arguments.errors import SizeError
 from .._patches import mends
-from .._program.inputs import torch_bounds
 from .._program.modules import check_of
 from .._program.record import Record, store
-from .._program.rewriting import nodes_of
-from .._sizes.collect import collect
+from .._sizes.check import SizeCheck
 from .._sizes.contract import Contract
 from .._sizes.expressions import Place
-from .._sizes.watch import current as current_watch
+from .._sizes.shape_env import torch_bounds
 from .._spec.dims import is_named, name_of
 from .state import Export, Traced
 
 
-def record(export: Export, traced: Traced) -> None:
+def record(export: Export, traced: Traced) -> str | None:
+    """Raise if the program refuses the caller's sizes, and return its warning about them."""
     signature = export.call.signatures[-1] if mends("parameter-names") else None
     has_nested = any(torch.is_tensor(each) and each.is_nested for each in traced.inputs)
     contract = _contract(export, traced) if mends("size-contract") and not has_nested else None
     store(traced.program, Record(signature, contract))
+    return _try_example(export, traced, contract) if contract and contract.axes else None
 
 
 def _contract(export: Export, traced: Traced) -> Contract:
     # Torch runs the graph of a program's module directly, so its check has not seen this call.
     if (check := check_of(export.model)) and len(check.leaves) == len(traced.inputs):
-        token = current_watch.set(export.watch)
-        try:
-            check.check_leaves(traced.inputs)
-        finally:
-            current_watch.reset(token)
-    export.watch.note_unused(nodes_of(traced.program))
-    return collect(traced.inputs, _declared(export, traced), export.watch)
+        with export.capture.active():
+            check.check_leaves(traced.inputs, is_plain=True)
+    return export.capture.contract(traced.program, traced.inputs, _declared(export, traced))
 
 
 def _declared(export: Export, traced: Traced) -> dict[Place, Any]:
@@ -46,3 +43,16 @@ def _declared(export: Export, traced: Traced) -> dict[Place, Any]:
     }
     # Only torch knows what a dynamic int, a marked tensor or a spec of its own declares.
     return torch_bounds(traced.program, traced.inputs) | declared
+
+
+def _try_example(export: Export, traced: Traced, contract: Contract) -> str | None:
+    paths, shapes = [""] * len(traced.inputs), list(map(list, contract.example))
+    for leaf, number in traced.numbers.items():
+        paths[number] = leaf.path
+    for axis in export.widened:
+        shapes[traced.numbers[axis.node]][axis.index] = axis.example
+    check = SizeCheck(contract, paths, traced.inputs, traced.program.graph_module)
+    refusal, warning = check.verdict(tuple(map(tuple, shapes)))
+    if refusal:
+        raise SizeError(refusal)
+    return warning

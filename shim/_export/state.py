@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import threading
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
@@ -16,7 +17,7 @@ from .._arguments.call import Call
 from .._arguments.tree import Kind, Node
 from .._patches import mends
 from .._program.inputs import input_numbers, traced_inputs
-from .._sizes.watch import Watch
+from .._sizes.capture import Capture
 from .._spec.dims import axes_of
 
 
@@ -45,7 +46,8 @@ class Export:
     widened: dict[Axis, int] = field(default_factory=dict)
     examples: dict[Node, torch.Tensor] = field(default_factory=dict)  # in place of the caller's
     stand_ins: dict[Axis, Any] = field(default_factory=dict)  # for dims that torch cannot read
-    watch: Watch = field(default_factory=Watch)
+    capture: Capture = field(default_factory=Capture)
+    results: list[Any] = field(default_factory=list)  # what the model returned, if it got so far
 
     @functools.cached_property
     def axes(self) -> list[Axis]:
@@ -81,6 +83,8 @@ class Traced:
 
 current: ContextVar[Export | None] = ContextVar("export", default=None)
 _tracing = threading.RLock()
+if hasattr(os, "register_at_fork"):  # a thread that holds the lock is not in the child
+    os.register_at_fork(after_in_child=_tracing._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 def one_at_a_time() -> AbstractContextManager[Any]:

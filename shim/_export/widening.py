@@ -9,9 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from .. import _torch
-from .._arguments.errors import SizeError, SizeWarning
+from .._arguments.errors import SizeWarning
 from .._patches import mends
-from .._program.calls import CallCheck
 from .._spec.dims import admits, derivation, must_be_dynamic, name_of, root_of
 from .state import Axis, Export, Traced
 
@@ -47,21 +46,10 @@ def candidates(export: Export) -> list[dict[Axis, int]]:
     return found[:_MOST_ATTEMPTS] or [{}]
 
 
-def check_own_example(export: Export, traced: Traced) -> str | None:
-    """Raise if the program refuses the caller's sizes, and return its warning about them."""
-    if not export.widened:
-        return None
-    own = export.examples | {axis.node: axis.node.value for axis in export.widened}
-    _torch.set_example_inputs(traced.program, export.call.values(own))
-    check = CallCheck(traced.program)
-    if check.judge is None:
-        return None
-    refusal, warning = check.judge.verdict(
-        check.shapes_of([leaf.value for leaf in export.call.leaves()])
-    )
-    if refusal:
-        raise SizeError(refusal)
-    return warning
+def restore_example(export: Export, traced: Traced) -> None:
+    if export.widened:
+        own = export.examples | {axis.node: axis.node.value for axis in export.widened}
+        _torch.set_example_inputs(traced.program, export.call.values(own))
 
 
 def warn(warning: str | None) -> None:

@@ -18,7 +18,7 @@ from torch.export import ExportedProgram
 from .. import _torch
 from .._arguments.errors import LoadError, StructureError
 from .._hook.changes import release_of
-from .._patches import mends
+from .._patches import mends, patcher
 from .._program import record
 from .._torch import Original
 from . import arithmetic, migration
@@ -53,6 +53,7 @@ def save(write: Original, ep: ExportedProgram, f: File, **options: Any) -> None:
 
 
 def load(read: Original, f: File, **options: Any) -> ExportedProgram:
+    patcher.run_probes()
     if mends("loaded-blocks"):
         _torch.register_higher_order_operators()
     with _peek(f) as archive:
@@ -75,7 +76,8 @@ def load(read: Original, f: File, **options: Any) -> ExportedProgram:
 
 def _record_in(archive: zipfile.ZipFile) -> bytes | None:
     try:
-        return archive.read(_top(archive) + _RECORD)
+        with archive.open(_top(archive) + _RECORD) as entry:
+            return entry.read(record.MOST_BYTES + 1)
     except KeyError:
         return None
     except zipfile.BadZipFile as error:
@@ -84,12 +86,13 @@ def _record_in(archive: zipfile.ZipFile) -> bytes | None:
 
 def _restore_record(program: ExportedProgram, text: bytes) -> None:
     try:
-        found = record.parse(text)
-        record.validate(found, program)
+        found = record.read(text, program)
     except StructureError as error:
         raise LoadError(f"the file's record, {_RECORD}, is newer than this shim: {error}") from None
     except Exception as error:
-        raise LoadError(f"the file's record, {_RECORD}, is damaged: {error!r}") from error
+        raise LoadError(
+            f"the file's record, {_RECORD}, is refused as damaged: {error!r}"
+        ) from error
     record.store(program, found)
 
 

@@ -1,4 +1,4 @@
-"""The declared form of a fault and its mend. Holds only names, so reading it imports no torch."""
+"""The declared form of a patch. Holds only names, so reading it imports no torch."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class Change:
 
     target: str
     mend: str
-    releases: Releases | None = None  # where only some of the fault's releases need it
+    releases: Releases | None = None  # where only some of the patch's releases need it
 
     @property
     def module(self) -> str:
@@ -45,6 +45,10 @@ class Change:
 
 class Wrap(Change):
     """Route the calls of `target` through `mend(original, *args, **kwargs)`."""
+
+
+class Hook(Wrap):
+    """Wrap `target` only within `Patcher.hooked`, so that its other callers pay nothing."""
 
 
 class Redirect(Change):
@@ -62,6 +66,10 @@ class Patch:
     reason: str
     changes: tuple[Change, ...]
     upstream: str | None = None
+    requires: tuple[str, ...] = ()  # all the patches, direct or not, that it is skipped with
+    probe: str | None = None  # a function that raises if the patch does not work on this torch
+    if_applied: str = ""  # these two are for `status`, where a user has to know which holds
+    if_skipped: str = ""
 
     def changes_on(self, release: Release) -> list[Change]:
         if release not in self.releases:

@@ -10,38 +10,44 @@ import os
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from types import ModuleType
+from typing import Any
 
 from wrapt import register_post_import_hook
 
-from .changes import Change, Patch, Releases, release_of
-from .swap import Undo, swap
+from .changes import Change, Hook, Patch, Releases, release_of
+from .swap import Undo, find, swap
 
 _log = logging.getLogger("shim")
 
 
 class Patcher:
-    def __init__(self, patches: Sequence[Patch], supported: Releases, package: str) -> None:
-        self.patches = patches
-        self.supported = supported
+    def __init__(
+        self, patches: Sequence[Patch], supported: Releases, package: str, newest_tested: str
+    ) -> None:
+        self.patches = {patch.id: patch for patch in patches}
+        self.supported, self.newest_tested = supported, newest_tested
         self.active = False
-        self.failures: dict[str, str] = {}  # why a fault is not mended, by its id
+        self.failures: dict[str, str] = {}  # why a patch is skipped, by its id
         self._package = package  # where the mends live
-        self._hooked = False
+        self._watches_imports = False
         self._imported: set[str] = set()
         self._needed: dict[str, list[Change]] = {}  # by id; known once torch is imported
+        self._unprobed: set[str] = set()
         self._undos: dict[Change, Undo] = {}
+        self._hooked: set[Change] = set()
         self._lock = threading.RLock()
+        if hasattr(os, "register_at_fork"):  # a thread that holds the lock is not in the child
+            os.register_at_fork(after_in_child=lambda: setattr(self, "_lock", threading.RLock()))
 
     def install(self) -> None:
         with self._lock:
             self.active = True
-            hooked, self._hooked = self._hooked, True
-        if hooked:
+            is_watching, self._watches_imports = self._watches_imports, True
+        if is_watching:
             return self._apply()
-        modules = {change.module for patch in self.patches for change in patch.changes}
-        for name in [*sorted(modules), "torch"]:
+        for name in [*self.modules(), "torch"]:
             register_post_import_hook(functools.partial(self._on_import, name), name)
 
     def uninstall(self) -> None:
@@ -60,12 +66,50 @@ class Patcher:
             if was_active:
                 self.install()
 
-    def mends(self, patch: str) -> bool:
-        """Whether this torch has the fault, and a step that mends it is to run."""
-        return bool(self._needed.get(patch)) and patch not in self.failures
+    @contextmanager
+    def hooked(self, *ids: str) -> Iterator[None]:
+        """Put in place the hooks of these patches, and of those that they require."""
+        with ExitStack() as undo:
+            for id in [each for at in filter(self.mends, ids) for each in self._with_required(at)]:
+                for hook in self._needed[id]:
+                    if isinstance(hook, Hook) and hook not in self._hooked and self.mends(id):
+                        try:
+                            importlib.import_module(hook.module)
+                            undo.callback(swap(hook, self._import(hook.mend)))
+                        except Exception as error:
+                            self._give_up(id, f"{hook.target}: {error}")
+                        self._hooked.add(hook)
+                        undo.callback(self._hooked.discard, hook)
+            yield
 
-    def is_applied(self, patch: str) -> bool:
-        return self.mends(patch) and any(change in self._undos for change in self._needed[patch])
+    def run_probes(self) -> None:
+        """On a torch newer than the tested ones, a patch that has a probe waits for this."""
+        while self._unprobed:
+            patch = self.patches[self._unprobed.pop()]
+            try:
+                if patch.probe and self.mends(patch.id):
+                    self._import(patch.probe)()
+            except Exception as error:
+                self._give_up(patch.id, f"its probe fails on this torch: {error}")
+
+    def modules(self) -> list[str]:
+        return sorted({each.module for patch in self.patches.values() for each in patch.changes})
+
+    def mends(self, id: str) -> bool:
+        """Whether this torch has the fault, and a step that mends it is to run."""
+        return bool(self._needed.get(id)) and not (id in self._unprobed or self.why_skipped(id))
+
+    def why_skipped(self, id: str) -> str | None:
+        for each in self._with_required(id):
+            if each in self.failures:
+                return self.failures[id] if each == id else f"it requires {each!r}"
+        return None
+
+    def is_applied(self, id: str) -> bool:
+        return self.mends(id) and any(change in self._undos for change in self._needed[id])
+
+    def _with_required(self, id: str) -> tuple[str, ...]:
+        return id, *self.patches[id].requires
 
     def _on_import(self, name: str, module: ModuleType) -> None:
         try:
@@ -81,14 +125,16 @@ class Patcher:
     def _select(self, version: str) -> dict[str, list[Change]]:
         with suppress(ValueError):
             if (release := release_of(version)) in self.supported:
-                return {patch.id: patch.changes_on(release) for patch in self.patches}
+                if release > release_of(self.newest_tested):
+                    self._unprobed = {id for id, patch in self.patches.items() if patch.probe}
+                return {id: patch.changes_on(release) for id, patch in self.patches.items()}
         _log.warning("shim supports torch %s and leaves torch %s alone", self.supported, version)
         return {}
 
     def _apply(self) -> None:
-        for patch, changes in self._needed.items():
+        for id, changes in self._needed.items():
             for change in changes:
-                if not self.active or patch in self.failures or change in self._undos:
+                if not self.active or change in self._undos or self.why_skipped(id):
                     continue
                 try:
                     if change.module in self._imported:
@@ -96,22 +142,32 @@ class Patcher:
                     elif _has_moved(change.module):
                         raise ModuleNotFoundError("no such module")
                 except Exception as error:  # never break the import that called us
-                    self._give_up(patch, f"{change.target}: {error}")
+                    self._give_up(id, f"{change.target}: {error}")
 
     def _make(self, change: Change) -> None:
-        module, _, name = change.mend.partition(":")
-        mend = getattr(importlib.import_module(f".{module}", self._package), name)
+        if isinstance(change, Hook):
+            find(change)
+            self._undos[change] = lambda: None
+            return
+        mend = self._import(change.mend)
         with self._lock:  # not while importing, which takes locks of its own
             if self.active and change not in self._undos:
                 self._undos[change] = swap(change, mend)
 
-    def _give_up(self, patch: str, reason: str) -> None:
+    def _import(self, name: str) -> Any:
+        module, _, attribute = name.partition(":")
+        return getattr(importlib.import_module(f".{module}", self._package), attribute)
+
+    def _give_up(self, id: str, reason: str) -> None:
         with self._lock:
-            self.failures[patch] = reason
-            kept = {each for id in self._needed if self.mends(id) for each in self._needed[id]}
-            for change in self._undos.keys() - kept:
+            working = [each for each in self._needed if not self.why_skipped(each)]
+            self.failures[id] = reason
+            lost = [self.patches[each] for each in working if self.why_skipped(each)]
+            kept = [each for each in working if self.patches[each] not in lost]
+            for change in self._undos.keys() - {c for each in kept for c in self._needed[each]}:
                 self._undos.pop(change)()
-        _log.warning("shim skipped its patch %r: %s", patch, reason)
+        consequences = "".join(f"; {patch.if_skipped}" for patch in lost if patch.if_skipped)
+        _log.warning("shim skipped its patch %r: %s%s", id, reason, consequences)
 
 
 def _has_moved(module: str) -> bool:

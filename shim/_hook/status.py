@@ -29,7 +29,7 @@ class Status:
     versions: dict[str, str | None]
     support: str  # of the torch found: "tested", "untested", "unsupported" or "not installed"
     patches: tuple[PatchStatus, ...]
-    notes: tuple[str, ...] = ()  # what differs on this release, and is left so
+    notes: tuple[str, ...] = ()  # what differs on this release, and who checks sizes
 
     def __repr__(self) -> str:
         found = {name: version or "not installed" for name, version in self.versions.items()}
@@ -44,30 +44,30 @@ class Status:
         return "\n".join(lines)
 
 
-def report(patcher: Patcher, newest_tested: str, notes: Mapping[Releases, str]) -> Status:
+def report(patcher: Patcher, notes: Mapping[Releases, str]) -> Status:
     versions = {"python": platform.python_version(), **{d: _version(d) for d in _DISTRIBUTIONS}}
     version = versions["torch"]
-    support = support_of(version, patcher, newest_tested)
+    support = support_of(version, patcher)
     release = release_of(version) if version and support != "unsupported" else ()
-    patches = tuple(
-        PatchStatus(
-            patch.id,
-            _state(patcher, patch, release),
-            str(patch.releases),
-            patcher.failures.get(patch.id, patch.reason),
-        )
-        for patch in patcher.patches
-    )
-    noted = tuple(note for releases, note in notes.items() if release in releases)
-    return Status(patcher.active, versions, support, patches, noted)
+    noted = [note for releases, note in notes.items() if release in releases]
+    patches = []
+    for patch in patcher.patches.values():
+        state, detail = _state(patcher, patch, release), patcher.why_skipped(patch.id)
+        patches.append(PatchStatus(patch.id, state, str(patch.releases), detail or patch.reason))
+        if patch.if_skipped and patcher.active and state != "not needed":
+            if state == "waiting" and support == "untested":
+                noted.append(f"{patch.if_skipped} until a probe passes, at first use")
+            else:
+                noted.append(patch.if_skipped if state == "failed" else patch.if_applied)
+    return Status(patcher.active, versions, support, tuple(patches), tuple(noted))
 
 
-def support_of(version: str | None, patcher: Patcher, newest_tested: str) -> str:
+def support_of(version: str | None, patcher: Patcher) -> str:
     if version is None:
         return "not installed"
     with suppress(ValueError):
         if (release := release_of(version)) in patcher.supported:
-            return "tested" if release <= release_of(newest_tested) else "untested"
+            return "tested" if release <= release_of(patcher.newest_tested) else "untested"
     return "unsupported"
 
 
@@ -81,7 +81,7 @@ def _version(distribution: str) -> str | None:
 
 
 def _state(patcher: Patcher, patch: Patch, release: Release) -> str:
-    if patch.id in patcher.failures:
+    if patcher.why_skipped(patch.id):
         return "failed"
     if patcher.is_applied(patch.id):
         return "applied"

@@ -17,19 +17,24 @@ Undo = Callable[[], None]
 _RETIRED = "__shim_retired__"
 
 
+def find(change: Change) -> Callable[..., Any]:
+    """The function that a change wraps."""
+    original: Callable[..., Any] = getattr(*_place_of(change))
+    if not callable(original):
+        raise TypeError(f"{change.target} is not callable")
+    return original
+
+
 def swap(change: Change, mend: Any) -> Undo:
     """Make one change, and return the function that undoes it."""
-    *parents, name = change.target.partition(":")[2].split(".")
-    owner: Any = functools.reduce(getattr, parents, sys.modules[change.module])
+    owner, name = _place_of(change)
     if isinstance(change, Add):
         return _add(owner, name, mend)
     if isinstance(change, Redirect):
-        return _redirect(inspect.unwrap(getattr(owner, name), stop=_is_redirected), mend)
+        return _redirect(inspect.unwrap(find(change), stop=_is_redirected), mend)
 
-    inherited = name not in vars(owner)
-    original = getattr(owner, name)
-    if not callable(original):
-        raise TypeError(f"{change.target} is not callable")
+    original, inherited = find(change), name not in vars(owner)
+    is_member = "." in change.target.partition(":")[2]
     active = True
 
     @functools.wraps(original)
@@ -37,9 +42,11 @@ def swap(change: Change, mend: Any) -> Undo:
         return mend(original, *args, **kwargs) if active else original(*args, **kwargs)
 
     def rebind(old: Any, new: Any) -> None:
-        for holder in [owner] if parents else [owner, *_modules_beside(change.module)]:
-            if vars(holder).get(name) is old:
+        for holder in [owner] if is_member else [owner, *_modules_beside(change.module)]:
+            if (held := vars(holder).get(name)) is old:
                 setattr(holder, name, new)
+            elif type(held) is staticmethod and held.__func__ is old:
+                setattr(holder, name, staticmethod(new))
 
     def undo() -> None:
         nonlocal active
@@ -47,13 +54,18 @@ def swap(change: Change, mend: Any) -> Undo:
         setattr(wrapper, _RETIRED, wrapper)
         restored = inspect.unwrap(original, stop=lambda each: not _is_retired(each))
         rebind(wrapper, restored)
-        if parents and vars(owner).get(name) is restored and _inherits(owner, name, restored):
+        if is_member and vars(owner).get(name) is restored and _inherits(owner, name, restored):
             delattr(owner, name)
 
     if inherited:
         setattr(owner, name, wrapper)
     rebind(original, wrapper)
     return undo
+
+
+def _place_of(change: Change) -> tuple[Any, str]:
+    *parents, name = change.target.partition(":")[2].split(".")
+    return functools.reduce(getattr, parents, sys.modules[change.module]), name
 
 
 def _add(owner: Any, name: str, value: Any) -> Undo:

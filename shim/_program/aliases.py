@@ -58,5 +58,4 @@ class Aliases:
 
 
 def _address(leaf: Any) -> int:
-    has_memory = type(leaf) in (torch.Tensor, torch.nn.Parameter) and leaf.layout is torch.strided
-    return (has_memory and not _torch.is_fake(leaf) and leaf.data_ptr()) or id(leaf)
+    return (isinstance(leaf, torch.Tensor) and _torch.address_of(leaf)) or id(leaf)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from inspect import Parameter, Signature
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.export import ExportedProgram
@@ -14,13 +14,7 @@ from torch.utils._pytree import TreeSpec
 from .. import _torch
 from .._arguments.call import Call, argument_paths
 from .._arguments.tree import Kind, Node, build_from_spec
-from .._sizes.expressions import Place
-from .._sizes.symbols import settled_size, symbolic_axes
-from .._spec.dims import DimHint, HintType
 from .._torch import child_specs
-
-if TYPE_CHECKING:
-    from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 
 def user_inputs(program: ExportedProgram) -> list[torch.fx.Node]:
@@ -50,20 +44,6 @@ def input_numbers(program: ExportedProgram, call: Call) -> dict[Node, int]:
             numbers[node] = count
         count += spec.num_leaves
     return numbers
-
-
-def shape_env_of(inputs: list[Any]) -> ShapeEnv | None:
-    """Where the symbolic sizes live, or None if all inputs are static."""
-    return next((getattr(size.node, "shape_env", None) for _, size in symbolic_axes(inputs)), None)
-
-
-def torch_bounds(program: ExportedProgram, inputs: list[Any]) -> dict[Place, DimHint]:
-    """The range that torch holds for each symbolic axis."""
-    found = {}
-    for place, size in symbolic_axes(inputs):
-        if (bounds := program.range_constraints.get(settled_size(size))) is not None:
-            found[place] = DimHint(HintType.AUTO, bounds.lower, bounds.upper)
-    return found
 
 
 def has_call(program: ExportedProgram) -> bool:

@@ -19,19 +19,27 @@ from .._arguments.call import Arguments
 from .._arguments.errors import CallError
 from .._patches import mends
 from .._torch import Original
-from .calls import CallCheck
+from .calls import CallCheck, has_proxy
+from .compiling import TraceableCheck
+from .guard_node import GuardsFn
 from .inputs import has_call
 
 
 def module(make: Original, self: ExportedProgram, /, *args: Any, **options: Any) -> Any:
     if not (has_call(self) and mends("module-calls")):
         return make(self, *args, **options)
-    check = CallCheck(self)
-    if check.judge and _torch.MODULE_HAS_GUARDS:
-        args, options = args[1:], options | {"check_guards": False}
-    made = make(self, *args, **options)
+    check = TraceableCheck(CallCheck(self))
+    wants_guards = bool(args[0] if args else options.get("check_guards", True))
+    try:
+        made = make(self, *args, **options)
+    except Exception:
+        if not (check.check.replaces_torch_checks and _torch.MODULE_HAS_GUARDS):
+            raise
+        made = make(self, check_guards=False)  # torch cannot print every guard
     torch_check = _torch.take_input_check(made)
-    _attach_to_graph_module(made, check, None if check.judge else torch_check)
+    if check.check.sizes and hasattr(made, _torch.GUARDS_FN):
+        setattr(made, _torch.GUARDS_FN, GuardsFn(check, getattr(made, _torch.GUARDS_FN).forward))
+    _attach_to_graph_module(made, check, wants_guards, torch_check)
     return made
 
 
@@ -59,21 +67,27 @@ def _install(cls: Any, check: CallCheck, checked: Any) -> None:
 
 
 def _attach_to_graph_module(
-    module: torch.fx.GraphModule, check: CallCheck, torch_check: Original | None = None
+    module: torch.fx.GraphModule,
+    traceable: TraceableCheck,
+    wants_guards: bool,
+    torch_check: Original | None = None,
 ) -> None:
     """Fx gives each graph module a class, and writes its `forward` anew when it recompiles."""
     cls: Any = type(module)
-    base = cls.__base__
+    base, check = cls.__base__, traceable.check
+    runs_torch_check = torch_check and not (wants_guards and check.replaces_torch_checks)
 
     def wrap_forward(module: torch.fx.GraphModule) -> None:
         if _torch.input_spec_of(module) != check.in_spec:  # a pass has given it other inputs
             return
         forward = cls.forward
+        is_guarded = any(node.target == _torch.GUARDS_FN for node in module.graph.nodes)
+        sizes = wants_guards and not (is_guarded and check.sizes)
 
         def checked(self: Any, /, *args: Any, **kwargs: Any) -> Any:
             if self.validate_inputs:
-                args, kwargs = check(args, kwargs, True)
-                if torch_check is not None:
+                args, kwargs = traceable(args, kwargs, sizes, torch_check, self)
+                if runs_torch_check and torch_check is not None:
                     torch_check(self, args, kwargs)
             return forward(self, *args, **kwargs)
 
@@ -87,7 +101,7 @@ def _attach_to_graph_module(
     def keep_check(copy: Original) -> Original:
         def copy_checked(self: torch.fx.GraphModule, *memo: Any) -> Any:
             copied = copy(self, *memo)
-            _attach_to_graph_module(copied, check)
+            _attach_to_graph_module(copied, traceable, wants_guards)
             return copied
 
         return copy_checked
@@ -101,19 +115,26 @@ def _attach_to_unflattened(module: Any, check: CallCheck, meta: dict[str, Any]) 
     base = type(module)
     forward, switch = base.forward, "check_input_constraints"
     members: dict[str, object] = {"__module__": base.__module__, "__qualname__": base.__qualname__}
-    if check.judge:  # torch finds its own check switched off, while the user's setting rules ours
+    if check.replaces_torch_checks:  # torch finds its own off, while the user's setting rules ours
         members[switch] = property(
             lambda _: False, lambda self, on: vars(self).update({switch: on})
         )
     module.__class__ = type(base.__name__, (base,), members)
-    bridges = mends("adapter-signature")
+    bridges, traceable = mends("adapter-signature"), TraceableCheck(check)
+
+    def torch_check(self: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if set(kwargs) != set(check.keywords) or _is_for_adapter(check, args, kwargs):
+            forward(self, *args, **kwargs)  # which refuses before it runs anything
+        _torch.check_sizes_of_unflattened(self, args, kwargs)
 
     def checked(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_dynamo_compiling() and has_proxy(args):  # fx passes flat inputs
+            return forward(self, *args, **kwargs)
         if self.flat_args_adapter is not None and _is_for_adapter(check, args, kwargs):
             if not bridges:
                 return forward(self, *args, **kwargs)
             args, kwargs = _adapted(self, check, getattr(self, "meta", meta), args, kwargs)
-        args, kwargs = check(args, kwargs, self.__dict__[switch])
+        args, kwargs = traceable(args, kwargs, self.__dict__[switch], torch_check, self)
         return forward(self, *args, **kwargs)
 
     _install(type(module), check, checked)

@@ -1,4 +1,4 @@
-"""The record that an export leaves with its program. Its text is format version 2.
+"""The record that an export leaves with its program. Its text is format version 3.
 
 It is kept as JSON in the graph module's `meta`, which torch carries into derived programs and
 modules. As text it can be copied, pickled and saved without the shim.
@@ -7,21 +7,19 @@ modules. As text it can be copied, pickled and saved without the shim.
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
 from inspect import Parameter, Signature
 from typing import Any, NamedTuple
 
-import torch
 from torch.export import ExportedProgram
 
 from .._arguments.errors import StructureError
-from .._sizes.collect import conditions
-from .._sizes.contract import Axis, Contract, Decision, Operation
-from .._sizes.expressions import evaluator
-from .._sizes.symbols import sizes_of
+from .._sizes.check import SizeCheck
+from .._sizes.contract import Contract
 from .inputs import has_call, traced_inputs
 
-VERSION = 2
+VERSION = 3
+MOST_BYTES = 16 * 2**20
+MOST_DEPTH = 200
 _KEY = "shim.record"
 
 
@@ -34,7 +32,7 @@ def record_of(program: ExportedProgram) -> Record:
     """Without a contract, if a pass has since given the program other inputs."""
     text = program.graph_module.meta.get(_KEY)
     record = parse(text) if text and has_call(program) else Record(None, None)
-    if record.contract and not _describes(record.contract, traced_inputs(program)):
+    if record.contract and not SizeCheck.describes(record.contract, traced_inputs(program)):
         return Record(record.signature, None)
     return record
 
@@ -51,47 +49,38 @@ def as_text(record: Record) -> str:
 
 
 def parse(text: str | bytes) -> Record:
+    return _from_json(json.loads(text))
+
+
+def read(text: bytes, program: ExportedProgram | None = None) -> Record:
+    """Parse one from a file. Raise, with whatever it runs into, if it cannot be the program's."""
+    if len(text) > MOST_BYTES:
+        raise ValueError(f"it is larger than {MOST_BYTES >> 20} MiB")
     data = json.loads(text)
+    if _nests_deeper(data, MOST_DEPTH):
+        raise ValueError(f"it nests deeper than {MOST_DEPTH}")
+    record = _from_json(data)
+    if contract := record.contract:
+        if program and not SizeCheck.describes(contract, traced_inputs(program)):
+            raise ValueError("it describes other inputs than the program's")
+        contract.validate()
+    return record
+
+
+def _from_json(data: Any) -> Record:
     if data["version"] > VERSION:
         raise StructureError(f"it has format version {data['version']}; upgrade torch-export-shim")
     parameters, sizes = data["signature"], data["sizes"]
     if parameters is not None:
         parameters = Signature([Parameter(name, getattr(Parameter, k)) for name, k in parameters])
-    return Record(parameters, None if sizes is None else _contract(sizes))
+    if sizes is not None and data["version"] == 2:
+        sizes |= {"guards": sizes["decisions"], "is_outdated": True, "needs_torch_guards": False}
+    return Record(parameters, None if sizes is None else Contract.from_json(sizes))
 
 
-def validate(record: Record, program: ExportedProgram) -> None:
-    """Raise, with whatever it runs into, if a record from a file cannot be the program's."""
-    if contract := record.contract:
-        if not _describes(contract, traced_inputs(program)):
-            raise ValueError("it describes other inputs than the program's")
-        for expr in contract.assumptions:
-            evaluator(expr)(contract.example)
-        if not all(evaluator(each.holds)(contract.example) for each in conditions(contract)):
-            raise ValueError("it refuses its own example")
-
-
-def _contract(sizes: Mapping[str, Any]) -> Contract:
-    example, axes, decisions, assumptions, dropped = (_tuples(sizes[k]) for k in Contract._fields)
-    return Contract(
-        example,
-        tuple(map(Axis._make, axes)),
-        tuple(map(Decision._make, decisions)),
-        assumptions,
-        tuple(map(Operation._make, dropped)),
-    )
-
-
-def _tuples(data: Any) -> Any:
-    return tuple(map(_tuples, data)) if isinstance(data, list) else data
-
-
-def _describes(contract: Contract, inputs: list[Any]) -> bool:
-    shapes, dynamic = list(map(sizes_of, inputs)), {axis.place for axis in contract.axes}
-    if list(map(len, shapes)) != list(map(len, contract.example)):
-        return False
-    return all(
-        isinstance(size, torch.SymInt) or (size == traced and (leaf, axis) not in dynamic)
-        for leaf, shape in enumerate(shapes)
-        for axis, (size, traced) in enumerate(zip(shape, contract.example[leaf], strict=True))
-    )
+def _nests_deeper(data: Any, most: int) -> bool:
+    level = [data]
+    for _ in range(most):
+        containers = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [each for items in containers for each in items if isinstance(each, list | dict)]
+    return bool(level)

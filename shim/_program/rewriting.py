@@ -14,6 +14,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
 from .. import _torch
+from .._sizes.operations import nodes_in
 
 Call = tuple[Any, ...]  # a function, then its arguments
 
@@ -24,10 +25,7 @@ def editable(program: ExportedProgram) -> ExportedProgram:
 
 
 def nodes_of(program: ExportedProgram) -> Iterator[Node]:
-    """Those inside `cond` and its kin too. Nodes may be added and erased meanwhile."""
-    for module in program.graph_module.modules():
-        if isinstance(module, GraphModule):
-            yield from list(module.graph.nodes)
+    return nodes_in(program.graph_module)
 
 
 def become(node: Node, call: Call) -> None:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from .expressions import Expr, Place
+from .expressions import Expr, Place, evaluator, size, validate
 
 
 class Axis(NamedTuple):
@@ -18,19 +19,19 @@ class Axis(NamedTuple):
     line: str  # of the model, if that is what ties it
 
 
-class Decision(NamedTuple):
-    """Something about sizes that traced Python relied on, such as the test of an `if`."""
+class Guard(NamedTuple):
+    """An answer about sizes that may have decided what was recorded."""
 
     holds: Expr
     line: str
-    only_excludes_one: bool  # it is true of all sizes from 2
+    only_warns: bool = False  # as when it holds for all sizes from 2
 
 
 class Operation(NamedTuple):
     """A call of an operator, and the shapes that it gave when it was traced."""
 
     operator: str
-    args: tuple[Any, ...]  # each a tag and its values; see replay.py
+    args: tuple[Any, ...]  # each a tag and its values; see operations.py
     kwargs: tuple[tuple[str, Any], ...]
     results: tuple[tuple[Expr | None, ...] | None, ...]  # None for what depends on data
     line: str
@@ -38,9 +39,70 @@ class Operation(NamedTuple):
 
 class Contract(NamedTuple):
     example: tuple[tuple[int, ...], ...]  # the traced shape of each leaf; it binds static axes
-    axes: tuple[Axis, ...]
-    decisions: tuple[Decision, ...]
+    axes: tuple[Axis, ...] = ()
+    guards: tuple[Guard, ...] = ()
     # What operators assumed. While all of it holds, every result has its traced shape.
-    assumptions: tuple[Expr, ...]
-    # Calls that torch dropped from the graph as unused, though the model may have read a shape.
-    dropped: tuple[Operation, ...]
+    assumptions: tuple[Expr, ...] = ()
+    # Calls that are not in the graph, though the model may have read the shape of a result.
+    dropped: tuple[Operation, ...] = ()
+    # It stems from format version 2, whose assumptions hold answers that should have been guards.
+    is_outdated: bool = False
+    # A guard is about a stride, which only torch's own guards check.
+    needs_torch_guards: bool = False
+
+    def conditions(self) -> Iterator[Guard]:
+        """All that it demands of the sizes themselves."""
+        axes = {axis.place: axis for axis in self.axes}
+        for leaf, shape in enumerate(self.example):
+            for index, traced in enumerate(shape):
+                here, axis = size((leaf, index)), axes.get((leaf, index))
+                if axis is None:
+                    yield Guard(("==", here, traced), "")
+                    continue
+                limits = {">=": axis.lower or None, "<=": axis.upper, "==": axis.equals}
+                for test, other in limits.items():
+                    if other is not None:
+                        yield Guard((test, here, other), axis.line)
+        yield from self.guards
+
+    def traced_again(self, new: Contract) -> Contract:
+        """That of a program which was made from this one's, and may have come to assume more."""
+        before = {axis.place: axis for axis in self.axes}
+        return Contract(
+            new.example,
+            tuple(before.get(axis.place, axis)._replace(equals=axis.equals) for axis in new.axes),
+            tuple({each.holds: each for each in new.guards + self.guards}.values()),
+            tuple(dict.fromkeys(self.assumptions + new.assumptions)),
+            tuple(dict.fromkeys(self.dropped + new.dropped)),
+            self.is_outdated,
+            self.needs_torch_guards or new.needs_torch_guards,
+        )
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Contract:
+        example, axes, guards, assumptions, dropped, *flags = (
+            _tuples(data[field]) for field in cls._fields
+        )
+        return cls(
+            example,
+            tuple(map(Axis._make, axes)),
+            tuple(map(Guard._make, guards)),
+            assumptions,
+            tuple(map(Operation._make, dropped)),
+            *map(bool, flags),
+        )
+
+    def validate(self) -> None:
+        """Raise, with whatever it runs into, unless one from a file is arithmetic that holds."""
+        conditions = list(self.conditions())
+        for expr in [*self.assumptions, *(each.holds for each in conditions)]:
+            validate(expr)
+        for expr in self.assumptions:
+            evaluator(expr)(self.example)
+        for each in conditions:
+            if not (evaluator(each.holds)(self.example) or each.only_warns):
+                raise ValueError("it refuses its own example")
+
+
+def _tuples(data: Any) -> Any:
+    return tuple(map(_tuples, data)) if isinstance(data, list) else data

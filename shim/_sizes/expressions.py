@@ -5,7 +5,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,22 +16,54 @@ Place = tuple[int, int]  # a leaf of the call, and an axis of it
 Shapes = Sequence[Sequence[int]]  # one for each leaf; a dynamic int has itself as its one size
 
 
+MOST_BITS = 1024  # of any number on the way, so that `9 ** 9 ** 9` in a file costs nothing
+COMPARISONS = {"==": "!=", "!=": "==", "<": ">=", "<=": ">", ">": "<=", ">=": "<"}  # and opposites
+
+
+def _bits(number: Any) -> int:
+    if type(number) is Fraction:
+        return max(_bits(number.numerator), _bits(number.denominator))
+    return number.bit_length() if type(number) is int else 0
+
+
+def _limit(bits: Any) -> None:
+    if bits > MOST_BITS:
+        raise OverflowError(f"it computes a number of more than {MOST_BITS} bits")
+
+
 def _chained(combine: Callable[[Any, Any], Any]) -> Callable[..., Any]:
-    return lambda *operands: functools.reduce(combine, operands)
+    def chained(result: Any, *operands: Any) -> Any:
+        for each in operands:
+            _limit(_bits(result := combine(result, each)))
+        return result
+
+    return chained
 
 
-def _exact_power(base: Any, exponent: Any) -> Any:
+def _power(base: Any, exponent: Any) -> Any:
+    if _bits(base) > 1 and _bits(exponent):
+        _limit((_bits(base) - 1) * abs(exponent))
     return (Fraction(base) if type(base) is int and exponent < 0 else base) ** exponent
+
+
+def _shift(number: Any, places: Any) -> Any:
+    _limit(places)
+    return number << places
+
+
+def _round(number: Any, *digits: Any) -> Any:
+    _limit(sum(map(abs, digits)))
+    return round(number, *digits)
 
 
 OPERATIONS: dict[str, Callable[..., Any]] = {
     "+": _chained(operator.add),
     "*": _chained(operator.mul),
-    "/": operator.truediv,
+    "/": _chained(operator.truediv),
     "//": operator.floordiv,
-    "%": operator.mod,
-    "**": _exact_power,
-    "<<": operator.lshift,
+    "%": _chained(operator.mod),
+    "**": _chained(_power),
+    "<<": _chained(_shift),
     ">>": operator.rshift,
     "&": _chained(operator.and_),
     "|": _chained(operator.or_),
@@ -50,7 +81,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "max": max,
     "abs": abs,
     "float": float,
-    "round": round,
+    "round": _round,
     "floor": math.floor,
     "ceil": math.ceil,
     "trunc": math.trunc,
@@ -89,22 +120,66 @@ def places(data: object) -> Iterator[Place]:
                 yield from places(each)
 
 
-def substitute(expr: Expr, new: Callable[[Place], Expr]) -> Expr:
-    if not isinstance(expr, tuple):
-        return expr
-    if expr[0] == "size":
-        return new((expr[1], expr[2]))
-    return (expr[0], *(substitute(operand, new) for operand in expr[1:]))
+def validate(expr: object) -> None:
+    """Refuse what is no expression, such as a string, which `*` would repeat."""
+    match expr:
+        case int() | float():
+            _limit(_bits(expr))
+        case "size", int(), int():
+            pass
+        case str(name), *operands if name in OPERATIONS:
+            for each in operands:
+                validate(each)
+        case _:
+            raise ValueError(f"{expr!r:.60} is no arithmetic on sizes")
 
 
-def show(expr: Expr, names: Mapping[Place, str], *, inner: bool = False) -> str:
+def substitute(data: Any, new: Callable[[Place], Expr]) -> Any:
+    """An expression over other sizes, or any plain tuple that holds expressions."""
+    match data:
+        case "size", int(leaf), int(axis):
+            return new((leaf, axis))
+        case tuple():
+            return tuple(substitute(each, new) for each in data)
+    return data
+
+
+def show(expr: Expr, names: Mapping[Expr, str], *, inner: bool = False) -> str:
+    """As Python. `names` has each size, and any larger part that has a name of its own."""
     if not isinstance(expr, tuple):
         return str(expr)
     name, *operands = expr
-    if name == "size":
-        return names[operands[0], operands[1]]
+    if expr in names:
+        text = names[expr]
+        return f"({text})" if inner and not text.isidentifier() and text[-1] != "]" else text
+    if name == "ratio":
+        name = "/"
     if name[0].isalpha():
         return f"{name}({', '.join(show(each, names) for each in operands)})"
-    is_comparison = name in ("==", "!=", "<", "<=", ">", ">=")
-    text = f" {name} ".join(show(each, names, inner=not is_comparison) for each in operands)
+    if name == "+":
+        text = _show_sum(operands, names)
+    else:
+        is_number = name in COMPARISONS and not isinstance(operands[0], tuple)
+        if is_number:  # `n >= 4` reads better than `4 <= n`
+            name, operands = name.translate(str.maketrans("<>", "><")), operands[::-1]
+        parts = [show(each, names, inner=name not in COMPARISONS) for each in operands]
+        text = f" {name} ".join(parts)
     return f"({text})" if inner else text
+
+
+def _show_sum(terms: Sequence[Expr], names: Mapping[Expr, str]) -> str:
+    """Sympy has `-1 + n` and `m + -1 * n`."""
+    added, subtracted = [], []
+    for term in sorted(terms, key=lambda each: not isinstance(each, tuple)):
+        match term:
+            case int(number) | float(number) if number < 0:
+                subtracted.append(str(-number))
+            case "*", -1, only:
+                subtracted.append(show(only, names, inner=True))
+            case "*", int(factor), *others if factor < 0:
+                subtracted.append(show(("*", *[-factor] * (factor != -1), *others), names))
+            case "*", *_:
+                added.append(show(term, names))
+            case _:
+                added.append(show(term, names, inner=True))
+    return " - ".join([" + ".join(added) or "0", *subtracted])

@@ -18,7 +18,7 @@ from .._arguments.tree import Node
 from .._program.inputs import traced_inputs
 from .._program.record import record_of
 from .._sizes.expressions import Place, evaluator
-from .._sizes.symbols import Symbols, settled_size, symbolic_axes
+from .._sizes.shape_env import Symbols, settled_size, symbolic_axes
 
 Trial = dict[sympy.Symbol, int]
 

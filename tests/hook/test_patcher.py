@@ -43,7 +43,7 @@ class Library:
         return Patch("+".join(targets), releases, "a reason", changes)
 
     def install(self, *patches, supported=EVERY):
-        patcher = Patcher(patches or [self.patch("greet")], supported, self.name)
+        patcher = Patcher(patches or [self.patch("greet")], supported, self.name, "2.16")
         patcher.install()
         return patcher
 
@@ -59,7 +59,7 @@ def library(tmp_path, monkeypatch):
 
 
 def states(patcher):
-    return [patch.state for patch in report(patcher, "2.16", {}).patches]
+    return [patch.state for patch in report(patcher, {}).patches]
 
 
 def test_a_patch_waits_for_its_module(library):
@@ -212,4 +212,4 @@ def test_nightly_and_vendor_versions(version):
     ],
 )
 def test_support(version, support):
-    assert support_of(version, Patcher([], EVERY, ""), "2.16") == support
+    assert support_of(version, Patcher([], EVERY, "", "2.16")) == support

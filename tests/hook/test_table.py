@@ -1,5 +1,6 @@
-"""The table of faults as a whole."""
+"""The table of patches as a whole."""
 
+import ast
 import functools
 import importlib
 import inspect
@@ -12,7 +13,7 @@ import pytest
 import torch
 
 import shim
-from shim._hook.changes import Add, release_of
+from shim._hook.changes import Add, Hook, release_of
 from shim._patches import NEWEST_TESTED, PATCHES
 
 from ..support import RELEASE, ROOT, module, t
@@ -41,11 +42,15 @@ def test_every_patch_applies_where_it_is_needed():
 
 
 def test_no_target_has_two_mends():
-    assert len({change.target for change in CHANGES}) == len(CHANGES)
+    for hooks in (True, False):  # a hook lies above the other, and only during a trace
+        changes = [change for change in CHANGES if isinstance(change, Hook) == hooks]
+        assert len({change.target for change in changes}) == len(changes)
 
 
 def test_uninstall_restores_the_original_objects():
-    patched = {change: each for change, each in targets().items() if not isinstance(change, Add)}
+    patched = {
+        change: each for change, each in targets().items() if not isinstance(change, Add | Hook)
+    }
     assert all(map(is_ours, patched.values()))
     seen = {change: (inspect.signature(each), each.__doc__) for change, each in patched.items()}
     with shim.disabled():
@@ -58,10 +63,25 @@ def test_uninstall_restores_the_original_objects():
         }
 
 
-@pytest.mark.parametrize("fault", PATCHES, ids=lambda patch: patch.id)
+@pytest.mark.parametrize("patch", PATCHES, ids=lambda patch: patch.id)
 def test_every_patch_has_a_test_that_needs_it(patch):
     text = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
     assert patch.id in re.findall(r'mark\.mends\(\s*"(.+?)"', text)
+
+
+def test_each_folder_imports_only_from_those_above_it():
+    order = re.findall(
+        r"^\| `(_\w+)(?:/|\.py)` \|", (ROOT / "docs/architecture.md").read_text(), re.M
+    )
+    files = [path.relative_to(ROOT / "shim") for path in (ROOT / "shim").rglob("*.py")]
+    rooms = {path: path.parts[0].removesuffix(".py") for path in files if path.name[:2] != "__"}
+    assert set(rooms.values()) == set(order)
+    for path, room in rooms.items():
+        for node in ast.walk(ast.parse((ROOT / "shim" / path).read_text())):
+            if isinstance(node, ast.ImportFrom) and node.level == len(path.parts):
+                names = [node.module] if node.module else [each.name for each in node.names]
+                for name in names:
+                    assert name.partition(".")[0] in order[: order.index(room)], f"{path}: {name}"
 
 
 def test_a_later_release_gets_the_patches_of_the_newest():

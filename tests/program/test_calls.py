@@ -9,6 +9,7 @@ from torch.export import export, unflatten
 import shim
 
 from ..support import (
+    RELEASE,
     Batch,
     Pair,
     Replicated,
@@ -269,9 +270,20 @@ def test_traced_again_wherever_stock_allows(exported, wrap, maker, tracer):
             return error
         return True
 
-    if (ours := works()) is not True:
-        with shim.disabled():
-            assert works() is not True, ours
+    ours = works()
+    with shim.disabled():
+        stock = works()
+    print(
+        "TRACED",
+        RELEASE,
+        tracer,
+        maker,
+        wrap is Outer,
+        type(args[1]).__name__,
+        ours is True,
+        stock is True,
+    )
+    assert ours is True or stock is not True, ours
 
 
 def test_a_compiled_copy_drops_nothing():

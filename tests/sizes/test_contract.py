@@ -9,7 +9,7 @@ from torch import nn
 from torch.export import Dim, export
 
 import shim
-from shim._sizes import judge
+from shim._sizes.replay import Replay
 
 from ..support import (
     BOTH_MODES,
@@ -137,12 +137,13 @@ def test_the_contract_outlives_compiling_and_exporting_again():
 
 
 def test_the_graph_is_replayed_once_and_only_outside_an_assumption(monkeypatch):
+    """On every release, tracing assumes that the slice is not the whole table."""
     model = module(lambda self, x: x * self.table[:, : x.shape[0]].contiguous(), table=t(2, 24))
     run, replays = export(model, (t(6),), dynamic_shapes=({0: "seq"},)).module(), []
-    monkeypatch.setattr(judge, "first_difference", lambda _, sizes, __: replays.append(sizes))
+    monkeypatch.setattr(Replay, "first_difference", lambda _, sizes, *__: replays.append(sizes))
     for size in (5, 9, 24, 24, 23):
         run(t(size))
-    assert replays in ([], [((24,),)])
+    assert replays == [((24,),)]
 
 
 def test_verdicts_are_bounded_and_right_between_threads():
@@ -151,4 +152,4 @@ def test_verdicts_are_bounded_and_right_between_threads():
     with ThreadPoolExecutor(4) as pool:
         calls = [pool.submit(run, torch.ones(size)) for size in sizes]
     assert [bool(call.exception()) for call in calls] == [size % 2 == 1 for size in sizes]
-    assert run.forward.check.judge.verdict.cache_info().currsize < len(sizes)
+    assert run.forward.check.sizes.verdict.cache_info().currsize < len(sizes)

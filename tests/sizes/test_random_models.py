@@ -4,7 +4,6 @@ import itertools
 import os
 import random
 
-import pytest
 import torch
 from torch.export import Dim, export
 from torch.nn import functional
@@ -13,9 +12,15 @@ import shim
 
 from ..support import ROUTES, assert_same, module, size_warnings_raised, t
 
-SEEDS = range(int(os.environ.get("SHIM_TEST_SEEDS", "8")))
+SEEDS = range(int(os.environ.get("SHIM_TEST_SEEDS", "12")))
 SIZES = [1, 2, 3, 4, 7, 8, 13]
 EXAMPLE = (8, 4)
+
+
+def written(whole, part):
+    part(whole).add_(1)
+    return whole.sum(0)
+
 
 OPERATORS = [
     lambda x, y: x[:5],
@@ -28,6 +33,13 @@ OPERATORS = [
     lambda x, y: functional.max_pool2d(x.expand(1, 2, -1), 2)[0, 0],
     lambda x, y: (x[:, None] * y).sum(1),
     lambda x, y: x[:, None].squeeze().reshape(-1),
+    lambda x, y: x[:10],
+    lambda x, y: x.repeat(2, 1)[:, :6].reshape(-1),
+    lambda x, y: x.repeat(2, 1).t().flatten(),
+    lambda x, y: x.tensor_split(3)[0],
+    lambda x, y: written(x.repeat(2, 1), lambda z: z[:, :4].contiguous()),
+    lambda x, y: written(x.repeat(2, 1), lambda z: z[:, :3].reshape(-1)),
+    lambda x, y: written(x.repeat(2, 1), lambda z: z[:, :9]),
 ]
 USES = [
     lambda x, y: x / x.shape[0],
@@ -39,6 +51,9 @@ USES = [
     lambda x, y: x + 5 if y.shape[0] > 1 else x - 5,
     lambda x, y: x + 6 if x.numel() + y.numel() < 15 else x - 6,
     lambda x, y: x * min(x.shape[0], 6),
+    lambda x, y: x + 7 if x.repeat(2, 1)[:, :4].is_contiguous() else x - 7,
+    lambda x, y: x + 8 if x[::2].is_contiguous() else x - 8,
+    lambda x, y: x * x.repeat(2, 1)[:, :7].contiguous().stride(0),
 ]
 
 
@@ -53,8 +68,7 @@ def random_model(choose):
     return module(forward)
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_no_route_is_silently_wrong(seed):
+def sizes_taken(seed):
     choose = random.Random(seed).choice
     model = random_model(choose)
     example, strict = tuple(map(t, EXAMPLE)), choose([True, False])
@@ -73,3 +87,15 @@ def test_no_route_is_silently_wrong(seed):
             taken[route].append(sizes)
     assert EXAMPLE in taken.pop("decomposed")  # which traces again, and may assume more
     assert all(EXAMPLE in sizes and sizes == taken["module"] for sizes in taken.values())
+    return len(taken["module"])
+
+
+def test_no_route_is_silently_wrong_and_enough_calls_are_taken():
+    taken = []
+    for seed in SEEDS:
+        torch._dynamo.reset()
+        try:
+            taken.append(sizes_taken(seed))
+        except AssertionError as error:
+            raise AssertionError(f"seed {seed}: {error}") from error
+    assert sum(taken) >= len(SEEDS) * len(SIZES) ** 2 / 5

@@ -1,0 +1,64 @@
+"""Note what the model returns while it is traced. No tracer shows the result that it choked on."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from .. import _torch
+from .._patches import mends, patcher
+from .._torch import Original
+from .state import Export, current
+
+
+@contextmanager
+def noted(export: Export) -> Iterator[None]:
+    def note(module: torch.nn.Module, args: Any, result: Any) -> None:
+        if current.get() is export:
+            export.results[:] = [result]
+
+    model = export.model
+    takes_hooks = isinstance(model, torch.nn.Module) and not isinstance(
+        model, torch.jit.ScriptModule
+    )
+    if export.is_strict or not (takes_hooks and mends("unknown-results")):
+        with patcher.hooked("unknown-results"):
+            yield
+    else:
+        with model.register_forward_hook(note):
+            yield
+
+
+def note_outermost(finish: Original, graph: Any, tx: Any, /, *args: Any, **kwargs: Any) -> Any:
+    _note(tx, lambda: tx.stack[-1])
+    return finish(graph, tx, *args, **kwargs)
+
+
+def note_inlined(run: Original, tx: Any, /) -> None:
+    run(tx)
+    _note(tx, lambda: tx.symbolic_result)
+
+
+def _note(tx: Any, result: Callable[[], Any]) -> None:
+    if export := current.get():
+        with suppress(Exception):  # it only serves to word another error
+            if tx.f_code is inspect.unwrap(export.model.forward).__code__:
+                export.results[:] = [_outline(result())]
+
+
+def _outline(variable: Any) -> Any:
+    """The containers and the user's objects that one of dynamo's variables stands for."""
+    from torch._dynamo import variables
+
+    if isinstance(variable, variables.ConstDictVariable):
+        return {key.vt.as_python_constant(): _outline(each) for key, each in variable.items.items()}
+    if isinstance(variable, variables.BaseListVariable):
+        return list(map(_outline, variable.items))
+    is_object = isinstance(variable, variables.UserDefinedObjectVariable)
+    is_node = is_object and _torch.node_type(variable.value) in pytree.SUPPORTED_NODES
+    return variable.value if is_object and not is_node else None

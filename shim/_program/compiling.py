@@ -1,0 +1,72 @@
+"""Run a program's check where dynamo may be tracing the caller.
+
+Dynamo cannot trace the check. So a correct call is checked once for each compilation, on dynamo's
+fake tensors, and any other is a graph break.
+"""
+
+from __future__ import annotations
+
+import uuid
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .. import _torch
+from .._arguments.call import Arguments
+from .._arguments.errors import SizeWarning, StructureError
+from .._arguments.tree import Kind
+from .calls import CallCheck
+
+_CHECKS: weakref.WeakValueDictionary[str, CallCheck] = weakref.WeakValueDictionary()
+
+
+class TraceableCheck:
+    def __init__(self, check: CallCheck) -> None:
+        from torch._dynamo.comptime import comptime
+
+        self.check, self.key, self.comptime = check, uuid.uuid4().hex, comptime
+        self.is_sized = [leaf.kind is Kind.TENSOR for leaf in check.leaves]
+        self.outside_dynamo = _torch.outside_dynamo(check.check)
+        _CHECKS[self.key] = check
+        _torch.only_inline(_call_passes, leaves_pass)
+
+    def __call__(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], sizes: bool, *for_words: Any
+    ) -> Arguments:
+        if torch.compiler.is_dynamo_compiling() and _call_passes(self, args, kwargs, sizes):
+            return args, kwargs
+        return self.outside_dynamo(args, kwargs, sizes, *for_words)
+
+
+def _call_passes(
+    traceable: TraceableCheck, args: tuple[Any, ...], kwargs: dict[str, Any], sizes: bool
+) -> bool:
+    leaves = traceable.check.leaves_of(args, kwargs)
+    return leaves is not None and leaves_pass(traceable, leaves, sizes)
+
+
+def leaves_pass(traceable: TraceableCheck, leaves: Sequence[Any], sizes: bool) -> bool:
+    """Dynamo traces this. After a graph break it runs as it is, and says no."""
+    if not (torch.compiler.is_dynamo_compiling() and traceable.check.has_constants(leaves)):
+        return False
+    if sizes and traceable.check.is_whole:
+        key = traceable.key  # noqa: F841
+        sized = [leaf if traceable.is_sized[at] else None for at, leaf in enumerate(leaves)]  # noqa: F841
+        traceable.comptime(_check_traced_leaves)
+    return True
+
+
+def _check_traced_leaves(frame: Any) -> None:
+    """Reads its caller's locals."""
+    check = _CHECKS[frame.get_local("key").as_python_constant()]
+    leaves = [
+        each.node.meta["example_value"] if isinstance(each, torch.fx.Proxy) else each
+        for each in frame.get_local("sized").as_proxy()
+    ]
+    try:
+        check.check_aliases(leaves)
+        check.check_leaves(leaves, is_plain=True)
+    except (StructureError, SizeWarning) as refusal:
+        frame.graph_break(str(refusal))

@@ -1,0 +1,54 @@
+"""The check of sizes as a node of `module()`'s graph, where an fx pass keeps it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .. import _torch
+from .._arguments.errors import StructureError, seconded
+from .._torch import Original
+from .calls import has_proxy
+from .compiling import TraceableCheck, leaves_pass
+
+
+class GuardsFn(torch.nn.Module):
+    """Takes the place of torch's module of this name, and is called with the flat inputs."""
+
+    _is_impure = True  # it returns nothing, and must outlive dead code elimination
+
+    def __init__(self, traceable: TraceableCheck, torch_guards: Original) -> None:
+        super().__init__()
+        self.traceable, self.torch_guards = traceable, torch_guards
+        self.outside_dynamo = _torch.outside_dynamo(_check)
+
+    def forward(self, *leaves: Any) -> None:
+        if not (torch.compiler.is_dynamo_compiling() and leaves_pass(self.traceable, leaves, True)):
+            self.outside_dynamo(self, leaves)
+        if not self.traceable.check.replaces_torch_checks:
+            self.torch_guards(*leaves)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> GuardsFn:
+        return GuardsFn(self.traceable, self.torch_guards)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Unchecked, ()
+
+
+class _Unchecked(torch.nn.Module):
+    """What a pickle holds, since neither check can be pickled."""
+
+    def forward(self, *leaves: Any) -> None:
+        pass
+
+
+def _check(node: GuardsFn, leaves: Sequence[Any]) -> None:
+    if has_proxy(leaves):  # only torch's guards can be written into a graph
+        node.torch_guards(*leaves)
+        return
+    try:
+        node.traceable.check.check_leaves(leaves)
+    except StructureError as refusal:
+        raise seconded(refusal, lambda: node.torch_guards(*leaves)) from None

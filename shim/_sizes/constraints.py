@@ -1,0 +1,99 @@
+"""Write to the `ShapeEnv` and the ranges of a finished program what its spec declared."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.export import ExportedProgram
+
+from .. import _torch
+from .._spec.dims import DimHint
+from .shape_env import settled, settled_size, shape_env_of, symbolic_axes
+
+if TYPE_CHECKING:
+    import sympy
+    from torch._guards import Source
+
+
+class Constraints:
+    """Only for a program that has a symbolic size; see `of`."""
+
+    def __init__(self, program: ExportedProgram, inputs: Sequence[Any], shape_env: Any) -> None:
+        self._program, self._inputs, self._shape_env = program, inputs, shape_env
+
+    @classmethod
+    def of(cls, program: ExportedProgram, inputs: Sequence[Any]) -> Constraints | None:
+        shape_env = shape_env_of(inputs)
+        return cls(program, inputs, shape_env) if shape_env else None
+
+    def add_missing_ranges(self) -> None:
+        """An input that the model does not read may have none, and `load` needs one."""
+        ranges, shape_env = self._program.range_constraints, self._shape_env
+        for _, size in symbolic_axes(self._inputs):
+            symbol = _torch.own_expr(size)
+            if symbol.is_Symbol and symbol not in ranges and symbol not in shape_env.replacements:
+                ranges[symbol] = shape_env.var_to_range[symbol]
+
+    def unify(self, named: Iterable[tuple[str, torch.SymInt]]) -> None:
+        """Make the sizes of one name one size, as if the model had compared them."""
+        shape_env = self._shape_env
+        first: dict[str, torch.SymInt] = {}
+        merged: dict[sympy.Symbol, sympy.Symbol] = {}
+        compound = []
+
+        def root(size: torch.SymInt) -> sympy.Expr:
+            expr = settled_size(size)
+            while expr in merged:
+                expr = merged[expr]
+            return expr
+
+        for name, size in named:
+            if first.setdefault(name, size) is not size:
+                one, other = root(first[name]), root(size)
+                if one.is_Symbol and other.is_Symbol and one != other:
+                    merged[other] = one
+                    if (ranges := shape_env.var_to_range)[one] != ranges[other]:
+                        ranges[one] &= ranges[other]
+                elif one != other:
+                    compound.append((first[name], size))
+        frozen, shape_env.frozen = shape_env.frozen, False
+        if merged:
+            _torch.replace_symbols(shape_env, merged)
+        for one, other in compound:
+            bool(one == other)
+        shape_env.frozen = frozen
+
+    def write_ranges(self, free: Sequence[tuple[torch.SymInt, DimHint | None]]) -> None:
+        """Give each size the range that tracing found, within the bounds of its hint."""
+        from torch.utils._sympy.value_ranges import ValueRanges
+
+        constraints, shape_env = self._program.range_constraints, self._shape_env
+        exprs = [(settled_size(size), hint) for size, hint in free]
+        found = {expr: shape_env.bound_sympy(expr) for expr in {expr for expr, _ in exprs}}
+        ranges = [*constraints.items(), *found.items()]
+        for expr, hint in exprs:
+            if hint:
+                lower, upper = hint.min or 0, found[expr].upper if hint.max is None else hint.max
+                if lower <= upper:
+                    ranges.append((expr, ValueRanges(lower, upper)))
+
+        constraints.clear()
+        for expr, bounds in ranges:
+            expr = settled(expr, shape_env)
+            if expr.free_symbols and constraints.setdefault(expr, bounds) != bounds:
+                constraints[expr] &= bounds
+        for symbol in {symbol for expr in constraints for symbol in expr.free_symbols}:
+            if symbol in shape_env.var_to_range:
+                constraints.setdefault(symbol, shape_env.var_to_range[symbol])
+
+    def source_of(self, size: int | torch.SymInt) -> Source | None:
+        """What a printed guard calls the size."""
+        symbol = _torch.own_expr(size) if isinstance(size, torch.SymInt) else None
+        return next(iter(self._shape_env.var_to_sources.get(symbol, [])), None)
+
+    def rename_sources(self, rename: Callable[[Source], Source]) -> None:
+        for sources in self._shape_env.var_to_sources.values():
+            sources[:] = map(rename, sources)
+        _torch.print_guards(self._program, self._shape_env)

@@ -1,0 +1,168 @@
+"""Describe a call of an operator as data, and make that call again on empty tensors."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils import _pytree as pytree
+
+from .. import _torch
+from .contract import Operation
+from .expressions import Expr, Shapes, evaluator, validate
+from .lines import line_of
+from .shape_env import Symbols
+
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_NAMED_IN_TORCH = (torch.dtype, torch.layout, torch.memory_format)
+_DATA_DEPENDENT_SIZE = 7  # any will do, since no such size is compared
+
+
+class Call(NamedTuple):
+    """Its arguments and its result are traced values, or nodes that hold them."""
+
+    target: Any
+    args: Any
+    kwargs: Any
+    result: Any
+    line: str
+
+    @classmethod
+    def of(cls, node: torch.fx.Node) -> Call:
+        return cls(node.target, node.args, node.kwargs, node, "")
+
+
+def nodes_in(root: torch.fx.GraphModule) -> Iterator[torch.fx.Node]:
+    """Those inside `cond` and its kin too. Nodes may be added and erased meanwhile."""
+    for module in root.modules():
+        if isinstance(module, torch.fx.GraphModule):
+            yield from list(module.graph.nodes)
+
+
+def operations_in(root: torch.fx.GraphModule, symbols: Symbols) -> list[Operation]:
+    """The like calls of repeated layers count once."""
+    calls = {_key(node): node for node in reversed(list(nodes_in(root)))}
+    found = (as_operation(Call.of(node), symbols) for node in reversed(calls.values()))
+    return list(filter(None, found))
+
+
+def as_operation(call: Call, symbols: Symbols) -> Operation | None:
+    """None for a call that is no operator's, or whose shapes cannot vary."""
+    if not isinstance(call.target, _torch.OpOverload):
+        return None
+    varies = False
+
+    def restate(value: Any) -> Expr | None:
+        nonlocal varies
+        varies = varies or isinstance(value, _SYMBOLIC)
+        return symbols.restate_or_none(value)
+
+    def describe(value: Any) -> tuple[Any, ...]:
+        value = _value(value)
+        if isinstance(value, torch.Tensor) and not value.is_nested:
+            return "tensor", tuple(map(restate, value.shape)), str(value.dtype), str(value.device)
+        if isinstance(value, _SYMBOLIC):
+            return "number", restate(value)
+        if isinstance(value, list | tuple):
+            return "list" if isinstance(value, list) else "tuple", *map(describe, value)
+        if isinstance(value, _NAMED_IN_TORCH):
+            return "torch", str(value)
+        if isinstance(value, torch.device):
+            return "device", str(value)
+        if value is None or isinstance(value, int | float | str):
+            return "plain", value
+        return ("unknown",)
+
+    results = tuple(
+        tuple(map(restate, each.shape)) if torch.is_tensor(each) and not each.is_nested else None
+        for each in pytree.tree_leaves(_value(call.result))
+    )
+    if all(shape is None for shape in results):
+        return None
+    args = tuple(map(describe, call.args))
+    kwargs = tuple((name, describe(each)) for name, each in call.kwargs.items())
+    if not varies:
+        return None
+    line = line_of(call.result) if isinstance(call.result, torch.fx.Node) else call.line
+    return Operation(str(call.target), args, kwargs, results, line)
+
+
+def run(operation: Operation, shapes: Shapes) -> list[Any]:
+    """The leaves of its result. Call it under a fake mode."""
+    args = [_made(each, shapes) for each in operation.args]
+    kwargs = {name: _made(each, shapes) for name, each in operation.kwargs}
+    return pytree.tree_leaves(_function(operation)(*args, **kwargs))
+
+
+def is_pure(operation: Operation) -> bool:
+    """Whether a file may name it: on fake tensors, it runs nothing but torch's shape arithmetic."""
+    try:
+        function = _function(operation)
+    except (AttributeError, LookupError, RuntimeError):
+        return False
+    return function is operator.getitem or _torch.only_computes_tensors(function)
+
+
+def size_at(expr: Expr | None, shapes: Shapes) -> int:
+    return int(_made(("number", expr), shapes))
+
+
+def _key(node: torch.fx.Node) -> object:
+    """Equal for calls that are alike, and much quicker to make than their descriptions."""
+
+    def key(value: Any) -> object:
+        if isinstance(value := _value(value), torch.Tensor) and not value.is_nested:
+            return value.dtype, *map(key, value.shape)
+        if isinstance(value, _SYMBOLIC):
+            return _torch.own_expr(value)
+        return tuple(map(key, value)) if isinstance(value, list | tuple) else repr(value)
+
+    if not isinstance(node.target, _torch.OpOverload):
+        return None
+    return node.target, key(node.args), key(list(node.kwargs.items())), key(node)
+
+
+def _value(argument: Any) -> Any:
+    """What was traced for a node, by dynamo or after it. A node that has nothing stays."""
+    if not isinstance(argument, torch.fx.Node):
+        return argument
+    return argument.meta.get("val", argument.meta.get("example_value", argument))
+
+
+def _function(operation: Operation) -> Any:
+    if operation.operator == "indexing":  # format version 2 has these
+        return operator.getitem
+    found = functools.reduce(getattr, operation.operator.split("."), torch.ops)
+    if not isinstance(found, _torch.OpOverload):
+        raise LookupError(f"there is no operator {operation.operator}")
+    return found
+
+
+def _made(described: tuple[Any, ...], shapes: Shapes) -> Any:
+    match described:
+        case "tensor", shape, dtype, device:
+            sizes = [size_at(each, shapes) for each in shape]
+            return torch.empty(sizes, dtype=_made(("torch", dtype), shapes), device=device)
+        case "number", None:
+            return _DATA_DEPENDENT_SIZE
+        case "number", expr:
+            validate(expr)
+            return evaluator(expr)(shapes)
+        case "list", *items:
+            return [_made(each, shapes) for each in items]
+        case "tuple", *items:
+            return tuple(_made(each, shapes) for each in items)
+        case "slice", *items:
+            return slice(*(_made(each, shapes) for each in items))
+        case ("ellipsis",):
+            return ...
+        case "torch", name if isinstance(vars(torch).get(name[6:]), _NAMED_IN_TORCH):
+            return vars(torch)[name.removeprefix("torch.")]
+        case "device", name:
+            return torch.device(name)
+        case "plain", value:
+            return value
+    raise TypeError("it takes an object")

@@ -1,0 +1,63 @@
+"""Say what a contract demands, in the user's names for the arguments and their dims."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence, Set
+
+from .contract import Contract, Guard
+from .expressions import Expr, Place, Shapes, evaluator, places, show, size
+
+_DERIVED = re.compile(r"(?:(\d+)\*)?([^\W\d]\w*)(?: ([+-]) (\d+))?")  # as torch names `2 * n + 1`
+
+
+class Wording:
+    def __init__(self, contract: Contract, paths: Sequence[str], ints: Set[int]) -> None:
+        """`paths` has a name for each leaf, and `ints` the numbers of those that are ints."""
+        self._contract, self._paths, self._ints = contract, paths, ints
+        self._axes = {axis.place: axis for axis in contract.axes}
+
+    def broken(self, guard: Guard, shapes: Shapes) -> tuple[str, str]:
+        """The argument's path, and what is wrong with it."""
+        involved = list(dict.fromkeys(places(guard.holds)))
+        at = f" at {guard.line}" if guard.line else ""
+        if guard in self._contract.guards:
+            path, sizes = self.sizes(involved, shapes)
+            return path, f"{sizes}, but was traced for {self.show(guard.holds)}{at}"
+        test, _, allowed = guard.holds  # type: ignore[misc]
+        path, sizes = self.sizes(involved[:1], shapes)
+        if not isinstance(allowed, tuple):
+            words = {"==": "only", ">=": "at least", "<=": "at most"}[test]
+            return path, f"{sizes}; the program takes {words} {allowed}"
+        if len(involved) == 1:  # the root of a derived dim is on no axis of its own
+            return path, f"{sizes}; the program takes {self.show(allowed)}, for a whole number"
+        others = ", ".join(": ".join(self.sizes([each], shapes)) for each in involved[1:])
+        wanted = f"{self.show(allowed)} = {evaluator(allowed)(shapes)}"
+        return path, f"{sizes}; the program takes {wanted}{at} ({others})"
+
+    def sizes(self, involved: Sequence[Place], shapes: Shapes) -> tuple[str, str]:
+        """The first argument's path, and the sizes in words."""
+        first, parts = self._paths[involved[0][0]], []
+        for leaf, index in involved[:3]:
+            axis, path = self._axes.get((leaf, index)), self._paths[leaf]
+            text = "the int" if leaf in self._ints else f"axis {index}"
+            text += f" of {path}" if path != first else ""
+            text += f" ({axis.name!r})" if axis and axis.name else ""
+            parts.append(f"{text} is {shapes[leaf][index]}")
+        return first, " and ".join(parts)
+
+    def show(self, expr: Expr) -> str:
+        names: dict[Expr, str] = {}
+        for place in places(expr):
+            names[size(place)] = name = self.name_of(place)
+            if (derived := _DERIVED.fullmatch(name)) and name != derived[2]:
+                factor, root, sign, offset = derived.groups()
+                undone = ("+", size(place), -int(sign + offset)) if offset else size(place)
+                names[undone if factor is None else ("//", undone, int(factor))] = root
+        return show(expr, names)
+
+    def name_of(self, place: Place) -> str:
+        (leaf, index), axis = place, self._axes.get(place)
+        if axis and axis.name:
+            return axis.name
+        return self._paths[leaf] + ("" if leaf in self._ints else f".shape[{index}]")

@@ -1,0 +1,43 @@
+"""After an export, failed or not, the model works as before."""
+
+import contextlib
+
+import pytest
+import torch
+from torch.export import export
+
+from ..support import BOTH_MODES, assert_same, module, t
+
+
+def remembering(self, x):
+    if not self.is_filled:
+        self.memo["bias"], self.is_filled = self.table * 2, True
+    return x + self.memo["bias"]
+
+
+@pytest.mark.mends("leaked-tracing", fails="Fake|Functional")
+def test_no_fake_tensor_stays_in_the_model():
+    for strict in BOTH_MODES:
+        inner = module(remembering, table=torch.ones(3))
+        inner.memo, inner.is_filled = {}, False
+        with contextlib.suppress(Exception):
+            export(torch.nn.Sequential(inner), (t(3),), strict=strict)
+        assert [type(each).__name__ for each in inner.memo.values()] in ([], ["Tensor"])
+        assert_same(inner(torch.ones(3)), torch.full((3,), 3.0))
+
+
+def test_a_failed_export_leaves_no_hook_and_runs_the_model_once():
+    calls = []
+
+    def forward(self, x):
+        calls.append(1)
+        self.total = self.total + x
+        return self.total if x.sum() > 0 else -x
+
+    model = module(forward, total=torch.zeros(3))
+    with pytest.raises(Exception, match="data-dependent|DataDependent"):
+        export(model, (torch.ones(3),), strict=False)
+    assert len(calls) == 1
+    assert not torch.nn.modules.module._global_buffer_registration_hooks
+    assert not model._forward_hooks
+    assert_same(model(torch.ones(3)), torch.ones(3))

@@ -25,7 +25,8 @@ import shim
 
 def main() -> None:
     print(f"torch {torch.__version__}, Python {sys.version.split()[0]}")
-    for measure in (_exporting, _scaling, _calling, _replaying, _importing, _refusing):
+    chosen = sys.argv[1:] or _MEASURES
+    for measure in map(_MEASURES.__getitem__, chosen):
         for what, figure, target in measure():
             print(f"{what:<62}{figure:>10}   target: {target}", flush=True)
 
@@ -156,7 +157,7 @@ def _replaying() -> Figures:
     model.encoder = torch.nn.TransformerEncoder(layer, 12)
     model.register_buffer("table", torch.ones(2, 32, 16))
     start, shapes = time.perf_counter(), {1: "seq"}
-    program = torch.export.export(model.eval(), torch.ones(2, 8, 16), dynamic_shapes=shapes)
+    program = torch.export.export(model.eval(), (torch.ones(2, 8, 16),), dynamic_shapes=shapes)
     export, run = time.perf_counter() - start, program.module()
     inside, outside = torch.ones(2, 31, 16), torch.ones(2, 32, 16)
     run(inside)
@@ -165,6 +166,41 @@ def _replaying() -> Figures:
     return [
         ("first call outside an assumption, to the export", f"{first / export:.1%}", "once"),
         ("the next such call, to one inside", f"{later:.1f}x", "1x"),
+    ]
+
+
+class _DecoderLayer(torch.nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norm, self.qkv = torch.nn.LayerNorm(width), torch.nn.Linear(width, 3 * width)
+        self.out, self.up = torch.nn.Linear(width, width), torch.nn.Linear(width, 4 * width)
+        self.down = torch.nn.Linear(4 * width, width)
+
+    def forward(self, x: torch.Tensor) -> Any:
+        q, k, v = self.qkv(self.norm(x)).unflatten(-1, (3, -1, 64)).permute(2, 0, 3, 1, 4).unbind()
+        seen = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        x = x + self.out(seen.transpose(1, 2).flatten(2))
+        return x + self.down(torch.nn.functional.gelu(self.up(self.norm(x))))
+
+
+def _decoder(layers: int) -> torch.nn.Module:
+    return torch.nn.Sequential(*(_DecoderLayer(512) for _ in range(layers))).eval()
+
+
+def _decoding() -> Figures:
+    shapes, token = {0: "batch", 1: "seq"}, torch.ones(1, 1, 512)
+    program = torch.export.export(_decoder(8), (torch.ones(2, 8, 512),), dynamic_shapes=shapes)
+
+    def first_to_later() -> float:
+        run = program.module()
+        run(torch.ones(2, 8, 512))
+        return _time(run, token) / statistics.median(_time(run, token) for _ in range(9))
+
+    ratios = [first_to_later() for _ in range(5)]
+    what = "first call at size 1, to a later one"
+    return [
+        (f"{what}: first module", f"{ratios[0]:.1f}x", "4x"),
+        (f"{what}: median of 5", f"{statistics.median(ratios):.1f}x", "4x"),
     ]
 
 
@@ -206,6 +242,11 @@ def _refusing() -> Figures:
         )
     return figures
 
+
+_MEASURES = {
+    each.__name__.lstrip("_"): each
+    for each in (_exporting, _scaling, _calling, _replaying, _decoding, _importing, _refusing)
+}
 
 if __name__ == "__main__":
     main()

@@ -36,7 +36,7 @@ WRONG_IN_IREE = ("masked.std", "masked.var", "nn.functional.interpolate.nearest-
 SAMPLES = 8  # of each operator, for the list to decompose
 
 
-class Sample(torch.nn.Module):  # type: ignore[misc]
+class Sample(torch.nn.Module):
     """One sample of an operator, as a model of the tensors in it."""
 
     def __init__(self, operator: Any, sample: Any) -> None:

@@ -107,6 +107,11 @@ def own_expr(size: torch.SymInt | torch.SymFloat | torch.SymBool) -> sympy.Expr:
     return size.node._expr
 
 
+def shape_env_of(size: torch.SymInt | torch.SymFloat | torch.SymBool) -> ShapeEnv:
+    assert size.node.shape_env is not None  # only the size of a nested tensor has none
+    return size.node.shape_env
+
+
 def replace_symbols(shape_env: ShapeEnv, equal: dict[sympy.Symbol, sympy.Symbol]) -> None:
     """Only one goes the long way, which takes a millisecond and renews torch's caches."""
     *others, last = equal.items()
@@ -338,7 +343,7 @@ def frames_to_caller() -> int:
     return level
 
 
-def set_example_inputs(program: ExportedProgram, inputs: object) -> None:
+def set_example_inputs(program: ExportedProgram, inputs: Any) -> None:
     program._example_inputs = inputs
 
 
@@ -385,7 +390,13 @@ def deserialize(
 
 
 def schema_of(operator: Any) -> torch.FunctionSchema:
-    return operator._schema
+    schema: torch.FunctionSchema = operator._schema
+    return schema
+
+
+def target_of(node: torch.fx.Node) -> Any:
+    """Fx types it as a string or any callable, and so knows nothing of an operator."""
+    return node.target
 
 
 def only_computes_tensors(operator: Any) -> bool:

@@ -85,7 +85,8 @@ def seconded(ours: Exception, torch_check: Callable[[], object]) -> Exception:
 
 def joined(ours: Exception, theirs: Exception) -> Exception:
     """An error of both classes with both messages, since users catch and match torch's."""
-    cls = _both(type(ours), type(theirs))
+    classes: list[type] = [type(ours), type(theirs)]
+    cls = _both(*classes)
     error = cls.__new__(cls)
     error.args = (f"{ours}\nTorch says: {theirs}",)
     vars(error).update(vars(theirs))

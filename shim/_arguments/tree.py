@@ -120,7 +120,7 @@ def open_container(value: Any) -> tuple[list[Any], tuple[Any, ...], Any]:
     if not keys and node_type not in _KINDS and entry.flatten_with_keys_fn:
         entries = [key for key, _ in entry.flatten_with_keys_fn(value)[0]]
         if all(isinstance(key, pytree.GetAttrKey | pytree.MappingKey) for key in entries):
-            keys = tuple(key.name if hasattr(key, "name") else key.key for key in entries)
+            keys = tuple(getattr(key, "name" if hasattr(key, "name") else "key") for key in entries)
     if not keys and dataclasses.is_dataclass(value):  # flattened by a function of the user's
         fields = dataclasses.fields(value)
         names = {id(getattr(value, field.name, None)): field.name for field in fields}

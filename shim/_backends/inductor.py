@@ -21,14 +21,14 @@ def write_specs(
     flatten: Original, gm: torch.fx.GraphModule, args: Any, kwargs: Any = None, **options: Any
 ) -> Any:
     in_spec = _torch.input_spec_of(gm)
-    if in_spec is None:
+    if in_spec is None or gm._out_spec is None:
         return flatten(gm, args, kwargs, **options)
     texts = structures.dumps(in_spec, "input"), structures.dumps(gm._out_spec, "output")
     if not any(map(structures.needs_shim, texts)):
         return flatten(gm, args, kwargs, **options)
     # Torch writes no structure for a graph that has none, and ours goes in its place.
     args, kwargs = conform_or_raise(_call_for(texts[0]), tuple(args), kwargs or {})
-    gm.graph.set_codegen(torch.fx.CodeGen())
+    gm.graph.set_codegen(torch.fx.graph.CodeGen())
     gm.recompile()
     del gm._in_spec, gm._out_spec
     inputs, settings = flatten(gm, args, kwargs, **options)

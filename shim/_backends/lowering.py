@@ -26,7 +26,7 @@ from . import operators
 aten = torch.ops.aten
 
 # Only the overloads that IREE lacks, each with the one that takes two tensors.
-_BITWISE = {
+_BITWISE: dict[Any, Any] = {
     aten.__and__.Tensor: aten.bitwise_and.Tensor,
     aten.__or__.Scalar: aten.bitwise_or.Tensor,
     aten.__xor__.Scalar: aten.bitwise_xor.Tensor,
@@ -36,7 +36,10 @@ _BITWISE = {
     aten.bitwise_or.Scalar: aten.bitwise_or.Tensor,
     aten.bitwise_xor.Scalar: aten.bitwise_xor.Tensor,
 }
-_ON_SIZES = {torch.sym_max: torch.ops.prim.max.int, torch.sym_min: torch.ops.prim.min.int}
+_ON_SIZES: dict[Any, Any] = {
+    torch.sym_max: torch.ops.prim.max.int,
+    torch.sym_min: torch.ops.prim.min.int,
+}
 _VERSION_1_CHECK = "Guard failed: "
 
 
@@ -87,7 +90,7 @@ def _imports_cleanly(node: Node) -> bool:
     if isinstance(node.target, _torch.OpOverload):
         return True
     is_whole = not any(isinstance(_value(each), float | torch.SymFloat) for each in node.args)
-    is_known = node.target.__name__ in fx_importer.PY_BUILTIN_TO_TORCH_OP
+    is_known = _torch.name_of_function(node.target) in fx_importer.PY_BUILTIN_TO_TORCH_OP
     is_symbolic = not isinstance(_value(node), bool)
     return is_whole and is_known and is_symbolic and node.target is not operator.mod
 
@@ -127,7 +130,7 @@ def _take_size_as_scalar(node: Node) -> None:
     is_size = len(node.args) > 1 and isinstance(_value(node.args[1]), torch.SymInt | torch.SymFloat)
     if is_size and isinstance(schema.arguments[1].type, torch.TensorType):
         scalar = schema.overload_name.replace("Tensor", "Scalar") or "Scalar"
-        node.target = getattr(node.target.overloadpacket, scalar, node.target)
+        node.target = getattr(_torch.target_of(node).overloadpacket, scalar, node.target)
 
 
 def _return_a_list(node: Node) -> None:

@@ -52,7 +52,8 @@ def decomposed(program: ExportedProgram, operators: Iterable[Any]) -> ExportedPr
     kept = {node.target for node in calls_in(program)} - kernels.keys()
     own = {op: each for op, each in aot.current_aot_decompositions().items() if op not in kept}
     table = {op: kernel for op, kernel in kernels.items() if kernel} | own
-    return editable(program).run_decompositions(table)
+    result: ExportedProgram = editable(program).run_decompositions(table)
+    return result
 
 
 def calls_in(program: ExportedProgram) -> list[Node]:
@@ -86,7 +87,7 @@ def _kernel(operator: Any) -> Original | None:
     return _index_fill if is_fill else _torch.composite_kernel(operator)
 
 
-def _index_fill(x: torch.Tensor, dim: int, index: torch.Tensor, value: float) -> torch.Tensor:
+def _index_fill(x: torch.Tensor, dim: int, index: torch.Tensor, value: float) -> Any:
     """Later releases trace `x[index] = 0` as this, and earlier ones as `index_put`."""
     from_start = torch.where(index < 0, index + x.shape[dim], index)  # IREE does not wrap around
     indices = [*[None] * (dim % x.dim()), from_start]

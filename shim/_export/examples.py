@@ -38,7 +38,9 @@ def tensors_of(model: object) -> Iterator[torch.Tensor]:
             yield from filter(torch.is_tensor, holder.values())
 
 
-class _Uncompiled(torch.nn.Module):  # type: ignore[misc]
+class _Uncompiled(torch.nn.Module):
+    _orig_mod: Any
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._orig_mod(*args, **kwargs)
 

@@ -59,7 +59,7 @@ def _unresolved_sources(
 def _source_at(path: tuple[Any, ...]) -> Source:
     from torch._dynamo.source import AttrSource, GetItemSource, LocalSource
 
-    source = LocalSource(path[0].key)
+    source: Source = LocalSource(path[0].key)
     for key in path[1:]:
         if isinstance(key, pytree.GetAttrKey):
             source = AttrSource(source, key.name)
@@ -68,7 +68,7 @@ def _source_at(path: tuple[Any, ...]) -> Source:
     return source
 
 
-def _rebased(source: Source, renamed: dict[Source, Source]) -> Source:
+def _rebased(source: Any, renamed: dict[Source, Source]) -> Any:
     if source in renamed or not hasattr(source, "base"):
         return renamed.get(source, source)
     base = _rebased(source.base, renamed)

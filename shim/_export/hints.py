@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.export import Dim
 
+from .. import _torch
 from .._spec.dims import DimHint, HintType
 from .._torch import Original
 from .state import current
@@ -55,7 +56,9 @@ def relax(produce_guards: Original, shape_env: ShapeEnv, *args: Any, **options: 
         # To suggest `batch = 2 * _batch` the solver looks up a name, which no hint has.
         congruences = getattr(shape_env.dim_constraints, "_congruences", {})
         for symbol in list(congruences):
-            if not any(source.name() in names for source in shape_env.var_to_sources[symbol]):
+            if not any(
+                _torch.source_name(source) in names for source in shape_env.var_to_sources[symbol]
+            ):
                 del congruences[symbol]
 
 
@@ -97,4 +100,4 @@ class _Equalities:
         return self._either_is_free(one, other) or self.declared.is_derived(one, other, relation)
 
     def _either_is_free(self, one: Source, other: Source) -> bool:
-        return one.name() in self.free or other.name() in self.free
+        return any(_torch.source_name(each) in self.free for each in (one, other))

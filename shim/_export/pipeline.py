@@ -34,7 +34,8 @@ def export(
     **options: Any,
 ) -> ExportedProgram:
     if (outer := current.get()) and outer.model is mod:  # one entry of torch calls the other
-        return trace(mod, args, kwargs, dynamic_shapes, **options)
+        program: ExportedProgram = trace(mod, args, kwargs, dynamic_shapes, **options)
+        return program
 
     with one_at_a_time():
         patcher.run_probes()

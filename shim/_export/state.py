@@ -78,7 +78,8 @@ class Traced:
         return self.inputs[self.numbers[leaf]] if leaf in self.numbers else None
 
     def size_of(self, axis: Axis) -> int | torch.SymInt:
-        return self.input_for(axis.node).shape[axis.index]
+        size: int | torch.SymInt = self.input_for(axis.node).shape[axis.index]
+        return size
 
 
 current: ContextVar[Export | None] = ContextVar("export", default=None)

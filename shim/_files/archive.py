@@ -34,15 +34,15 @@ def save(write: Original, ep: ExportedProgram, f: File, **options: Any) -> None:
     if not isinstance(ep, ExportedProgram) or not mends("whole-files"):
         write(ep, f, **options)
         return
-    kept = record.record_of(ep) if mends("saved-record") else record.Record(None, None)
+    text = _record_of(ep) if mends("saved-record") else None
     program = arithmetic.storable(ep) if mends("saved-arithmetic") else ep
     with _draft_for(f) as draft:
         write(program, draft, **options)
         rewinds = not isinstance(draft, str) and draft.tell() == 0
-        if any(each is not None for each in kept):
+        if text:
             with zipfile.ZipFile(draft, "a") as archive:
                 if (name := _top(archive) + _RECORD) not in archive.namelist():
-                    archive.writestr(zipfile.ZipInfo(name), record.as_text(kept))
+                    archive.writestr(zipfile.ZipInfo(name), text)
         # Into the file rather than in its place, which would lose its links, owner and readers.
         with _opened(draft, "rb") as source, _opened(f, "wb") as target:
             source.seek(0)
@@ -72,6 +72,16 @@ def load(read: Original, f: File, **options: Any) -> ExportedProgram:
     if text is not None and mends("saved-record"):
         _restore_record(program, text)
     return program
+
+
+def _record_of(program: ExportedProgram) -> bytes | None:
+    kept = record.record_of(program)
+    text = record.as_text(kept).encode()
+    try:
+        record.within_limits(text)
+    except ValueError as error:
+        raise StructureError(f"the program's record could not be loaded again: {error}") from None
+    return text if any(each is not None for each in kept) else None
 
 
 def _record_in(archive: zipfile.ZipFile) -> bytes | None:

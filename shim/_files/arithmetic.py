@@ -34,7 +34,8 @@ def storable(program: ExportedProgram) -> ExportedProgram:
     problems = Problems()
     for node in filter(_is_unsaved, rewriting.nodes_of(program)):
         problems.add(
-            node.name, f"is {node.target.__name__} of a size; use // and other int arithmetic"
+            node.name,
+            f"is {_torch.name_of_function(node.target)} of a size; use // and other int arithmetic",
         )
     problems.raise_any(f"the files of torch {torch.__version__} cannot hold this program")
     return program

@@ -65,8 +65,8 @@ def complete_warning(load: Original, /, *args: Any, **kwargs: Any) -> Any:
 
 def _give_loops_tuples(root: torch.fx.GraphModule) -> None:
     """A file has only lists."""
-    for module in root.modules():
-        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
+    for module in (each for each in root.modules() if isinstance(each, torch.fx.GraphModule)):
+        for node in module.graph.nodes:
             if getattr(node.target, "__name__", None) == "while_loop":
                 node.args = tuple(tuple(at) if isinstance(at, list) else at for at in node.args)
                 module.recompile()

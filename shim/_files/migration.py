@@ -157,7 +157,7 @@ def _refuse_lost_operators(program: Json) -> None:
         name = node.get("target")
         if not (isinstance(name, str) and name.startswith("torch.ops.")):
             continue
-        operator = torch.ops
+        operator: Any = torch.ops
         for part in name.split(".")[2:]:
             if (operator := getattr(operator, part, None)) is None:
                 raise LookupError(f"there is no operator {name}")

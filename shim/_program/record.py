@@ -54,17 +54,21 @@ def parse(text: str | bytes) -> Record:
 
 def read(text: bytes, program: ExportedProgram | None = None) -> Record:
     """Parse one from a file. Raise, with whatever it runs into, if it cannot be the program's."""
-    if len(text) > MOST_BYTES:
-        raise ValueError(f"it is larger than {MOST_BYTES >> 20} MiB")
-    data = json.loads(text)
-    if _nests_deeper(data, MOST_DEPTH):
-        raise ValueError(f"it nests deeper than {MOST_DEPTH}")
-    record = _from_json(data)
+    record = _from_json(within_limits(text))
     if contract := record.contract:
         if program and not SizeCheck.describes(contract, traced_inputs(program)):
             raise ValueError("it describes other inputs than the program's")
         contract.validate()
     return record
+
+
+def within_limits(text: bytes) -> Any:
+    if len(text) > MOST_BYTES:
+        raise ValueError(f"it is larger than {MOST_BYTES >> 20} MiB")
+    data = json.loads(text)
+    if _nests_deeper(data, MOST_DEPTH):
+        raise ValueError(f"it nests deeper than {MOST_DEPTH}")
+    return data
 
 
 def _from_json(data: Any) -> Record:

@@ -51,7 +51,7 @@ def in_whole_numbers(node: Node) -> Call | None:
     """The same size by sums, products and floor division, which every reader has."""
     if not isinstance(node.meta.get("val"), torch.SymInt) or not node.args:
         return None
-    operand = node.args[0]
+    operand: Any = node.args[0]
     if node.target is operator.neg:
         return operator.mul, operand, -1
     if node.target is operator.abs:

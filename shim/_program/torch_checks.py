@@ -22,7 +22,8 @@ def delimit_fields(
     for text, following in itertools.pairwise(sorted(texts)):
         if following.startswith(text):
             *above, field = paths[texts[text]]
-            paths[texts[text]] = path = (*above, pytree.MappingKey(field.name))
+            path: tuple[Any, ...] = (*above, pytree.MappingKey(field.name))
+            paths[texts[text]] = path
             pieces = (re.split(re.escape(text) + r"\b", guard) for guard in guards)
             guards = [f"L{pytree.keystr(path)}".join(each) for each in pieces]
     return make_guards(guards, paths)

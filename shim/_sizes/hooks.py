@@ -194,7 +194,7 @@ def add_function_mode(trace: Original, /, *args: Any, **kwargs: Any) -> Any:
     """For a release whose tracer has none to hook."""
     if current.get() is None:
         return trace(*args, **kwargs)
-    with _FunctionMode():  # type: ignore[no-untyped-call]
+    with _FunctionMode():
         return trace(*args, **kwargs)
 
 

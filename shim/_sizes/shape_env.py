@@ -75,7 +75,7 @@ def denies_an_equality(answer: Answer) -> bool:
 
 
 def guessed(question: torch.SymBool, value: bool) -> Answer:
-    return Answer(question.node.shape_env, _torch.own_expr(question), value, is_guess=True)
+    return Answer(_torch.shape_env_of(question), _torch.own_expr(question), value, is_guess=True)
 
 
 def folded(left: torch.SymInt, relation: str, right: Any, result: Any) -> Answer | None:
@@ -87,7 +87,7 @@ def folded(left: torch.SymInt, relation: str, right: Any, result: Any) -> Answer
         return None
     sides = [_torch.own_expr(n) if isinstance(n, torch.SymInt) else n for n in (left, right)]
     question = sympy.Rel(*map(sympy.sympify, sides), relation, evaluate=False)
-    return Answer(left.node.shape_env, question, bool(outcome))
+    return Answer(_torch.shape_env_of(left), question, bool(outcome))
 
 
 def replacements_since(shape_env: ShapeEnv, known: int) -> Iterator[tuple[Any, list[Any]]]:
@@ -141,7 +141,7 @@ def settled(expr: sympy.Basic, shape_env: ShapeEnv) -> sympy.Basic:
 
 
 def settled_size(size: torch.SymInt) -> sympy.Expr:
-    return settled(_torch.own_expr(size), size.node.shape_env)
+    return settled(_torch.own_expr(size), _torch.shape_env_of(size))
 
 
 def static_size(size: int | torch.SymInt) -> int | None:
@@ -266,7 +266,8 @@ class Symbols:
             raise NotImplementedError(kind)
         match _OPERATION[kind], *operands:
             case "//", ("*", int(factor), root), int(divisor) if factor == divisor:
-                return root  # a replacement has made it this, and sympy has not seen it since
+                simplest: Expr = root  # a replacement has made it this, unseen by sympy
+                return simplest
         return (_OPERATION[kind], *operands)
 
     def _solve(self, expr: sympy.Expr, place: Place) -> None:

@@ -80,7 +80,7 @@ class Trials:
 
     def inputs(self, trial: Trial) -> dict[Node, Any]:
         """Fresh copies, since a run may write to them."""
-        found = {}
+        found: dict[Node, Any] = {}
         for leaf, (node, shape) in enumerate(zip(self._leaves, self._shapes(trial), strict=True)):
             if torch.is_tensor(node.value):
                 changed = {at: n for at, n in enumerate(shape) if n != node.value.shape[at]}

@@ -1,6 +1,7 @@
 """After an export, failed or not, the model works as before."""
 
 import contextlib
+import itertools
 
 import pytest
 import torch
@@ -12,17 +13,20 @@ from ..support import BOTH_MODES, assert_same, module, t
 def remembering(self, x):
     if not self.is_filled:
         self.memo["bias"], self.is_filled = self.table * 2, True
+        self.last = x
     return x + self.memo["bias"]
 
 
 @pytest.mark.mends("leaked-tracing", fails="Fake|Functional")
 def test_no_fake_tensor_stays_in_the_model():
-    for strict in BOTH_MODES:
+    failing = module(lambda self, x: x if x.sum() > 0 else -x)
+    for strict, after in itertools.product(BOTH_MODES, (torch.nn.ReLU(), failing)):
         inner = module(remembering, table=torch.ones(3))
         inner.memo, inner.is_filled = {}, False
         with contextlib.suppress(Exception):
-            export(torch.nn.Sequential(inner), (t(3),), strict=strict)
-        assert [type(each).__name__ for each in inner.memo.values()] in ([], ["Tensor"])
+            export(torch.nn.Sequential(inner, after), (t(3),), strict=strict)
+        stored = [*inner.memo.values(), getattr(inner, "last", t(3))]
+        assert {type(each).__name__ for each in stored} == {"Tensor"}
         assert_same(inner(torch.ones(3)), torch.full((3,), 3.0))
 
 

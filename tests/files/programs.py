@@ -1,15 +1,10 @@
 """The programs that one release saves and the others load: `python -m tests.files.programs FOLDER`.
 
-The released shim of format version 1 runs this file too, so it uses only public names.
+Released shims ran `save` to write the files in `stored`, so this file uses only public names.
 """
 
 import contextlib
-import io
-import os
-import subprocess
 import sys
-import tarfile
-import tempfile
 from pathlib import Path
 
 import torch
@@ -20,8 +15,6 @@ from torch.utils import _pytree as pytree
 
 import shim
 
-VERSION_1 = "8d15156"
-ROOT = Path(__file__).parents[2]
 EXPORTS_NO_GRAD = torch.__version__ >= "2.4"
 
 
@@ -113,6 +106,19 @@ class Even(nn.Module):
         return (Shards([wave(2 * size, 3), wave(2 * size, 3, phase=1)]),)
 
 
+class Clipped(nn.Module):
+    """Asks about a layout, which format version 2 took for a mere assumption."""
+
+    shapes = ({1: "n"},)
+
+    def forward(self, x):
+        return x * 2 if x[:, :3].is_contiguous() else x * 3
+
+    @staticmethod
+    def args(size):
+        return (wave(2, size),)
+
+
 MODELS = {model.__name__: model for model in (Net, Cond, Blocks, Masked, Even)}
 
 
@@ -124,23 +130,6 @@ def save(folder, writer, *models, **options):
         torch.export.save(program, Path(folder, f"{writer}-{model.__name__}.pt2"))
 
 
-def save_with_version_1(folder):
-    """False where the clone lacks that commit."""
-    command = ["git", "-C", ROOT, "archive", VERSION_1, "shim"]
-    archive = subprocess.run(command, capture_output=True, check=False)
-    if archive.returncode:
-        return False
-    with (
-        tempfile.TemporaryDirectory() as old,
-        tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar,
-    ):
-        tar.extractall(old, filter="data")
-        code = f"from tests.files.programs import *; save({str(folder)!r}, 'version1', Even)"
-        variables = os.environ | {"PYTHONPATH": str(ROOT), "TORCH_EXPORT_SHIM": "on"}
-        subprocess.run([sys.executable, "-c", code], cwd=old, env=variables, check=True)
-    return True
-
-
 def save_all(folder):
     """Into a folder that is named after the release."""
     folder = Path(folder, torch.__version__.partition("+")[0]).resolve()
@@ -149,7 +138,6 @@ def save_all(folder):
         save(folder, "stock", Net, Cond, Blocks)
         save(folder, "stock", Masked, strict=False)
     save(folder, "shim", Net, Cond, Blocks, Even)
-    save_with_version_1(folder)
 
 
 if __name__ == "__main__":

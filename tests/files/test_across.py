@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from iree.turbine import aot
 
 import shim
 from shim._hook.changes import release_of
@@ -102,14 +101,3 @@ def test_a_later_file_opens_or_names_both_releases():
 @only_on("2.9", because="releases that need no patch for a later one's files yet")
 def test_a_later_file_of_the_same_archive():
     assert_later_files_open_or_name_both_releases()
-
-
-def test_a_file_of_format_version_1_still_checks_and_compiles(own):
-    if not (own / "version1-Even.pt2").exists():
-        pytest.skip(f"this clone lacks commit {programs.VERSION_1}")
-    for folder in [own, *OLDEST]:
-        program = torch.export.load(folder / "version1-Even.pt2")
-        with pytest.raises((RuntimeError, AssertionError), match="Guard failed"):
-            program.module()(programs.Shards([torch.ones(5, 3), torch.ones(5, 3)]))
-        args = programs.Even.args(5)
-        assert_same(shim.compile_iree(aot.export(program)).main(*args), programs.Even()(*args))

@@ -91,19 +91,40 @@ def test_format_version_2():
             run(t(size), t(3))
 
 
+def with_sizes(**changed):
+    def change(text):
+        record = json.loads(text)
+        return json.dumps(record | {"sizes": record["sizes"] | changed})
+
+    return change
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda text: text[:-9], "is damaged"),
-        (lambda text: "[]", "is damaged"),
-        (lambda text: text.replace('"%"', '"__import__"'), "is damaged"),
-        (lambda text: text.replace("[[4]]", "[[4, 4]]"), "is damaged"),
-        (lambda text: text.replace('"version": 2', '"version": 3'), "is newer than this shim"),
+        (lambda text: text[:-9], "is refused as damaged"),
+        (lambda text: "[]", "is refused as damaged"),
+        (lambda text: text.replace('"%"', '"__import__"'), "is refused as damaged"),
+        (lambda text: text.replace("[[4]]", "[[4, 4]]"), "is refused as damaged"),
+        (lambda text: text.replace('"version": 3', '"version": 4'), "is newer than this shim"),
+        (lambda text: text + " " * 2**24, ".*larger than 16 MiB"),
+        (with_sizes(assumptions=json.loads("[" * 300 + "]" * 300)), ".*deeper than 200"),
+        (with_sizes(assumptions=[[">", ["**", 9, ["**", 9, 9]], 0]]), "is refused as damaged"),
     ],
 )
 def test_a_damaged_or_newer_record_is_refused(program, change, message):
     with pytest.raises(shim.StructureError, match=f"shim/record.json, {message}"):
         torch.export.load(with_record(program, change))
+
+
+def test_a_record_cannot_call_an_operator_with_side_effects(program, capfd):
+    printing = ["aten._print.default", [["plain", "from the record"]], [], [], ""]
+    printing[1].append(["number", ["size", 0, 0]])
+    change = with_sizes(assumptions=[["<", ["size", 0, 0], 5]], dropped=[printing])
+    run = torch.export.load(with_record(program, change)).module()
+    with pytest.raises(shim.StructureError, match="aten._print.default may have assumed"):
+        run(t(6))
+    assert "from the record" not in capfd.readouterr().out
 
 
 @pytest.mark.mends("whole-files", fails="yesterday")

@@ -249,41 +249,31 @@ MAKERS = {
 }
 
 
-@pytest.fixture(scope="module", params=[Replicated, list])
-def exported(request):
-    args = mixed_call(request.param)
-    return export(mixed(), args), args
+def stock_cannot_trace(tracer, maker, is_nested, container):
+    if maker == "unflatten":
+        return tracer in ("strict", "fullgraph", "fx") or (tracer, RELEASE) == ("compile", (2, 5))
+    if tracer == "fullgraph":
+        return maker == "module" and is_nested and (2, 7) <= RELEASE <= (2, 9)
+    return tracer == "fx" and container is Replicated
 
 
 @pytest.mark.parametrize("tracer", TRACERS)
 @pytest.mark.parametrize("maker", MAKERS)
-@pytest.mark.parametrize("wrap", [lambda run: run, Outer], ids=["alone", "nested"])
-def test_traced_again_wherever_stock_allows(exported, wrap, maker, tracer):
-    program, args = exported
+@pytest.mark.parametrize("is_nested", [False, True], ids=["alone", "nested"])
+@pytest.mark.parametrize("container", [Replicated, list])
+def test_traced_again_wherever_stock_allows(container, is_nested, maker, tracer):
+    args = mixed_call(container)
 
-    def works():
-        torch._dynamo.reset()
-        try:
-            traced = TRACERS[tracer](wrap(MAKERS[maker](program)), args)
-            assert_same(traced(*args), mixed()(*args))
-        except Exception as error:
-            return error
-        return True
+    def trace_and_run():
+        run = MAKERS[maker](export(mixed(), args))
+        traced = TRACERS[tracer](Outer(run) if is_nested else run, args)
+        assert_same(traced(*args), mixed()(*args))
 
-    ours = works()
-    with shim.disabled():
-        stock = works()
-    print(
-        "TRACED",
-        RELEASE,
-        tracer,
-        maker,
-        wrap is Outer,
-        type(args[1]).__name__,
-        ours is True,
-        stock is True,
-    )
-    assert ours is True or stock is not True, ours
+    if stock_cannot_trace(tracer, maker, is_nested, container):
+        with shim.disabled(), pytest.raises(Exception):  # noqa: B017, PT011
+            trace_and_run()
+    else:
+        trace_and_run()
 
 
 def test_a_compiled_copy_drops_nothing():

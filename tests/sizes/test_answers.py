@@ -103,7 +103,7 @@ def test_the_contract_needs_to_see_answers():
 def test_what_an_operator_asked_is_forgiven():
     assert_a_branch_is_refused_in_our_words()
     for strict in BOTH_MODES:
-        model, program = on_columns(lambda self, x: nn.MaxPool2d(2)(x[None]), strict)
+        model, program = on_columns(lambda self, x: nn.functional.max_pool2d(x[None], 2), strict)
         assert_same(program.module()(x := t(3, 7)), model(x))
 
 
@@ -174,9 +174,8 @@ def test_torchs_guards_stay_on_if_the_probe_fails(monkeypatch, caplog):
     monkeypatch.setattr(patcher, "_unprobed", {"size-contract"})
     monkeypatch.setattr(patcher, "failures", {})
     patcher.run_probes()
-    assert [each.message.endswith("torch's own guards stay on") for each in caplog.records] == [
-        True
-    ]
+    (warning,) = [each.message for each in caplog.records if each.name == "shim"]
+    assert warning.endswith("torch's own guards stay on")
     assert "torch's own guards stay on" in shim.status().notes
     with pytest.raises(AssertionError, match=r"^Guard failed"):
         program.module()(t(3, 24))

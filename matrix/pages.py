@@ -27,14 +27,15 @@ def patches_page() -> str:
         "`python -m matrix.pages` writes this page from the table in `shim/_patches.py`.",
         "`python -m shim status` shows which of them apply to the installed torch.",
         "",
-        "| Patch | Torch | The fault | What is patched |",
+        "| Patch | Releases | The fault | What is patched |",
         "|---|---|---|---|",
     ]
     for patch in PATCHES:
         names = dict.fromkeys(change.target.partition(":")[2] for change in patch.changes)
         targets = ", ".join(f"`{name}`" for name in names)
         link = f" ([upstream]({patch.upstream}))" if patch.upstream else ""
-        lines.append(f"| `{patch.id}` | {patch.releases} | {patch.reason}{link} | {targets} |")
+        releases = f"{patch.releases}; IREE {patch.iree}" if patch.iree else patch.releases
+        lines.append(f"| `{patch.id}` | {releases} | {patch.reason}{link} | {targets} |")
     return "\n".join(lines) + "\n"
 
 

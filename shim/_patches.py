@@ -51,6 +51,9 @@ _IMPORT_PROGRAM = Wrap(
     f"{_AOT}.support.procedural.exported_program:import_exported_program",
     "_backends.lowering:import_program",
 )
+_CREATE_GLOBAL = Wrap(
+    f"{_AOT}.support.ir_utils:ModuleBuilder.create_tensor_global", "_backends.weights:create_global"
+)
 
 PATCHES = (
     # Export.
@@ -460,6 +463,23 @@ PATCHES = (
     ),
     # Backends.
     Patch(
+        "mlir-isinstance",
+        SUPPORTED,
+        "Turbine calls the `isinstance` of MLIR's classes, which IREE has removed.",
+        (
+            Add("iree.compiler.ir:Type.isinstance", "_backends.bindings:is_instance"),
+            Add("iree.compiler.ir:Value.isinstance", "_backends.bindings:is_instance"),
+        ),
+        iree=Releases("3.11"),
+    ),
+    Patch(
+        "importer-dtype",
+        Releases("2.3", "2.6"),
+        "IREE's importer reads `torch.float8_e8m0fnu`, so turbine cannot be imported.",
+        (Wrap("torch:__getattr__", "_backends.bindings:lend_dtype"),),
+        iree=Releases("3.12"),
+    ),
+    Patch(
         "iree-operators",
         SUPPORTED,
         "Composite operators that IREE cannot take reach it whole.",
@@ -476,6 +496,95 @@ PATCHES = (
         SUPPORTED,
         "IREE cannot take some assertions on sizes, those in files of format version 1 among them.",
         (_IMPORT_PROGRAM,),
+    ),
+    Patch(
+        "attention-masks",
+        SUPPORTED,
+        "Attention is NaN where a row sees no key, and does not compile at every rank.",
+        (_IMPORT_PROGRAM,),
+    ),
+    Patch(
+        "attention-scale",
+        SUPPORTED,
+        "Attention ignores a `scale` of 1, and does not compile with another.",
+        (_IMPORT_PROGRAM,),
+        upstream="https://github.com/llvm/torch-mlir/pull/4419",
+        iree=Releases("3.1", "3.9"),
+    ),
+    Patch(
+        "attention-heads",
+        SUPPORTED,
+        "Attention does not compile if queries share a key.",
+        (_IMPORT_PROGRAM,),
+        iree=Releases("3.1", "3.1"),
+    ),
+    Patch(
+        "unsigned-bytes",
+        SUPPORTED,
+        "`uint8` is read as signed.",
+        (_IMPORT_PROGRAM,),
+    ),
+    Patch(
+        "half-reductions",
+        SUPPORTED,
+        "Reductions and norms accumulate in float16 or bfloat16.",
+        (_IMPORT_PROGRAM,),
+    ),
+    Patch(
+        "half-products",
+        SUPPORTED,
+        "So do `linear` and some other products.",
+        (_IMPORT_PROGRAM,),
+        iree=Releases("3.1", "3.9"),
+    ),
+    Patch(
+        "weight-norm",
+        SUPPORTED,
+        "`weight_norm` over the last axis does not compile.",
+        (_IMPORT_PROGRAM,),
+    ),
+    Patch(
+        "negative-indices",
+        SUPPORTED,
+        "A write at a negative index is lost, or crashes the process.",
+        (_IMPORT_PROGRAM,),
+    ),
+    Patch(
+        "copied-inputs",
+        SUPPORTED,
+        "A copy of an input sees a later write to it, and a copy into an input crashes the compiler.",
+        (_IMPORT_PROGRAM,),
+    ),
+    Patch(
+        "written-integers",
+        SUPPORTED,
+        "A program that writes to an integer input does not compile.",
+        (_IMPORT_PROGRAM,),
+    ),
+    Patch(
+        "written-parameters",
+        Releases("2.9"),
+        "A write to a parameter is lost.",
+        (_IMPORT_PROGRAM,),
+    ),
+    Patch(
+        "shared-state",
+        SUPPORTED,
+        "An entry point does not see what a later one writes to a small buffer.",
+        (_IMPORT_PROGRAM,),
+    ),
+    Patch(
+        "scalar-state",
+        SUPPORTED,
+        "A written buffer without axes, as in BatchNorm, crashes the process.",
+        (_CREATE_GLOBAL,),
+        iree=Releases("3.1", "3.9"),
+    ),
+    Patch(
+        "bfloat16-weights",
+        SUPPORTED,
+        "Turbine takes a large weight in bfloat16 only if it is external.",
+        (_CREATE_GLOBAL,),
     ),
     Patch(
         "named-devices",

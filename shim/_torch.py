@@ -15,7 +15,7 @@ import re
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from inspect import Parameter, Signature
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -24,6 +24,7 @@ from torch.export import ExportedProgram, dynamic_shapes
 from torch.utils import _pytree as pytree
 
 from ._hook.changes import release_of
+from ._hook.swap import swap
 
 if TYPE_CHECKING:
     import sympy
@@ -126,11 +127,16 @@ def model_stack() -> list[Any]:
     return list(TracingContext.extract_stack())
 
 
-def hide_from_blame() -> None:
-    """Torch blames the nearest frame outside these files for a guard."""
+def hide_hooks(hooks: Iterable[object]) -> None:
+    """Torch blames the nearest frame outside its own files for a guard, and dynamo compiles any."""
+    import torch._dynamo
     from torch.fx.experimental.symbolic_shapes import uninteresting_files
 
     uninteresting_files().update(HOOK_FILES)
+    codes = [*swap.__code__.co_consts, *(getattr(each, "__code__", None) for each in hooks)]
+    for code in filter(inspect.iscode, codes):
+        if code.co_filename in HOOK_FILES:
+            torch._dynamo.eval_frame.skip_code(code)
 
 
 def is_users(filename: str) -> bool:
@@ -208,6 +214,23 @@ def fake_mode() -> Iterator[None]:
         yield
 
 
+def fake_mode_of(graph: torch.fx.Graph) -> Any:
+    from torch._subclasses import FakeTensor
+
+    values = (each for node in graph.nodes for each in pytree.tree_leaves(node.meta.get("val")))
+    return next(each.fake_mode for each in values if isinstance(each, FakeTensor))
+
+
+@contextmanager
+def without_guards(mode: Any) -> Iterator[None]:
+    """Compute with a program's fake tensors, and leave its symbols as they are."""
+    from torch._dispatch.python import enable_python_dispatcher
+
+    quietly = mode.shape_env.suppress_guards() if mode.shape_env else nullcontext()
+    with mode, quietly, enable_python_dispatcher(), torch.no_grad():
+        yield
+
+
 def address_of(tensor: torch.Tensor) -> int:
     """0 for one without memory of its own, such as what `vmap` passes."""
     is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not is_fake(tensor)
@@ -268,6 +291,12 @@ def check_sizes_of_unflattened(module: Any, args: Any, kwargs: Any) -> None:
 
     inputs = pytree.tree_leaves_with_path((args, kwargs))
     check(module.input_placeholders, inputs, module.range_constraints)
+
+
+def check_sizes(program: ExportedProgram, leaves: list[Any]) -> None:
+    """Torch's own check of a call's flat inputs."""
+    args, kwargs = pytree.tree_unflatten(leaves, program.call_spec.in_spec)
+    program._check_input_constraints(pytree.tree_leaves_with_path((args, kwargs)))
 
 
 def show_graph_to_dynamo(module: torch.fx.GraphModule) -> None:

@@ -8,7 +8,7 @@ import torch._dynamo
 import shim
 from shim._patches import PATCHES, patcher
 
-from .support import RELEASE
+from .support import IREE, RELEASE
 
 BY_ID = {patch.id: patch for patch in PATCHES}
 
@@ -24,7 +24,7 @@ def pytest_generate_tests(metafunc):
 def pytest_pyfunc_call(pyfuncitem):
     """On the fault's releases the control must fail, and in the way that its mark says."""
     patch = pyfuncitem.funcargs["left_out"]
-    if patch is None or RELEASE not in patch.releases:
+    if patch is None or not patch.is_for(RELEASE, IREE):
         return (yield)
     expected = pyfuncitem.get_closest_marker("mends").kwargs["fails"]
     try:
@@ -33,7 +33,7 @@ def pytest_pyfunc_call(pyfuncitem):
         if re.search(expected, f"{type(error).__name__}: {error}"):
             return True
         raise
-    pytest.fail(f"this torch passes without {patch.id}, which claims {patch.releases}")
+    pytest.fail(f"it passes without {patch.id}, which claims {patch.releases}, IREE {patch.iree}")
 
 
 @pytest.fixture(autouse=True)

@@ -22,6 +22,7 @@ from .._arguments.errors import CallError, Problems
 from .._arguments.tree import Kind, build
 from .._hook.changes import release_of
 from .._program.calls import CallCheck
+from . import lowering
 
 File = str | os.PathLike[str]
 
@@ -65,9 +66,9 @@ class Compiled:
         info = aot.CompiledModule.get_info(output.compiled_module)
         for key, definition in info.class_info.exported_programs:
             if definition.public:
-                program = getattr(info.shadow_dict[key], "shim_program", None)
+                program = lowering.decomposed(output.compiled_module, definition.exported_program)
                 name, devices = definition.export_name or "main", definition.arg_device or {}
-                function = Function(machine, name, program or definition.exported_program, devices)
+                function = Function(machine, name, program, devices)
                 setattr(self, name, function)
 
     def __getattr__(self, name: str) -> Function:

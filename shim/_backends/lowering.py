@@ -1,46 +1,31 @@
-"""Give turbine's importer a copy of each program, in the spellings that it and IREE take.
+"""Give turbine's importer a copy of each program, in the spellings that it and IREE get right.
 
 Every route ends in `import_exported_program`: a module, a program, a builder and a class.
 """
 
 from __future__ import annotations
 
-import operator
-from importlib.metadata import version
-from typing import Any
+import weakref
+from typing import Any, NamedTuple
 
-import torch
 from iree.compiler.extras import fx_importer
+from iree.turbine.aot import compiled_module
 from torch.export import ExportedProgram
-from torch.export.graph_signature import ConstantArgument
-from torch.fx import Node
 
-from .. import _torch
-from .._hook.changes import release_of
 from .._patches import mends
 from .._program import rewriting
-from .._program.rewriting import before
 from .._torch import Original
-from . import operators
+from . import attention, dtypes, operators, overwrites, spellings, weights, writes
 
-aten = torch.ops.aten
 
-# Only the overloads that IREE lacks, each with the one that takes two tensors.
-_BITWISE: dict[Any, Any] = {
-    aten.__and__.Tensor: aten.bitwise_and.Tensor,
-    aten.__or__.Scalar: aten.bitwise_or.Tensor,
-    aten.__xor__.Scalar: aten.bitwise_xor.Tensor,
-    aten.__xor__.Tensor: aten.bitwise_xor.Tensor,
-    aten.__lshift__.Tensor: aten.bitwise_left_shift.Tensor,
-    aten.__rshift__.Tensor: aten.bitwise_right_shift.Tensor,
-    aten.bitwise_or.Scalar: aten.bitwise_or.Tensor,
-    aten.bitwise_xor.Scalar: aten.bitwise_xor.Tensor,
-}
-_ON_SIZES: dict[Any, Any] = {
-    torch.sym_max: torch.ops.prim.max.int,
-    torch.sym_min: torch.ops.prim.min.int,
-}
-_VERSION_1_CHECK = "Guard failed: "
+class Lowered(NamedTuple):
+    decomposed: ExportedProgram  # which may take fewer sizes than the user's
+    respelt: ExportedProgram
+
+
+# For each `CompiledModule`, by the user's program.
+_LOWERED: weakref.WeakKeyDictionary[Any, dict[ExportedProgram, Lowered]]
+_LOWERED = weakref.WeakKeyDictionary()
 
 
 def import_program(
@@ -50,108 +35,64 @@ def import_program(
     *args: Any,
     **options: Any,
 ) -> Any:
+    known = _lower_all_programs(module_builder)
+    lowered = known.get(exported_program) or _lower(exported_program, module_builder)
+    function = import_it(module_builder, lowered.respelt, *args, **options)
+    if mends("written-integers"):
+        overwrites.read_integers_signless(function.entry_func_op)
+    if mends("copied-inputs") and writes.may_race(lowered.respelt):
+        overwrites.overwrite_last(function.entry_func_op)
+    return function
+
+
+def decomposed(module: Any, program: ExportedProgram) -> ExportedProgram:
+    """One of a `CompiledModule`'s programs, as it was before it was respelt."""
+    lowered = _LOWERED.get(module, {}).get(program)
+    return lowered.decomposed if lowered else program
+
+
+def _lower_all_programs(module_builder: Any) -> dict[ExportedProgram, Lowered]:
+    """At the first of them, since what a later one writes decides how an earlier one reads it."""
+    for module, info in list(compiled_module._all_compiled_module_instance_infos.items()):
+        if info.module_builder is module_builder:
+            if module not in _LOWERED:
+                programs = [each.exported_program for _, each in info.class_info.exported_programs]
+                _LOWERED[module] = {each: _lower(each, module_builder) for each in programs}
+                if mends("shared-state"):
+                    writes.declare_state(
+                        module_builder, [x.respelt for x in _LOWERED[module].values()]
+                    )
+            return _LOWERED[module]
+    return {}
+
+
+def _lower(program: ExportedProgram, module_builder: Any) -> Lowered:
     def is_known(target: Any) -> bool:
         name = f"torch.{target}".removesuffix(".default")
         return target in fx_importer.SYMBOLIC_TORCH_OPS or bool(
             module_builder.context.is_registered_operation(name)
         )
 
-    program = exported_program
     if mends("iree-operators"):
         program = operators.without_refused(program, is_known)
-    lowered = rewriting.editable(program)  # the importer itself rewrites nodes, too
+    copy = rewriting.editable(program)  # the importer itself rewrites nodes, too
     if mends("compiled-checks"):
-        _drop_size_assertions(lowered)
+        spellings.drop_size_assertions(copy)
+    rules = [
+        *[spellings.respell] * mends("iree-spellings"),
+        attention.respell,
+        *[weights.respell_norm] * mends("weight-norm"),
+        *[writes.wrap_negative_indices] * mends("negative-indices"),
+        *[writes.shift_out_of_place] * mends("copied-inputs"),
+        dtypes.respell,
+    ]
+    for rule in rules:
+        for node in rewriting.nodes_of(copy):
+            rule(node)
+    if mends("written-parameters"):
+        writes.parameters_as_buffers(copy)
+    if mends("copied-inputs"):
+        writes.keep_copies(copy)
     if mends("iree-spellings"):
-        for node in rewriting.nodes_of(lowered):
-            _respell(node)
-        _drop_constants(lowered)
-    function = import_it(module_builder, lowered, *args, **options)
-    function.shim_program = program  # what `compile_iree` checks calls against
-    return function
-
-
-def _drop_size_assertions(program: ExportedProgram) -> None:
-    """Compiled code checks no sizes in any case. Those that import cleanly stay, for the MLIR."""
-    spare: set[Node] = set()
-    for node in reversed(list(rewriting.nodes_of(program))):
-        is_assertion = node.target is aten._assert_scalar.default
-        if is_assertion or (rewriting.is_arithmetic(node) and spare.issuperset(node.users)):
-            spare.add(node)
-    if not all(map(_imports_cleanly, spare)):
-        for node in reversed(list(rewriting.nodes_of(program))):
-            if node in spare:
-                node.graph.erase_node(node)
-
-
-def _imports_cleanly(node: Node) -> bool:
-    if node.target is aten._assert_scalar.default:
-        return not str(node.args[1]).startswith(_VERSION_1_CHECK)
-    if isinstance(node.target, _torch.OpOverload):
-        return True
-    is_whole = not any(isinstance(_value(each), float | torch.SymFloat) for each in node.args)
-    is_known = _torch.name_of_function(node.target) in fx_importer.PY_BUILTIN_TO_TORCH_OP
-    is_symbolic = not isinstance(_value(node), bool)
-    return is_whole and is_known and is_symbolic and node.target is not operator.mod
-
-
-def _respell(node: Node) -> None:
-    if node.op != "call_function":
-        return
-    if node.target in _BITWISE:
-        _take_two_tensors(node)
-    elif isinstance(node.target, _torch.OpOverload):
-        _take_size_as_scalar(node)
-        _return_a_list(node)
-    elif node.target is torch.sym_float:
-        rewriting.become(node, (operator.truediv, node.args[0], 1))
-    elif call := rewriting.in_whole_numbers(node):
-        rewriting.become(node, call)
-    if isinstance(node.meta.get("val"), torch.SymInt):
-        if node.target is operator.mod:
-            size, divisor = node.args
-            whole = before(node, operator.floordiv, size, divisor)
-            rewriting.become(node, (operator.sub, size, before(node, operator.mul, whole, divisor)))
-        node.target = _ON_SIZES.get(node.target, node.target)
-
-
-def _take_two_tensors(node: Node) -> None:
-    tensor, other = node.args
-    if not torch.is_tensor(_value(other)):
-        if _value(tensor).dtype != _value(node).dtype:  # it cannot hold the number
-            return
-        other = before(node, aten.full_like.default, tensor, other)
-    rewriting.become(node, (_BITWISE[node.target], tensor, other))
-
-
-def _take_size_as_scalar(node: Node) -> None:
-    """`tensor + size` is traced as `add.Tensor`, whose second argument must be a tensor in MLIR."""
-    schema = _torch.schema_of(node.target)
-    is_size = len(node.args) > 1 and isinstance(_value(node.args[1]), torch.SymInt | torch.SymFloat)
-    if is_size and isinstance(schema.arguments[1].type, torch.TensorType):
-        scalar = schema.overload_name.replace("Tensor", "Scalar") or "Scalar"
-        node.target = getattr(_torch.target_of(node).overloadpacket, scalar, node.target)
-
-
-def _return_a_list(node: Node) -> None:
-    """A loaded `split` or its kin has a tuple, which turbine takes for several results."""
-    if isinstance(_value(node), tuple) and len(_torch.schema_of(node.target).returns) == 1:
-        node.meta["val"] = list(_value(node))
-
-
-def _drop_constants(program: ExportedProgram) -> None:
-    """Turbine takes no constant as a result, and 3.1 none as an input."""
-    signature, nodes = program.graph_signature, list(program.graph.nodes)
-    if release_of(version("iree-base-compiler")) < (3, 9):
-        for node, spec in zip(nodes, list(signature.input_specs), strict=False):
-            if isinstance(spec.arg, ConstantArgument) and not node.users:
-                program.graph.erase_node(node)
-                signature.input_specs.remove(spec)
-    pairs = zip(nodes[-1].args[0], signature.output_specs, strict=True)
-    kept = [(result, spec) for result, spec in pairs if not isinstance(spec.arg, ConstantArgument)]
-    nodes[-1].args = (tuple(result for result, _ in kept),)
-    signature.output_specs = [spec for _, spec in kept]
-
-
-def _value(argument: Any) -> Any:
-    return argument.meta.get("val") if isinstance(argument, Node) else argument
+        spellings.drop_constants(copy)
+    return Lowered(program, copy)

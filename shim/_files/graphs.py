@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 from torch.utils._pytree import TreeSpec
 
@@ -35,6 +36,8 @@ def read(
             del ranges[derived]
     if mends("loaded-loops"):
         _give_loops_tuples(result.graph_module)
+    if mends("module-calls"):  # which refuses `True` for 1
+        _restore_bools(result)
     return result
 
 
@@ -61,6 +64,15 @@ def complete_warning(load: Original, /, *args: Any, **kwargs: Any) -> Any:
         return load(*args, **kwargs)
     finally:
         log.removeFilter(add_the_error)
+
+
+def _restore_bools(loaded: Any) -> None:
+    """Files up to 2.5 have them as ints, but for those among the examples."""
+    specs = [each for each in loaded.signature.input_specs if each.kind == InputKind.USER_INPUT]
+    examples = pytree.tree_leaves(loaded.example_inputs)
+    for spec, example in zip(specs, examples, strict=False):
+        if type(example) is bool and getattr(spec.arg, "value", None) == example:
+            spec.arg.value = example
 
 
 def _give_loops_tuples(root: torch.fx.GraphModule) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from importlib import metadata
 
 from packaging.version import Version
 
@@ -12,6 +13,19 @@ Release = tuple[int, ...]
 def release_of(version: str) -> Release:
     """The minor release that a build belongs to: `2.5.0a0+872d972e41.nv24.08` is a 2.5."""
     return Version(version.partition("+")[0]).release[:2]
+
+
+def installed(distribution: str) -> str | None:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def iree_release() -> Release | None:
+    """That of the compiler. None if it is missing, or was built without being installed."""
+    version = installed("iree-base-compiler")
+    return release_of(version) if version else None
 
 
 @dataclass(frozen=True)
@@ -32,7 +46,7 @@ class Releases:
 
 @dataclass(frozen=True)
 class Change:
-    """Both names are written `module:attribute`. Problems that list one change share it."""
+    """Both names are written `module:attribute`. Patches that list one change share it."""
 
     target: str
     mend: str
@@ -66,12 +80,17 @@ class Patch:
     reason: str
     changes: tuple[Change, ...]
     upstream: str | None = None
+    iree: Releases | None = None  # where only some of IREE's releases have the fault
     requires: tuple[str, ...] = ()  # all the patches, direct or not, that it is skipped with
     probe: str | None = None  # a function that raises if the patch does not work on this torch
     if_applied: str = ""  # these two are for `status`, where a user has to know which holds
     if_skipped: str = ""
 
-    def changes_on(self, release: Release) -> list[Change]:
-        if release not in self.releases:
+    def is_for(self, release: Release, iree: Release | None) -> bool:
+        """An IREE of unknown release may have any fault."""
+        return release in self.releases and not (iree and self.iree and iree not in self.iree)
+
+    def changes_on(self, release: Release, iree: Release | None) -> list[Change]:
+        if not self.is_for(release, iree):
             return []
         return [each for each in self.changes if each.releases is None or release in each.releases]

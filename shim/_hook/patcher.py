@@ -16,7 +16,7 @@ from typing import Any
 
 from wrapt import register_post_import_hook
 
-from .changes import Change, Hook, Patch, Releases, release_of
+from .changes import Change, Hook, Patch, Releases, iree_release, release_of
 from .swap import Undo, find, swap
 
 _log = logging.getLogger("shim")
@@ -127,7 +127,8 @@ class Patcher:
             if (release := release_of(version)) in self.supported:
                 if release > release_of(self.newest_tested):
                     self._unprobed = {id for id, patch in self.patches.items() if patch.probe}
-                return {id: patch.changes_on(release) for id, patch in self.patches.items()}
+                iree = iree_release()
+                return {id: patch.changes_on(release, iree) for id, patch in self.patches.items()}
         _log.warning("shim supports torch %s and leaves torch %s alone", self.supported, version)
         return {}
 

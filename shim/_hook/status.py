@@ -7,9 +7,8 @@ import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from importlib import metadata
 
-from .changes import Patch, Release, Releases, release_of
+from .changes import Patch, Release, Releases, installed, iree_release, release_of
 from .patcher import Patcher
 
 _DISTRIBUTIONS = ("torch", "iree-turbine", "iree-base-compiler", "iree-base-runtime")
@@ -21,6 +20,7 @@ class PatchStatus:
     state: str  # "applied", "waiting", "not needed" or "failed"
     releases: str
     detail: str  # why it failed, or else what it is for
+    iree_releases: str = ""  # where only some of IREE's releases need it
 
 
 @dataclass(frozen=True, repr=False)
@@ -39,7 +39,8 @@ class Status:
         lines += [f"{name:<20}{version}" for name, version in found.items()]
         lines += [*self.notes, ""]
         for patch in self.patches:
-            line = f"{patch.id:<20}{patch.state:<12}{patch.releases:<14}"
+            iree = f"IREE {patch.iree_releases}  " if patch.iree_releases else ""
+            line = f"{patch.id:<20}{patch.state:<12}{patch.releases:<14}{iree}"
             lines.append((line + patch.detail if patch.state == "failed" else line).rstrip())
         return "\n".join(lines)
 
@@ -50,10 +51,13 @@ def report(patcher: Patcher, notes: Mapping[Releases, str]) -> Status:
     support = support_of(version, patcher)
     release = release_of(version) if version and support != "unsupported" else ()
     noted = [note for releases, note in notes.items() if release in releases]
-    patches = []
+    patches, iree = [], iree_release()
     for patch in patcher.patches.values():
-        state, detail = _state(patcher, patch, release), patcher.why_skipped(patch.id)
-        patches.append(PatchStatus(patch.id, state, str(patch.releases), detail or patch.reason))
+        state = _state(patcher, patch, release, iree)
+        detail = patcher.why_skipped(patch.id) or patch.reason
+        patches.append(
+            PatchStatus(patch.id, state, str(patch.releases), detail, str(patch.iree or ""))
+        )
         if patch.if_skipped and patcher.active and state != "not needed":
             if state == "waiting" and support == "untested":
                 noted.append(f"{patch.if_skipped} until a probe passes, at first use")
@@ -74,15 +78,12 @@ def support_of(version: str | None, patcher: Patcher) -> str:
 def _version(distribution: str) -> str | None:
     if imported := getattr(sys.modules.get(distribution), "__version__", None):
         return str(imported)
-    try:
-        return metadata.version(distribution)
-    except metadata.PackageNotFoundError:
-        return None
+    return installed(distribution)
 
 
-def _state(patcher: Patcher, patch: Patch, release: Release) -> str:
+def _state(patcher: Patcher, patch: Patch, release: Release, iree: Release | None) -> str:
     if patcher.why_skipped(patch.id):
         return "failed"
     if patcher.is_applied(patch.id):
         return "applied"
-    return "waiting" if release in patch.releases else "not needed"
+    return "waiting" if patch.is_for(release, iree) else "not needed"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import numbers
 from collections.abc import Callable, Sequence
@@ -21,6 +22,7 @@ from .._sizes.check import SizeCheck
 from .aliases import Aliases
 from .inputs import exported_call, traced_inputs
 from .record import record_of
+from .torch_checks import assert_sizes
 
 _log = logging.getLogger("shim")
 
@@ -66,8 +68,8 @@ class CallCheck:
 
         `torch_check(module, args, kwargs)` is asked only for its words, when ours refuses.
         """
+        leaves = self.leaves_of(args, kwargs)
         try:
-            leaves = self.leaves_of(args, kwargs)
             is_plain = leaves is not None and self._are_plain(leaves)
             if leaves is None or not is_plain:
                 args, kwargs = conform_or_raise(self.call, args, kwargs)
@@ -82,8 +84,15 @@ class CallCheck:
         except StructureError as refusal:
             if torch_check is None:
                 raise
-            raise seconded(refusal, lambda: torch_check(module, args, kwargs)) from None
+            ask_torch = functools.partial(torch_check, module, args, kwargs)
+            raise self.seconded(refusal, ask_torch, leaves or ()) from None
         return args, kwargs
+
+    def seconded(
+        self, refusal: Exception, torch_check: Callable[[], object], leaves: Sequence[Any]
+    ) -> Exception:
+        """With the words of torch's check, or else of the graph's own assertions on sizes."""
+        return seconded(refusal, lambda: (torch_check(), assert_sizes(self.program, leaves)))
 
     def leaves_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any] | None:
         """None unless the call has exactly the exported containers."""
@@ -125,8 +134,10 @@ class CallCheck:
         )
 
     def _check_kinds(self, leaves: Sequence[Any]) -> None:
-        problems = Problems()
+        problems, is_retraced = Problems(), any(map(_torch.is_traced, leaves))
         for node, leaf in zip(self.leaves, leaves, strict=False):
+            if is_retraced and type(node.value) is bool and leaf in (0, 1):
+                leaf = bool(leaf)  # decomposing passes it as an int
             if torch.is_tensor(node.value):
                 if not (torch.is_tensor(leaf) or (node.value.dim() == 0 and _is_number(leaf))):
                     problems.add(node.path, f"the program takes a tensor, the call has {a(leaf)}")

@@ -6,6 +6,7 @@ fake tensors, and any other is a graph break.
 
 from __future__ import annotations
 
+import functools
 import uuid
 import weakref
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ import torch
 
 from .. import _torch
 from .._arguments.call import Arguments
-from .._arguments.errors import SizeWarning, StructureError
+from .._arguments.errors import SizeWarning, StructureError, seconded
 from .._arguments.tree import Kind
 from .calls import CallCheck
 
@@ -69,4 +70,5 @@ def _check_traced_leaves(frame: Any) -> None:
         check.check_aliases(leaves)
         check.check_leaves(leaves, is_plain=True)
     except (StructureError, SizeWarning) as refusal:
-        frame.graph_break(str(refusal))
+        torch_check = functools.partial(_torch.check_sizes, check.program, leaves)
+        frame.graph_break(str(seconded(refusal, torch_check)))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .. import _torch
-from .._arguments.errors import StructureError, seconded
+from .._arguments.errors import StructureError
 from .._torch import Original
 from .calls import has_proxy
 from .compiling import TraceableCheck, leaves_pass
@@ -48,7 +48,8 @@ def _check(node: GuardsFn, leaves: Sequence[Any]) -> None:
     if has_proxy(leaves):  # only torch's guards can be written into a graph
         node.torch_guards(*leaves)
         return
+    check = node.traceable.check
     try:
-        node.traceable.check.check_leaves(leaves)
+        check.check_leaves(leaves)
     except StructureError as refusal:
-        raise seconded(refusal, lambda: node.torch_guards(*leaves)) from None
+        raise check.seconded(refusal, lambda: node.torch_guards(*leaves), leaves) from None

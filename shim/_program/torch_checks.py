@@ -1,16 +1,20 @@
-"""Mend torch's own size checks, which a program without a record keeps."""
+"""Torch's own size checks, which a program without a record keeps and a refusal quotes."""
 
 from __future__ import annotations
 
 import itertools
 import re
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from .._torch import Original
+from .inputs import user_inputs
+from .rewriting import is_arithmetic
 
 
 def delimit_fields(
@@ -57,3 +61,13 @@ def _as_given(node: torch.fx.Node, value: Any) -> Any:
     return SimpleNamespace(
         name=node.name, meta={"val": traced.new_empty_strided(shape, [0] * len(shape))}
     )
+
+
+def assert_sizes(program: ExportedProgram, leaves: Sequence[Any]) -> None:
+    """Run those assertions of the graph that need nothing but arithmetic on its inputs."""
+    values = dict(zip(user_inputs(program), leaves, strict=False))
+    for node in program.graph.nodes:
+        is_wanted = is_arithmetic(node) or node.target is torch.ops.aten._assert_scalar.default
+        if is_wanted and all(each in values for each in node.all_input_nodes):
+            call: Any = torch.fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+            values[node] = node.target(*call[0], **call[1])

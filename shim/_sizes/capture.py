@@ -62,7 +62,9 @@ class Capture:
 
     @contextlib.contextmanager
     def active(self, *, has_empty_example: bool = False) -> Iterator[None]:
-        _torch.hide_from_blame()
+        from . import hooks  # which imports this module
+
+        _torch.hide_hooks(vars(hooks).values())
         token = current.set(self)
         try:
             with patcher.hooked("size-contract", *["empty-examples"] * has_empty_example):

@@ -160,6 +160,18 @@ def _computes_tensors(target: Any) -> bool:
 def call_function(run: Original, mode: Any, func: Any, types: Any, *rest: Any, **named: Any) -> Any:
     if torch.compiler.is_dynamo_compiling() or (capture := current.get()) is None:
         return run(mode, func, types, *rest, **named)
+    return _watcher()(capture, run, mode, func, types, *rest, **named)
+
+
+@functools.cache
+def _watcher() -> Original:
+    """Within `cond`, dynamo would compile it as if it were the model's."""
+    return _torch.outside_dynamo(_watch_function)
+
+
+def _watch_function(
+    capture: Capture, run: Original, mode: Any, func: Any, types: Any, /, *rest: Any, **named: Any
+) -> Any:
     name = _torch.name_of_function(func)
     _note_layout_read(capture, name)
     capture.hides_writes |= name in _torch.DETACHES_VERSION

@@ -39,7 +39,7 @@ def test_a_failed_export_leaves_no_hook_and_runs_the_model_once():
         return self.total if x.sum() > 0 else -x
 
     model = module(forward, total=torch.zeros(3))
-    with pytest.raises(Exception, match="data-dependent|DataDependent"):
+    with pytest.raises(Exception, match=r"data-dependent|DataDependent"):
         export(model, (torch.ones(3),), strict=False)
     assert len(calls) == 1
     assert not torch.nn.modules.module._global_buffer_registration_hooks

@@ -122,7 +122,7 @@ def test_a_record_cannot_call_an_operator_with_side_effects(program, capfd):
     printing[1].append(["number", ["size", 0, 0]])
     change = with_sizes(assumptions=[["<", ["size", 0, 0], 5]], dropped=[printing])
     run = torch.export.load(with_record(program, change)).module()
-    with pytest.raises(shim.StructureError, match="aten._print.default may have assumed"):
+    with pytest.raises(shim.StructureError, match=r"aten._print.default may have assumed"):
         run(t(6))
     assert "from the record" not in capfd.readouterr().out
 

@@ -16,9 +16,9 @@ import shim
 from shim._hook.changes import Add, Hook, release_of
 from shim._patches import NEWEST_TESTED, PATCHES
 
-from ..support import RELEASE, ROOT, module, t
+from ..support import IREE, RELEASE, ROOT, module, t
 
-CHANGES = {change for patch in PATCHES for change in patch.changes_on(RELEASE)}
+CHANGES = {change for patch in PATCHES for change in patch.changes_on(RELEASE, IREE)}
 
 
 def targets():
@@ -36,7 +36,7 @@ def is_ours(value):
 
 def test_every_patch_applies_where_it_is_needed():
     targets()
-    expected = ["applied" if RELEASE in patch.releases else "not needed" for patch in PATCHES]
+    expected = ["applied" if each.is_for(RELEASE, IREE) else "not needed" for each in PATCHES]
     assert [patch.state for patch in shim.status().patches] == expected
     assert shim.status().support == "tested" or release_of(NEWEST_TESTED) < RELEASE
 
@@ -87,7 +87,9 @@ def test_each_folder_imports_only_from_those_above_it():
 def test_a_later_release_gets_the_patches_of_the_newest():
     newest = release_of(NEWEST_TESTED)
     for later in [(newest[0], newest[1] + 1), (newest[0] + 1, 0)]:
-        assert all(patch.changes_on(later) == patch.changes_on(newest) for patch in PATCHES)
+        assert all(
+            each.changes_on(later, IREE) == each.changes_on(newest, IREE) for each in PATCHES
+        )
 
 
 def test_status_advises_passing_strict():

@@ -11,7 +11,7 @@ from torch.export import Dim, export, unflatten
 
 import shim
 
-from ..support import assert_same, dim, module, only_on, output_of, t, two
+from ..support import assert_same, dim, module, only_on, output_of, reloaded, t, two
 
 
 def parity():
@@ -100,7 +100,8 @@ def test_a_fork_during_an_export_and_a_call_after_the_main_thread():
                 return x * 2
 
         def export(model):
-            return torch.export.export(model, (torch.ones(4),), dynamic_shapes={0: "n"}, strict=False)
+            args = (torch.ones(4),)
+            return torch.export.export(model, args, dynamic_shapes={0: "n"}, strict=False)
 
         run = export(torch.nn.ReLU()).module()
         entered, leave = threading.Event(), threading.Event()
@@ -123,3 +124,23 @@ def test_a_fork_during_an_export_and_a_call_after_the_main_thread():
         threading.Thread(target=late).start()
     """
     assert output_of(code).split() == ["0", "[1.0]"]
+
+
+def test_a_loaded_program_takes_the_bool_that_it_was_exported_with():
+    model = module(lambda self, x, flip: -x if flip else x * 2)
+    run = reloaded(export(model, (t(3), True))).module()
+    assert_same(run(x := t(3), True), -x)
+    with pytest.raises(shim.StructureError, match="flip: was True"):
+        run(x, 1)
+
+
+def test_a_program_with_a_bool_input_decomposes(strict):
+    model = module(lambda self, x, flip: -x if flip else x * 2)
+    run = export(model, (t(3), True), strict=strict).run_decompositions().module()
+    assert_same(run(x := t(3), True), -x)
+
+
+def test_cond_without_dynamo_around_it():
+    model = module(lambda self, x: torch.cond(x.shape[0] > 4, lambda y: y.sin(), lambda y: -y, [x]))
+    run = export(model, (t(3),), dynamic_shapes=({0: dim()},), strict=False).module()
+    assert_same(run(x := t(6)), model(x))

@@ -1,0 +1,88 @@
+"""Spell out the attention that IREE's own operator gets wrong. Any other stays fused."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from .._patches import mends
+from .editing import Before, arguments_of, aten, replace, value_of
+
+_FUSED = aten.scaled_dot_product_attention.default
+_FLASH = aten._scaled_dot_product_flash_attention_for_cpu.default  # what decomposing makes of it
+
+
+def respell(node: Node) -> None:
+    if node.target is not _FUSED and node.target is not _FLASH:
+        return
+    call = arguments_of(node)
+    reads_logsumexp = node.target is _FLASH and any(u.args[1] and u.users for u in node.users)
+    if not (call["dropout_p"] or reads_logsumexp) and _has_fault(call):
+        replace(node, _spelt_out(Before(node), call))
+
+
+def _has_fault(call: dict[str, Any]) -> bool:
+    query, key, value = (value_of(call[name]) for name in ("query", "key", "value"))
+    scale, width = call["scale"], query.shape[-1]
+    is_usual = scale is None or (type(width) is int and scale == 1 / math.sqrt(width))
+    batches = {str(each.shape[:-2]) for each in (query, key, value)}  # as text, which adds no guard
+    return (
+        (mends("attention-masks") and (call["attn_mask"] is not None or query.dim() == 2))
+        or (mends("attention-scale") and not is_usual)
+        or (mends("attention-heads") and len(batches) > 1)
+    )
+
+
+def _spelt_out(emit: Before, call: dict[str, Any]) -> Node:
+    dtype = value_of(call["query"]).dtype
+    wide = torch.promote_types(dtype, torch.float32)
+    query, key, value = (emit.cast(call[name], wide) for name in ("query", "key", "value"))
+    if value_of(query).dim() > 2:
+        key, value = (_for_each_head(emit, each, query) for each in (key, value))
+    scores = emit(aten.matmul.default, query, emit(aten.transpose.int, key, -2, -1))
+    scores = emit(aten.mul.Tensor, scores, _scale(emit, call["scale"], query))
+
+    visible = mask = call["attn_mask"]
+    if mask is not None and value_of(mask).dtype != torch.bool:
+        scores = emit(aten.add.Tensor, scores, emit.cast(mask, wide))
+        visible = emit(aten.ne.Scalar, mask, -math.inf)
+    if call["is_causal"]:
+        rows = emit(aten.unsqueeze.default, _positions(emit, query, -2), 1)
+        earlier = emit(aten.ge.Tensor, rows, _positions(emit, key, -2))
+        visible = earlier if mask is None else emit(aten.logical_and.default, visible, earlier)
+    if visible is not None:
+        scores = emit.where(visible, scores, -math.inf)
+
+    result = emit(aten.matmul.default, emit(aten._softmax.default, scores, -1, False), value)
+    if mask is not None:  # a row that sees no key is 0, where the softmax gives NaN
+        count = emit(aten.sum.dim_IntList, emit.cast(visible, wide), [-1], True)
+        result = emit.where(emit(aten.gt.Scalar, count, 0), result, 0.0)
+    return emit.cast(result, dtype)
+
+
+def _for_each_head(emit: Before, tensor: Node, query: Node) -> Node:
+    """Grouped queries share a key and a value. A single head is left to broadcasting."""
+    heads = value_of(tensor).shape[-3] if value_of(tensor).dim() > 2 else 1
+    wanted = value_of(query).shape[-3]
+    if not (type(heads) is type(wanted) is int and 1 < heads < wanted):
+        return tensor
+    groups = emit(
+        aten.div.Scalar_mode, _positions(emit, query, -3), wanted // heads, rounding_mode="trunc"
+    )
+    return emit(aten.index_select.default, tensor, value_of(tensor).dim() - 3, groups)
+
+
+def _positions(emit: Before, tensor: Node, axis: int) -> Node:
+    return emit(aten.arange.default, emit.size(tensor, axis), device=value_of(tensor).device)
+
+
+def _scale(emit: Before, scale: float | None, query: Node) -> Node | float:
+    if scale is not None:
+        return scale
+    if isinstance(width := emit.size(query, -1), int):
+        return 1 / math.sqrt(width)
+    one = emit(aten.new_ones.default, query, [])
+    return emit(aten.rsqrt.default, emit(aten.mul.Scalar, one, width))

@@ -1,0 +1,29 @@
+"""Let turbine, whose last release is 3.9, work with later releases of IREE."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+_IMPORTER = "iree.compiler.extras.fx_importer"
+_LACKING_DTYPE = object()  # a key of the importer's tables, which no tensor's dtype equals
+
+
+def _can_cast(cls: type, value: Any) -> bool:
+    """Python's `isinstance` would miss a type or a value that MLIR has not downcast."""
+    try:
+        cls(value)
+    except ValueError:
+        return False
+    return True
+
+
+is_instance: Any = classmethod(_can_cast)
+
+
+def lend_dtype(get_attribute: Callable[[str], Any], name: str) -> Any:
+    """Only to the importer, since other libraries take the name as a sign of the feature."""
+    if name == "float8_e8m0fnu" and sys._getframe(2).f_globals.get("__name__") == _IMPORTER:
+        return _LACKING_DTYPE
+    return get_attribute(name)

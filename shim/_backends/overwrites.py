@@ -1,0 +1,69 @@
+"""Mend, in the imported MLIR, how a function reads and overwrites its caller's tensors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith, flow
+
+
+def read_integers_signless(function: Any) -> None:
+    """IREE reads a written input with the sign in its type, and then cannot convert it."""
+    for read in _operations(function, "torch.copy.to_vtensor"):
+        value = read.results[0]
+        signed, signless = _builtin_type(value, keep_sign=True), _builtin_type(value)
+        if signed != signless:
+            uses = [(use.owner, use.operand_number) for use in value.uses]
+            with ir.InsertionPoint(read), read.location:
+                tensor = _call("torch_c.to_builtin_tensor", signed, value)
+                sizes = _dynamic_sizes(tensor)
+                cast = flow.TensorBitCastOp(signless, tensor, sizes, sizes).result
+                mended = _call("torch_c.from_builtin_tensor", value.type, cast)
+            read.move_before(tensor.owner)
+            for user, number in uses:
+                user.operands[number] = mended
+
+
+def overwrite_last(function: Any) -> None:
+    """Compute all else first. IREE would write in place while it still reads the old values."""
+    overwrites = _operations(function, "torch.overwrite.tensor.contents")
+    (end,) = _operations(function, "func.return")
+    with ir.InsertionPoint(end), end.location:
+        for result in end.operands:
+            if "vtensor" in str(result.type):
+                _awaited(result)
+        for each in overwrites:
+            each.operands[0] = _awaited(each.operands[0])
+    for each in overwrites:
+        each.move_before(end)
+
+
+def _awaited(value: Any) -> Any:
+    tensor = _call("torch_c.to_builtin_tensor", _builtin_type(value), value)
+    done = _call("util.optimization_barrier", tensor.type, tensor)
+    done = _call("flow.tensor.tie_shape", tensor.type, done, *_dynamic_sizes(tensor))
+    return _call("torch_c.from_builtin_tensor", value.type, done)
+
+
+def _dynamic_sizes(tensor: Any) -> list[Any]:
+    shaped, index = ir.RankedTensorType(tensor.type), ir.IndexType.get()
+    axes = filter(shaped.is_dynamic_dim, range(shaped.rank))
+    return [_call("tensor.dim", index, tensor, arith.constant(index, axis)) for axis in axes]
+
+
+def _operations(function: Any, name: str) -> list[Any]:
+    operations = (each.operation for each in function.regions[0].blocks[0].operations)
+    return [each for each in operations if each.name == name]
+
+
+def _call(name: str, result: Any, *operands: Any) -> Any:
+    return ir.Operation.create(name, [result], list(operands)).result
+
+
+def _builtin_type(value: Any, *, keep_sign: bool = False) -> Any:
+    """`tensor<?x4xi64>` for a `!torch.vtensor<[?,4],si64>`."""
+    shape, _, dtype = str(value.type).removeprefix("!torch.vtensor<[")[:-1].partition("],")
+    sizes = "".join(f"{size}x" for size in shape.split(",") if size)
+    dtype = dtype if keep_sign else dtype.lstrip("su")
+    return ir.Type.parse(f"tensor<{sizes}{dtype}>", value.context)

@@ -10,19 +10,20 @@ import os as _os
 import typing as _typing
 
 from . import _patches
-from ._arguments.errors import SizeWarning, StructureError
+from ._arguments.errors import CompileWarning, SizeWarning, StructureError
 
 if _typing.TYPE_CHECKING:
     from contextlib import AbstractContextManager
 
-    from ._backends.iree import compile_iree
     from ._hook.status import Status
+    from ._iree.compiled import compile_iree
     from ._spec.normalize import normalize
     from ._tools.explain import explain
     from ._tools.infer import infer_shapes
     from ._tools.verify import verify
 
 __all__ = [
+    "CompileWarning",
     "SizeWarning",
     "StructureError",
     "compile_iree",
@@ -37,7 +38,7 @@ __all__ = [
 ]
 
 _NEED_TORCH = {
-    "compile_iree": "._backends.iree",
+    "compile_iree": "._iree.compiled",
     "normalize": "._spec.normalize",
     "explain": "._tools.explain",
     "infer_shapes": "._tools.infer",

@@ -219,6 +219,12 @@ PATCHES = (
         _EXPORT,
     ),
     Patch(
+        "model-lines",
+        SUPPORTED,
+        "Non-strict export keeps an operator's line only if it is in a function called `forward`.",
+        (*_EXPORT, Hook(f"{_PROXY}:PythonKeyTracer.create_node", "_sizes.lines:note_line")),
+    ),
+    Patch(
         "size-contract",
         SUPPORTED,
         "A program runs at sizes where it is wrong, and refuses sizes where it is right.",
@@ -275,6 +281,9 @@ PATCHES = (
             Hook(
                 "torch._dynamo.variables.tensor:TensorVariable.call_method",
                 "_sizes.hooks:interpret_method",
+            ),
+            Hook(
+                f"{_SHAPES}:_find_user_code_frame", "_sizes.hooks:find_user_frame", Releases("2.5")
             ),
         ),
     ),
@@ -509,14 +518,14 @@ PATCHES = (
         "Attention ignores a `scale` of 1, and does not compile with another.",
         (_IMPORT_PROGRAM,),
         upstream="https://github.com/llvm/torch-mlir/pull/4419",
-        iree=Releases("3.1", "3.9"),
+        iree=Releases("3.1", "3.11"),
     ),
     Patch(
         "attention-heads",
         SUPPORTED,
         "Attention does not compile if queries share a key.",
         (_IMPORT_PROGRAM,),
-        iree=Releases("3.1", "3.1"),
+        iree=Releases("3.1", "3.2"),
     ),
     Patch(
         "unsigned-bytes",
@@ -535,7 +544,7 @@ PATCHES = (
         SUPPORTED,
         "So do `linear` and some other products.",
         (_IMPORT_PROGRAM,),
-        iree=Releases("3.1", "3.9"),
+        iree=Releases("3.8", "3.10"),
     ),
     Patch(
         "weight-norm",
@@ -552,7 +561,7 @@ PATCHES = (
     Patch(
         "copied-inputs",
         SUPPORTED,
-        "A copy of an input sees a later write to it, and a copy into an input crashes the compiler.",
+        "A write overtakes a read of the old values, as in `x.clone(), x.add_(1)`.",
         (_IMPORT_PROGRAM,),
     ),
     Patch(
@@ -578,7 +587,7 @@ PATCHES = (
         SUPPORTED,
         "A written buffer without axes, as in BatchNorm, crashes the process.",
         (_CREATE_GLOBAL,),
-        iree=Releases("3.1", "3.9"),
+        iree=Releases("3.1", "3.11"),
     ),
     Patch(
         "bfloat16-weights",

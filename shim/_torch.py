@@ -15,7 +15,7 @@ import re
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from inspect import Parameter, Signature
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -72,6 +72,7 @@ _READS_LAYOUT = frozenset(
 )
 DETACHES_VERSION = ("data", "_get_data_attr")  # a write to their result is not counted
 
+_TURBINE = os.path.join("", "iree", "turbine", "")
 _BETWEEN = (TORCH_FOLDER, SHIM_FOLDER, "<eval_with_key")  # a caller and the check of its call
 _LIBRARIES = (*_BETWEEN, "<frozen", "<string>")
 
@@ -142,7 +143,7 @@ def hide_hooks(hooks: Iterable[object]) -> None:
 def is_users(filename: str) -> bool:
     """Whether the file is neither torch's nor the shim's, nor a wrapper's that they run through."""
     is_standard = os.path.dirname(filename) == os.path.dirname(os.__file__)
-    return not (is_standard or filename.startswith(_LIBRARIES))
+    return not (is_standard or _TURBINE in filename or filename.startswith(_LIBRARIES))
 
 
 def name_of_function(function: Any) -> str:
@@ -231,6 +232,10 @@ def without_guards(mode: Any) -> Iterator[None]:
         yield
 
 
+def without_autocast() -> AbstractContextManager[Any]:
+    return torch._C._DisableAutocast()
+
+
 def address_of(tensor: torch.Tensor) -> int:
     """0 for one without memory of its own, such as what `vmap` passes."""
     is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not is_fake(tensor)
@@ -303,8 +308,18 @@ def show_graph_to_dynamo(module: torch.fx.GraphModule) -> None:
     """Dynamo copies the `meta` of nodes only if it knows whose generated code it interprets."""
     from torch._dynamo.code_context import code_context
 
-    code = inspect.unwrap(type(module).forward).__code__
-    code_context.get_context(code)["orig_graphmodule"] = weakref.ref(module)
+    forward, reference = inspect.unwrap(type(module).forward), weakref.ref(module)
+
+    def unwrapped() -> torch.fx.GraphModule | None:
+        """Dynamo counts lines from the start of `forward`, which must not be our wrapper."""
+        if (found := reference()) is None:
+            return None
+        view = object.__new__(type(found))
+        vars(view).update(vars(found), forward=inspect.unwrap(type(found).forward))
+        return view
+
+    context: Any = code_context.get_context(forward.__code__)
+    context["orig_graphmodule"] = unwrapped
 
 
 def buffer_registration_hooks() -> dict[int, Callable[..., Any]]:

@@ -36,6 +36,12 @@ class SizeWarning(RuntimeWarning):
     __module__ = StructureError.__module__
 
 
+class CompileWarning(RuntimeWarning):
+    """Compiled code differs from its program, or does not run on the weights that it was given."""
+
+    __module__ = StructureError.__module__
+
+
 @dataclass
 class Problems:
     """Collects everything that is wrong with one call, so that one error can list it all."""

@@ -153,3 +153,8 @@ def _child_paths(path: str, node_type: Any, keys: tuple[Any, ...], count: int) -
     if node_type is not namedtuple and issubclass(node_type, Mapping):
         return [f"{path}[{key!r}]" for key in keys]
     return [f"{path}.{key}" if isinstance(key, str) else f"{path}[{key!r}]" for key in keys]
+
+
+def leaf_paths(spec: pytree.TreeSpec, path: str) -> list[str]:
+    tree = build_from_spec(spec, path, lambda path: Node(path, Kind.TENSOR))
+    return [leaf.path for leaf in tree.leaves()]

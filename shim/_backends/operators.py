@@ -106,6 +106,8 @@ def _is_refused_write(node: Node) -> bool:
     """
     if not (isinstance(node.target, _torch.OpOverload) and node.all_input_nodes):
         return False
+    if node.target in (torch.ops.aten.batch_norm.default, torch.ops.aten.instance_norm.default):
+        return bool(node.args[3] is not None and node.args[5])  # which their schemas do not say
     schema, written = _torch.schema_of(node.target), node.all_input_nodes[0]
     is_in_place = schema.name.startswith("aten::") and schema.name.endswith("_")
     is_fresh = isinstance(written.target, _torch.OpOverload) and not written.target.is_view

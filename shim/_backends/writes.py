@@ -26,9 +26,10 @@ _PUTS = (aten.index_put.default, aten._unsafe_index_put.default)
 
 def wrap_negative_indices(node: Node) -> None:
     call: Any = node.args
-    if node.target is aten.select_scatter.default and type(call[3]) is int and call[3] < 0:
-        if type(size := value_of(call[0]).shape[call[2]]) is int:  # a dynamic axis is wrapped
-            node.update_arg(3, size + call[3])
+    if node.target is aten.select_scatter.default:
+        size, index = value_of(call[0]).shape[call[2]], call[3]
+        if type(size) is type(index) is int and index < 0:  # IREE wraps it on a dynamic axis
+            node.update_arg(3, size + index)
     if node.target not in _PUTS:
         return
     (tensor, indices, *rest), emit, wrapped, axis = call, Before(node), [], 0

@@ -82,9 +82,13 @@ class CallCheck:
             if sizes:
                 self.check_leaves(leaves, is_plain)
         except StructureError as refusal:
-            if torch_check is None:
+            ask_torch: Callable[[], object]
+            if torch_check is not None:
+                ask_torch = functools.partial(torch_check, module, args, kwargs)
+            elif leaves and isinstance(refusal, SizeError):
+                ask_torch = functools.partial(_torch.check_sizes, self.program, leaves)
+            else:
                 raise
-            ask_torch = functools.partial(torch_check, module, args, kwargs)
             raise self.seconded(refusal, ask_torch, leaves or ()) from None
         return args, kwargs
 
@@ -92,7 +96,12 @@ class CallCheck:
         self, refusal: Exception, torch_check: Callable[[], object], leaves: Sequence[Any]
     ) -> Exception:
         """With the words of torch's check, or else of the graph's own assertions on sizes."""
-        return seconded(refusal, lambda: (torch_check(), assert_sizes(self.program, leaves)))
+
+        def ask_torch() -> None:
+            torch_check()
+            assert_sizes(self.program, leaves)
+
+        return seconded(refusal, ask_torch)
 
     def leaves_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any] | None:
         """None unless the call has exactly the exported containers."""

@@ -67,7 +67,9 @@ class Capture:
         _torch.hide_hooks(vars(hooks).values())
         token = current.set(self)
         try:
-            with patcher.hooked("size-contract", *["empty-examples"] * has_empty_example):
+            with patcher.hooked(
+                "size-contract", "model-lines", *["empty-examples"] * has_empty_example
+            ):
                 yield
         finally:
             current.reset(token)

@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import functools
 import itertools
+import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
@@ -254,3 +256,11 @@ def call_module(call: Original, module: Any, /, *args: Any, **kwargs: Any) -> An
     ):
         return keep_records(call, module, *args, **kwargs)
     return call(module, *args, **kwargs)
+
+
+def find_user_frame(find: Original) -> FrameType | None:
+    """Torch words its advice with the locals of the nearest frame that is not its own."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code.co_filename.startswith((_torch.TORCH_FOLDER, _torch.SHIM_FOLDER)):
+        frame = frame.f_back
+    return frame

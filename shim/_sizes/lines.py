@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
+import os
 import re
 import sys
 import traceback
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 
 from .. import _torch
+from .._torch import Original
+
+_PIPELINE = os.path.join(_torch.SHIM_FOLDER, "_export", "")  # where a trace begins
 
 
 def current_line() -> str:
@@ -22,6 +28,24 @@ def current_line() -> str:
 
 def line_of(node: torch.fx.Node) -> str:
     return _first_own(_frames_in(node.meta.get("stack_trace")))
+
+
+def note_line(create: Original, /, *args: Any, **kwargs: Any) -> Any:
+    """Give a new node the line that is running, where torch will find none."""
+    node = create(*args, **kwargs)
+    if (
+        node.op == "call_function"
+        and isinstance(node.target, _torch.OpOverload)
+        and not line_of(node)
+    ):
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+        inside = itertools.takewhile(lambda each: _PIPELINE not in each.f_code.co_filename, frames)
+        own = [each for each in inside if _torch.is_users(each.f_code.co_filename)]
+        if own and not any(each.f_code.co_name == "forward" for each in own):
+            code = own[0].f_code
+            line = f'File "{code.co_filename}", line {own[0].f_lineno}, in {code.co_name}\n'
+            node.meta["stack_trace"] = line
+    return node
 
 
 def _frames_in(stack_trace: str | None) -> list[tuple[str, str]]:

@@ -1,27 +1,89 @@
-"""Run a model or a program without leaving a trace, and compare what two runs gave."""
+"""Run a model or a program without leaving a trace, and note what it gave and wrote."""
 
 from __future__ import annotations
 
 import functools
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, NamedTuple
 
 import torch
 
-from .._arguments.call import Call
+from .._arguments.call import Arguments, Call
 from .._arguments.snapshot import preserved
 from .._arguments.tree import Node, build
 from .._export.examples import tensors_of
+from .._program.calls import CallCheck
 
 
-def run(function: Callable[..., Any], call: Call, inputs: dict[Node, Any]) -> dict[str, Any]:
-    """The output's leaves by path, and the input tensors, which the call may have written to."""
-    args, kwargs = call.split([node.rebuild(inputs) for node in call.arguments])
-    with _state_preserved(function), torch.random.fork_rng(devices=[]), torch.no_grad():
+class Outcome(NamedTuple):
+    results: dict[str, Any]  # the output's leaves and the inputs, which may have been written to
+    state: dict[str, torch.Tensor]  # after the call, by name
+    changed: set[str]  # those of the state that the call changed
+
+    def compared(self, other: Outcome) -> dict[str, Any]:
+        """With the state that both sides have, and either has changed."""
+        names = (self.changed | other.changed) & self.state.keys() & other.state.keys()
+        return self.results | {f"{name} after the call": self.state[name] for name in sorted(names)}
+
+
+class CompiledFunction(ABC):
+    """What `verify` asks of compiled code, which keeps its state outside torch."""
+
+    _check: CallCheck
+
+    @abstractmethod
+    def _state(self) -> dict[str, torch.Tensor]: ...
+
+    @abstractmethod
+    def _state_preserved(self) -> AbstractContextManager[None]: ...
+
+    @abstractmethod
+    def _blame(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+        """Name the first operator that is wrong in this call, if it differs from its program."""
+
+
+def run(function: Callable[..., Any], call: Call, inputs: dict[Node, Any]) -> Outcome:
+    args, kwargs = arguments(call, inputs)
+    with _state_preserved(function) as kept, torch.random.fork_rng(devices=[]), torch.no_grad():
+        before = {name: kept.get(id(each), each) for name, each in _state_of(function).items()}
         output = build(function(*args, **kwargs), "output")
         results = {leaf.path: _copied(leaf.value) for leaf in output.leaves()}
-    return results | {f"{node.path} after the call": inputs[node] for node in call.tensors()}
+        after = _state_of(function)
+        changed = {name for name in after if not _is_same(after[name], before.get(name))}
+        state = after | {name: _copied(after[name]) for name in changed}
+    results |= {f"{node.path} after the call": inputs[node] for node in call.tensors()}
+    return Outcome(results, state, changed)
+
+
+def arguments(call: Call, inputs: dict[Node, Any]) -> Arguments:
+    return call.split([node.rebuild(inputs) for node in call.arguments])
+
+
+def _state_of(function: object) -> dict[str, torch.Tensor]:
+    """A builder's program has the model's names under `root`."""
+    if isinstance(function, CompiledFunction):
+        state = function._state()
+    else:
+        state = {
+            f"{prefix}.{name}".lstrip("."): tensor
+            for root in _modules_behind(function)
+            for prefix, module in root.named_modules()
+            for name, tensor in (vars(module) | module._parameters | module._buffers).items()
+            if type(tensor) in (torch.Tensor, torch.nn.Parameter) and _is_plain(tensor)
+        }
+    return {name.removeprefix("root."): each for name, each in state.items()}
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_meta
+
+
+def _is_same(tensor: torch.Tensor, before: torch.Tensor | None) -> bool:
+    if before is None or (before.dtype, before.device) != (tensor.dtype, tensor.device):
+        return False
+    return tensor is before or torch.equal(tensor, before)
 
 
 def _copied(value: Any) -> Any:
@@ -29,14 +91,18 @@ def _copied(value: Any) -> Any:
 
 
 @contextmanager
-def _state_preserved(function: object) -> Iterator[None]:
-    """A program shares its weights and buffers with the model, and either may write to them."""
+def _state_preserved(function: object) -> Iterator[dict[int, torch.Tensor]]:
+    """Yields a copy of each tensor, by its id. A program shares them with its model."""
+    if isinstance(function, CompiledFunction):
+        with function._state_preserved():
+            yield {}
+        return
     roots = list(_modules_behind(function))
     tensors = [part for root in roots for each in tensors_of(root) for part in _plain_parts(each)]
     saved = [(tensor, _copied(tensor)) for tensor in tensors]
     try:
         with preserved(module for root in roots for module in root.modules()):
-            yield
+            yield {id(tensor): before for tensor, before in saved}
     finally:
         for tensor, before in saved:
             if not torch.equal(tensor, before):
@@ -57,47 +123,13 @@ def _modules_behind(function: Any) -> Iterator[torch.nn.Module]:
 
 def _plain_parts(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     """A subclass, such as a quantised weight, may be unable to copy or compare itself."""
-    if hasattr(tensor, "__tensor_flatten__"):
+    if type(tensor) in (torch.Tensor, torch.nn.Parameter):
+        yield from [tensor] * _is_plain(tensor)
+    elif hasattr(tensor, "__tensor_flatten__"):
         for name in tensor.__tensor_flatten__()[0]:
             if torch.is_tensor(part := getattr(tensor, name)):
                 yield from _plain_parts(part)
-    elif tensor.layout is not torch.strided or tensor.is_meta:
-        return
-    elif type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
+    elif _is_plain(tensor) and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
         with torch._C.DisableTorchFunctionSubclass():
             plain = tensor.as_subclass(torch.Tensor)
         yield plain
-
-
-def differences(
-    actual: dict[str, Any], expected: dict[str, Any], rtol: float | None, atol: float | None
-) -> Iterator[str]:
-    for path in expected | actual:
-        if path not in actual or path not in expected:
-            yield f"{path}: only the {'program' if path in actual else 'model'} returns it"
-        elif difference := _difference(actual[path], expected[path], rtol, atol):
-            yield f"{path}: {difference}"
-
-
-def _difference(actual: Any, expected: Any, rtol: float | None, atol: float | None) -> str | None:
-    if isinstance(actual, float) and isinstance(expected, float):
-        actual, expected = torch.tensor([actual, expected], dtype=torch.float64)
-    if (found := _outline(actual)) != (wanted := _outline(expected)):
-        return f"the program gives {found}, the model {wanted}"
-    if not isinstance(expected, torch.Tensor):
-        return None
-    inexact = expected.is_floating_point() or expected.is_complex()
-    default = max(1e-5, 2 * torch.finfo(expected.dtype).eps) if inexact else 0
-    rtol, atol = (default if each is None or not inexact else each for each in (rtol, atol))
-    wrong = ~torch.isclose(actual, expected, rtol=rtol, atol=atol, equal_nan=True)
-    if not wrong.any():
-        return None
-    wide = torch.complex128 if expected.is_complex() else torch.float64
-    largest = (actual[wrong].cpu().to(wide) - expected[wrong].cpu().to(wide)).abs().max().item()
-    return f"the largest error is {largest:.3g} (rtol={rtol:g}, atol={atol:g})"
-
-
-def _outline(value: Any) -> str:
-    if isinstance(value, torch.Tensor):
-        return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
-    return repr(value)

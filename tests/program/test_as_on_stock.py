@@ -144,3 +144,19 @@ def test_cond_without_dynamo_around_it():
     model = module(lambda self, x: torch.cond(x.shape[0] > 4, lambda y: y.sin(), lambda y: -y, [x]))
     run = export(model, (t(3),), dynamic_shapes=({0: dim()},), strict=False).module()
     assert_same(run(x := t(6)), model(x))
+
+
+@only_on("2.5", because="advice for a size that depends on data")
+def test_torchs_advice_names_the_models_line():
+    def forward(self, x, count):
+        return torch.zeros(4, 6).view(count.item(), -1).split(count.item())
+
+    def advice():
+        with pytest.raises(Exception, match="data-dependent") as raised:
+            export(module(forward), (t(5), torch.tensor(2)), strict=False)
+        return str(raised.value).partition("The following call")[2]
+
+    with shim.disabled():
+        stock = advice()
+    assert "count.item()" in stock
+    assert advice().count("count.item()") == stock.count("count.item()")

@@ -1,0 +1,122 @@
+"""What `aot.export` returned, on its way to a binary that has been checked."""
+
+from __future__ import annotations
+
+import logging
+import os
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from iree.turbine import aot
+from torch.export import ExportedProgram
+
+from .. import _torch
+from .._arguments.errors import CompileWarning, SizeWarning, StructureError
+from .._backends import lowering
+from . import blame, checking, weights
+from .checking import CannotCheck
+from .compiler import Source
+from .entry import Entry, as_array, as_tensor
+from .machine import Array, Call, Setup, run_apart
+from .progress import phase
+
+_log = logging.getLogger("shim")
+
+
+class Build:
+    def __init__(
+        self, output: aot.ExportOutput, flags: Sequence[str], parameters: weights.Parameters
+    ) -> None:
+        module, self._flags = output.compiled_module, list(flags)
+        info, programs, self.entries = aot.CompiledModule.get_info(module), [], []
+        for _, each in info.class_info.exported_programs:
+            programs.append(lowering.decomposed(module, each.exported_program))
+            if each.public:
+                name = each.export_name or "main"
+                self.entries.append(Entry(name, programs[-1], each.arg_device or {}))
+        found = weights.globals_of(info.module_builder, programs)
+        self._archives = weights.Archives(parameters, found)
+        written = [each for each in found if each.is_written and each.tensor is not None]
+        self._state: list[Any] = [each.tensor for each in written]
+        self._source = Source(weights.with_accessors(output.mlir_module, written), programs)
+
+    def compile(self, target: Sequence[str], check: bool) -> Setup:
+        with phase("compiling"):
+            binary = self._source.compile(target, self._flags)
+        setup = Setup(binary, self._source.devices, torch.get_num_threads(), self._archives.files)
+        for entry in self.entries if check else ():
+            try:
+                fault = self._check_on_example(entry, setup, target)
+            except CannotCheck as reason:
+                _log.warning("compile_iree has not checked %s: %s", entry.name, reason)
+                continue
+            if fault:
+                headline = f"the compiled {entry.name} differs from its program, on the example"
+                message = "\n  ".join([headline, *fault])
+                warnings.warn(message, CompileWarning, stacklevel=_torch.frames_to_caller())
+        return setup
+
+    def fault_in(
+        self,
+        entry: Entry,
+        setup: Setup,
+        target: Sequence[str],
+        leaves: Sequence[Any],
+        state: Sequence[Array] = (),
+    ) -> list[str]:
+        """What differs in one call, and last the reason. It starts from `state`, if given."""
+        restore, read = self.write_state(state), self.read_state()
+        with phase(f"checking {entry.name}"):
+            answers = run_apart(setup, [*restore, *read, entry.call(leaves), *read])[len(restore) :]
+            before, arrays, after = answers if read else ([], *answers, [])
+            tensors, archived = weights.tensors_of(entry.program), self._archives.values()
+            values = {name: archived.get(id(each), each) for name, each in tensors.items()}
+            values |= self.named_state(entry, before)
+            results = entry.results(arrays)
+            finding = checking.compare(
+                entry, leaves, values, results, self.named_state(entry, after)
+            )
+        if finding is None:
+            return []
+
+        def run(program: ExportedProgram, call: Call) -> list[Array]:
+            source = Source(aot.export(program).mlir_module, [program])
+            binary = source.compile(target, self._flags)
+            return run_apart(Setup(binary, source.devices, setup.threads, {}), [call])[0]
+
+        with phase("looking for the operator that is wrong"):
+            reason = blame.explain(entry.program, finding, run)
+        return [*map(": ".join, list(finding.texts.items())[:5]), reason] if reason else []
+
+    def read_state(self) -> list[Call]:
+        return [Call(weights.GET_STATE)] if self._state else []
+
+    def write_state(self, state: Sequence[Array]) -> list[Call]:
+        pairs = zip(state, self._state, strict=False)
+        inputs = [as_array(as_tensor(array, like.dtype)) for array, like in pairs]
+        return [Call(weights.SET_STATE, inputs)] if inputs else []
+
+    def named_state(self, entry: Entry, state: Sequence[Array]) -> dict[str, torch.Tensor]:
+        arrays = dict(zip(map(id, self._state), state, strict=True))
+        return {
+            name: as_tensor(arrays[id(each)], each.dtype)
+            for name, each in weights.tensors_of(entry.program).items()
+            if id(each) in arrays
+        }
+
+    def _check_on_example(self, entry: Entry, setup: Setup, target: Sequence[str]) -> list[str]:
+        if not entry.program.example_inputs:
+            raise CannotCheck("the program has no example")
+        if gone := [x for each in setup.archives.values() for x in each if not os.path.exists(x)]:
+            raise CannotCheck(f"{gone[0]} is gone")
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", SizeWarning)
+                leaves = entry.leaves_of(*entry.program.example_inputs)
+        except StructureError as refusal:
+            raise CannotCheck(f"its example has changed: {refusal}") from refusal
+        if any(torch.is_tensor(x) and (x.is_meta or _torch.is_fake(x)) for x in leaves):
+            raise CannotCheck("its example has no values")
+        return self.fault_in(entry, setup, target, leaves)

@@ -1,0 +1,39 @@
+"""Say what a long compile is doing: on a terminal's stderr, and elsewhere in the log."""
+
+from __future__ import annotations
+
+import logging
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_log = logging.getLogger("shim")
+_SECONDS_ON_A_TERMINAL, _SECONDS_IN_A_LOG = 1, 30
+
+
+@contextmanager
+def phase(doing: str) -> Iterator[None]:
+    start, done = time.monotonic(), threading.Event()
+    is_terminal = bool(sys.stderr and sys.stderr.isatty())
+
+    def report() -> None:
+        line = ""
+        while not done.wait(_SECONDS_ON_A_TERMINAL if is_terminal else _SECONDS_IN_A_LOG):
+            line = f"compile_iree: {doing}, {time.monotonic() - start:.0f} s"
+            if is_terminal:
+                print(f"\r{line}", end="", file=sys.stderr, flush=True)
+            else:
+                _log.info("%s", line)
+        if line and is_terminal:
+            print(f"\r{' ' * len(line)}\r", end="", file=sys.stderr, flush=True)
+
+    reporter = threading.Thread(target=report, daemon=True)
+    reporter.start()
+    try:
+        yield
+    finally:
+        done.set()
+        reporter.join()
+        _log.info("compile_iree: %s took %.1f s", doing, time.monotonic() - start)

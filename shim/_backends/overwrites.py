@@ -66,4 +66,4 @@ def _builtin_type(value: Any, *, keep_sign: bool = False) -> Any:
     shape, _, dtype = str(value.type).removeprefix("!torch.vtensor<[")[:-1].partition("],")
     sizes = "".join(f"{size}x" for size in shape.split(",") if size)
     dtype = dtype if keep_sign else dtype.lstrip("su")
-    return ir.Type.parse(f"tensor<{sizes}{dtype}>", value.context)
+    return ir.Type.parse(f"tensor<{sizes}{dtype}>", value.type.context)

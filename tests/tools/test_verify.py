@@ -53,9 +53,9 @@ def unshifted():
 def test_a_difference_names_the_sizes_the_output_and_the_error(unshifted):
     with pytest.raises(AssertionError) as raised:
         shim.verify(shifted(0.25), unshifted, (t(4),))
-    assert str(raised.value).splitlines() == [
+    assert str(raised.value).partition(", atol")[0].splitlines() == [
         "the program differs from the model at x.shape[0] = 5",
-        "  output['off'][0]: the largest error is 0.25 (rtol=1e-05, atol=1e-05)",
+        "  output['off'][0]: the largest error is 0.25 (rtol=1e-05",
     ]
 
 
@@ -151,3 +151,54 @@ def test_neither_the_model_nor_the_example_is_changed():
     before = copy.deepcopy([model.calls, x, torch.get_rng_state()])
     assert len(shim.verify(model, program, (x,))) > 1
     assert_same([model.calls, x, torch.get_rng_state()], before)
+
+
+def verify_one_against(model, other, *args, **options):
+    return shim.verify(module(model), export(module(other), args), args, **options)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_the_tolerance_follows_the_result(dtype):
+    x = t(2, 4000).to(dtype)
+    sides = lambda self, x: x.softmax(-1) / 1000, lambda self, x: x * 0
+    with pytest.raises(AssertionError, match="largest error"):
+        verify_one_against(*sides, x)
+    assert verify_one_against(*sides, x, atol=1e-3) == [{}]
+
+
+def test_the_values_of_a_mask_hide_no_error():
+    def masked(factor):
+        return lambda self, x: (x * factor).masked_fill(x < 1, torch.finfo().min)
+
+    with pytest.raises(AssertionError, match="largest error"):
+        verify_one_against(masked(1), masked(1.01), t(99))
+
+
+def test_low_precision_is_judged_by_an_exact_run():
+    def layers(x, weights):
+        for weight in weights:
+            x = torch.nn.functional.layer_norm(x @ weight, (64,)).square() - 1
+        return x
+
+    def exact(factor):
+        return lambda self, x, weights: (layers(x.float(), weights.float()) * factor).bfloat16()
+
+    args = t(4, 64).bfloat16(), t(3, 64, 64).bfloat16()
+    assert verify_one_against(lambda self, x, w: layers(x, w), exact(1), *args) == [{}]
+    with pytest.raises(AssertionError, match="largest error"):
+        verify_one_against(lambda self, x, w: layers(x, w), exact(0.5), *args)
+
+
+def test_state_is_compared():
+    def counter(step):
+        return module(lambda self, x: x + self.calls.add_(step) * 0, calls=torch.zeros(1))
+
+    with pytest.raises(AssertionError, match="calls after the call"):
+        shim.verify(counter(1), export(counter(2), (t(3),)), (t(3),))
+
+
+def test_several_examples():
+    program, examples = export(torch.nn.ReLU(), (t(3),)), [((x,), {}) for x in torch.eye(3) - 0.5]
+    assert shim.verify(torch.nn.Identity(), program, (torch.ones(3),)) == [{}]
+    with pytest.raises(AssertionError, match="in example 1"):
+        shim.verify(torch.nn.Identity(), program, (torch.ones(3),), examples=examples)

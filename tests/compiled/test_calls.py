@@ -2,14 +2,18 @@
 
 import functools
 import re
+import sys
+import time
 
 import pytest
 import torch
 from iree.turbine import aot
+from torch.export import Dim, export
 
 import shim
+from shim._iree import compiler, progress
 
-from ..support import Pair, Split, assert_same, dim, module, t
+from ..support import IREE, Pair, Split, assert_same, dim, module, only_on, t
 
 
 def block(self, image, *, time, scale=2):
@@ -77,10 +81,67 @@ def test_a_builders_function_with_an_archive_writes_its_input(tmp_path):
 
 def test_a_failure_names_the_operator_and_the_line():
     model = module(lambda self, x: torch.special.i0e(x).lgamma())
-    with pytest.raises(RuntimeError, match=r"test_iree.py:\d+.*torch\.(aten|operator)"):
+    with pytest.raises(RuntimeError, match=r"cannot take aten\.\w+, at .*test_calls.py:\d+"):
         shim.compile_iree(aot.export(model, args=(t(3),)))
 
 
 def test_flags_reach_the_compiler():
     with pytest.raises(RuntimeError, match="no-such-flag"):
         shim.compile_iree(aot.export(torch.nn.ReLU(), args=(t(3),)), flags=["--no-such-flag"])
+
+
+def test_doubles_inside_and_any_strides():
+    model = module(lambda self, x: ((x.double() + 1e9) - 1e9).float())
+    run = shim.compile_iree(export(model, (t(1),))).main
+    assert_same(run(x := t(1, 6)[:, -1]), x, rtol=0, atol=1e-6)
+
+
+@only_on("2.8", because="dynamic ints")
+def test_a_large_int_is_not_cut():
+    model, x = module(lambda self, x, k: x + k), torch.arange(2)
+    run = shim.compile_iree(export(model, (x, 3), dynamic_shapes=(None, Dim.DYNAMIC))).main
+    if IREE >= (3, 13):
+        assert_same(run(x, 2**33), x + 2**33)
+    else:
+        with pytest.raises(shim.StructureError, match="k: is 8589934592"):
+            run(x, 2**33)
+
+
+@pytest.mark.skipif(IREE != (3, 9), reason="IREE 3.9 only: it warns of this stack frame")
+def test_a_stack_frame_that_is_too_large_is_a_failure():
+    model, shapes = module(lambda self, x: x.ne(0).cumsum(1)), {0: "batch", 1: "seq"}
+    with pytest.raises(RuntimeError, match="stack frame"):
+        shim.compile_iree(export(model, (t(3, 6),), dynamic_shapes=shapes), check=False)
+
+
+def test_a_compiler_and_a_runtime_of_different_releases(monkeypatch):
+    monkeypatch.setattr(compiler, "installed", lambda name: "3.9.0" if "comp" in name else "3.14.0")
+    with pytest.raises(RuntimeError, match=r"compiler is 3\.9\.0 and its runtime 3\.14\.0"):
+        shim.compile_iree(export(torch.nn.ReLU(), (t(3),)))
+
+
+@pytest.mark.parametrize(
+    ("flags", "targets"),
+    [((), [compiler.TUNED, compiler.PORTABLE]), (compiler.TUNED[:1], [compiler.PORTABLE])],
+    ids=["default", "named"],
+)
+def test_portable_code_is_compiled_when_it_is_first_read(monkeypatch, flags, targets):
+    seen, original = [], compiler.Source.compile
+
+    def note(self, target, flags):
+        seen.append(target)
+        return original(self, target, flags)
+
+    monkeypatch.setattr(compiler.Source, "compile", note)
+    compiled = shim.compile_iree(export(torch.nn.ReLU(), (t(3),)), flags=flags, check=False)
+    assert seen == targets[:1]
+    assert compiled.binary is compiled.binary
+    assert seen == targets
+
+
+def test_a_long_phase_shows_on_a_terminal(monkeypatch, capsys):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setattr(progress, "_SECONDS_ON_A_TERMINAL", 0.01)
+    with progress.phase("compiling"):
+        time.sleep(0.3)
+    assert "\rcompile_iree: compiling, 0 s" in capsys.readouterr().err

@@ -1,0 +1,147 @@
+"""`compile_iree` checks what it made, and what it is given."""
+
+import copy
+
+import pytest
+import torch
+from iree.turbine import aot
+from torch import nn
+from torch.export import export
+
+import shim
+from shim._backends import attention, writes
+from shim._iree import compiler
+
+from ..support import assert_same, module, reloaded, t
+
+pytestmark = pytest.mark.filterwarnings("error::shim.CompileWarning")
+
+
+@pytest.fixture
+def sine_is_wrong(monkeypatch):
+    """A fault that every release of IREE has: it is given a cosine."""
+
+    def respell(node):
+        if node.target is torch.ops.aten.sin.default:
+            node.target = torch.ops.aten.cos.default
+
+    monkeypatch.setattr(attention, "respell", respell)
+
+
+def with_a_sine():
+    return module(lambda self, x: (x * self.scale).sin().exp(), scale=t(3))
+
+
+@pytest.mark.mends("model-lines", fails="did not match")
+@pytest.mark.usefixtures("sine_is_wrong")
+def test_a_wrong_operator_is_named_with_its_line():
+    words = r"aten\.sin\.default at .*test_checks.py:\d+, given float32\[2, 3\]: the largest error"
+    with pytest.raises(shim.CompileWarning, match=words):
+        shim.compile_iree(export(with_a_sine(), (t(2, 3),), strict=False))
+
+
+@pytest.mark.usefixtures("sine_is_wrong")
+def test_verify_names_it_too_from_a_file_alone():
+    program = reloaded(export(with_a_sine(), (t(2, 3),)))
+    compiled = shim.compile_iree(program, check=False)
+    with pytest.raises(AssertionError, match=r"first operator that goes wrong is aten\.sin"):
+        shim.verify(program, compiled.main)
+
+
+def accumulator():
+    return module(lambda self, x: x + self.total.add_(x.sin())[0] * 0, total=torch.zeros(3))
+
+
+@pytest.mark.usefixtures("sine_is_wrong")
+def test_wrong_state_is_found():
+    with pytest.raises(shim.CompileWarning, match="total after the call"):
+        shim.compile_iree(export(accumulator(), (t(3),)))
+
+
+def test_a_fault_that_vanishes_when_it_is_looked_at(monkeypatch):
+    def add_to_the_write(program):
+        for node in program.graph.nodes if program.graph_signature.user_inputs_to_mutate else ():
+            if node.target is torch.ops.aten.add.Tensor:
+                node.update_arg(1, 2)
+
+    monkeypatch.setattr(writes, "keep_copies", add_to_the_write)
+    with pytest.raises(shim.CompileWarning, match=r"(?s)x after the call.*vanishes"):
+        shim.compile_iree(export(module(lambda self, x: x.add_(1) * 2), (t(3),)))
+
+
+def test_chance_ties_and_rounding_are_no_faults():
+    def forward(self, x, ties, rows):
+        for _ in range(4):
+            x = nn.functional.layer_norm(x @ self.weight, (64,)).square() - 1
+        picked = ties.topk(3).indices
+        return x, torch.rand_like(ties), picked, rows[picked], ties.argmax(), ties.max(0)
+
+    model = module(forward, weight=t(64, 64).bfloat16())
+    args = t(4, 64).bfloat16(), torch.ones(40), t(40)
+    assert shim.compile_iree(export(model, args)).main(*args)[0].shape == (4, 64)
+
+
+def test_neither_the_check_nor_verify_leaves_a_trace():
+    model, x = module(lambda self, x: self.total.add_(x) * 1, total=torch.zeros(3)), t(3)
+    program, before = export(model, (x,)), torch.get_rng_state()
+    run = shim.compile_iree(program).main
+    shim.verify(model, run, (x,))
+    assert_same((torch.get_rng_state(), model.total), (before, torch.zeros(3)))
+    assert_same(run(x), model(x))
+    shim.verify(model, run, (x,))
+    assert_same(run(x), x * 2)
+
+
+def test_a_crash_is_an_error():
+    model = module(lambda self, x, at: x.index_put((at,), x.new_ones(())))
+    program = export(model, (t(9), torch.tensor([1, 2])), dynamic_shapes=({0: "n"}, None))
+    program.example_inputs[0][1].fill_(2**45)
+    with pytest.raises(RuntimeError, match="the compiled code crashes"):
+        shim.compile_iree(program, flags=compiler.PORTABLE)
+
+
+def test_it_logs_why_it_cannot_run(caplog):
+    program = export(nn.ReLU(), (t(3),))
+    program._example_inputs = None
+    shim.compile_iree(program)
+    assert "has not checked main: the program has no example" in caplog.text
+
+
+def with_archive(model, saved, path, x):
+    aot.save_module_parameters(path, saved)
+    return shim.compile_iree(aot.export(model, args=(x,)), parameters=path)
+
+
+def test_it_compares_on_the_archives_weights(tmp_path):
+    aot.externalize_module_parameters(model := nn.Linear(4, 4))
+    tuned, x = nn.Linear(4, 4), t(2, 4)
+    assert_same(with_archive(model, tuned, tmp_path / "a.irpa", x).main(x), tuned(x))
+
+
+@pytest.mark.parametrize(
+    ("saved", "message"),
+    [
+        (
+            nn.Linear(4, 2).half(),
+            r"weight: the program takes float32\[2, 4\], the archive has float16",
+        ),
+        (nn.Linear(2, 4), r"weight: .* the archive has float32\[4, 2\]"),
+        (nn.Linear(4, 2, bias=False), "bias: no entry 'bias'"),
+    ],
+    ids=["dtype", "shape", "missing"],
+)
+def test_an_archive_that_does_not_fit(saved, message, tmp_path):
+    aot.externalize_module_parameters(model := nn.Linear(4, 2))
+    with pytest.raises(shim.StructureError, match=message):
+        with_archive(model, saved, tmp_path / "a.irpa", t(2, 4))
+
+
+def test_an_archive_that_nothing_reads_and_the_way_out(tmp_path):
+    model, x, path = nn.Linear(4, 4), t(2, 4), tmp_path / "a.irpa"
+    program, tuned = reloaded(export(model, (x,))), copy.deepcopy(model)
+    nn.init.ones_(tuned.weight)
+    aot.save_module_parameters(path, tuned)
+    with pytest.raises(shim.CompileWarning, match="externalize_module_parameters"):
+        shim.compile_iree(program, parameters=path)
+    aot.externalize_module_parameters(program.module())
+    assert_same(shim.compile_iree(program, parameters=path).main(x), tuned(x))

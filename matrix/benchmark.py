@@ -9,6 +9,7 @@ import signal
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 import timeit
 import traceback
@@ -25,8 +26,7 @@ import shim
 
 def main() -> None:
     print(f"torch {torch.__version__}, Python {sys.version.split()[0]}")
-    chosen = sys.argv[1:] or _MEASURES
-    for measure in map(_MEASURES.__getitem__, chosen):
+    for measure in [_MEASURES[name] for name in sys.argv[1:]] or _ALL:
         for what, figure, target in measure():
             print(f"{what:<62}{figure:>10}   target: {target}", flush=True)
 
@@ -204,6 +204,59 @@ def _decoding() -> Figures:
     ]
 
 
+def _processor_time(run: Callable[..., Any], *args: Any) -> float:
+    return min(timeit.repeat(lambda: run(*args), timer=time.process_time, number=1, repeat=5))
+
+
+def _compiled() -> Figures:
+    """It needs turbine and transformers, and downloads two models."""
+    from transformers import AutoModel
+
+    text, ids = _model(lambda self, *args: self.inner(*args)[0]), torch.randint(999, (8, 43))
+    speech, shapes = _model(type(text).forward), {0: "batch", 1: "seq"}
+    text.inner = AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
+    speech.inner = AutoModel.from_pretrained("openai/whisper-tiny").encoder
+    cases = {
+        "a decoder of 2 layers": (_decoder(2), (torch.randn(8, 43, 512),), shapes, "1.5x"),
+        "all-MiniLM-L6-v2": (text, (ids, torch.ones_like(ids)), shapes, "towards 1x"),
+        "whisper-tiny's encoder": (speech, (torch.randn(1, 80, 3000),), None, "towards 1x"),
+    }
+    figures = []
+    for name, (model, args, spec, target) in cases.items():
+        model.eval().requires_grad_(False)
+        run = shim.compile_iree(torch.export.export(model, args, dynamic_shapes=spec, strict=False))
+        ratio = _processor_time(run.main, *args) / _processor_time(model, *args)
+        figures.append((f"compiled code, to eager: {name}", f"{ratio:.2f}x", target))
+    return figures
+
+
+def _storing() -> Figures:
+    model = torch.nn.Sequential(*(torch.nn.Linear(4096, 4096, bias=False) for _ in range(8)))
+    program = torch.export.export(model, (torch.ones(2, 4096),))
+
+    def measure(path: str) -> list[float]:
+        steps = lambda: torch.export.save(program, path), lambda: torch.export.load(path)
+        times = [timeit.timeit(each, number=1) for each in steps]
+        os.remove(path)
+        peaks = list(map(_peak_memory, steps))
+        os.remove(path)
+        return [*times, *peaks]
+
+    ours, stock = [], []
+    with tempfile.TemporaryDirectory() as folder:
+        for _ in range(5):
+            ours.append(measure(os.path.join(folder, "model.pt2")))
+            with shim.disabled():
+                stock.append(measure(os.path.join(folder, "model.pt2")))
+    best, stocks = ([min(each) for each in zip(*runs, strict=True)] for runs in (ours, stock))
+    return [
+        ("saving 512 MB of weights, to stock", f"{best[0] / stocks[0]:.2f}x", "1.2x"),
+        ("loading them, to stock", f"{best[1] / stocks[1]:.2f}x", "1.5x"),
+        ("peak memory above stock's, saving", f"{(best[2] - stocks[2]) / 1e6:.0f} MB", "no copy"),
+        ("the same, loading", f"{(best[3] - stocks[3]) / 1e6:.0f} MB", "no copy"),
+    ]
+
+
 # Timed within one process, because turbine's import varies by more than the shim adds to it.
 _IMPORT = """
 import time
@@ -243,10 +296,8 @@ def _refusing() -> Figures:
     return figures
 
 
-_MEASURES = {
-    each.__name__.lstrip("_"): each
-    for each in (_exporting, _scaling, _calling, _replaying, _decoding, _importing, _refusing)
-}
+_ALL = (_exporting, _scaling, _calling, _replaying, _decoding, _storing, _importing, _refusing)
+_MEASURES = {each.__name__.lstrip("_"): each for each in (*_ALL, _compiled)}
 
 if __name__ == "__main__":
     main()

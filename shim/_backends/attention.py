@@ -55,24 +55,25 @@ def _spelt_out(emit: Before, call: dict[str, Any]) -> Node:
         visible = earlier if mask is None else emit(aten.logical_and.default, visible, earlier)
     if visible is not None:
         scores = emit.where(visible, scores, -math.inf)
-
-    result = emit(aten.matmul.default, emit(aten._softmax.default, scores, -1, False), value)
-    if mask is not None:  # a row that sees no key is 0, where the softmax gives NaN
+    if mask is not None:  # a row that sees no key is 0, where the softmax would give NaN
         count = emit(aten.sum.dim_IntList, emit.cast(visible, wide), [-1], True)
-        result = emit.where(emit(aten.gt.Scalar, count, 0), result, 0.0)
-    return emit.cast(result, dtype)
+        sees_any = emit(aten.gt.Scalar, count, 0)
+        scores = emit.where(sees_any, scores, 0.0)
+    weights = emit(aten._softmax.default, scores, -1, False)
+    if mask is not None:
+        weights = emit.where(sees_any, weights, 0.0)
+    return emit.cast(emit(aten.matmul.default, weights, value), dtype)
 
 
 def _for_each_head(emit: Before, tensor: Node, query: Node) -> Node:
-    """Grouped queries share a key and a value. A single head is left to broadcasting."""
+    """Grouped queries share a key and a value."""
     heads = value_of(tensor).shape[-3] if value_of(tensor).dim() > 2 else 1
     wanted = value_of(query).shape[-3]
-    if not (type(heads) is type(wanted) is int and 1 < heads < wanted):
+    if not (type(heads) is type(wanted) is int and heads < wanted and value_of(tensor).dim() > 2):
         return tensor
-    groups = emit(
-        aten.div.Scalar_mode, _positions(emit, query, -3), wanted // heads, rounding_mode="trunc"
-    )
-    return emit(aten.index_select.default, tensor, value_of(tensor).dim() - 3, groups)
+    heads_apart = (emit(aten.slice.Tensor, tensor, -3, at, at + 1) for at in range(heads))
+    copies = [head for head in heads_apart for _ in range(wanted // heads)]
+    return emit(aten.cat.default, copies, value_of(tensor).dim() - 3)
 
 
 def _positions(emit: Before, tensor: Node, axis: int) -> Node:

@@ -21,7 +21,7 @@ from .._hook.changes import release_of
 from .._patches import mends, patcher
 from .._program import record
 from .._torch import Original
-from . import arithmetic, migration
+from . import arithmetic, graphs, migration
 
 File = str | os.PathLike[str] | IO[bytes]
 
@@ -69,6 +69,7 @@ def load(read: Original, f: File, **options: Any) -> ExportedProgram:
                 f"it. Load it with torch {writer} or later, or export the model again on this one."
             ) from error
         raise
+    graphs.restore_bools(program)
     if text is not None and mends("saved-record"):
         _restore_record(program, text)
     return program

@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.export.graph_signature import InputKind
+from torch.export import ExportedProgram
+from torch.export.graph_signature import ConstantArgument, InputKind
 from torch.utils import _pytree as pytree
 from torch.utils._pytree import TreeSpec
 
@@ -36,8 +37,6 @@ def read(
             del ranges[derived]
     if mends("loaded-loops"):
         _give_loops_tuples(result.graph_module)
-    if mends("module-calls"):  # which refuses `True` for 1
-        _restore_bools(result)
     return result
 
 
@@ -66,12 +65,18 @@ def complete_warning(load: Original, /, *args: Any, **kwargs: Any) -> Any:
         log.removeFilter(add_the_error)
 
 
-def _restore_bools(loaded: Any) -> None:
+def restore_bools(loaded: ExportedProgram) -> None:
     """Files up to 2.5 have them as ints, but for those among the examples."""
-    specs = [each for each in loaded.signature.input_specs if each.kind == InputKind.USER_INPUT]
+    specs = [
+        each for each in loaded.graph_signature.input_specs if each.kind == InputKind.USER_INPUT
+    ]
     examples = pytree.tree_leaves(loaded.example_inputs)
     for spec, example in zip(specs, examples, strict=False):
-        if type(example) is bool and getattr(spec.arg, "value", None) == example:
+        if (
+            type(example) is bool
+            and isinstance(spec.arg, ConstantArgument)
+            and spec.arg.value == example
+        ):
             spec.arg.value = example
 
 

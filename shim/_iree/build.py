@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,9 +17,9 @@ from .._arguments.errors import CompileWarning, SizeWarning, StructureError
 from .._backends import lowering
 from . import blame, checking, weights
 from .checking import CannotCheck
-from .compiler import Source
+from .compiler import CompileError, Source, Target
 from .entry import Entry, as_array, as_tensor
-from .machine import Array, Call, Setup, run_apart
+from .machine import Array, Call, Crash, Setup, run_apart
 from .progress import phase
 
 _log = logging.getLogger("shim")
@@ -42,21 +42,44 @@ class Build:
         self._state: list[Any] = [each.tensor for each in written]
         self._source = Source(weights.with_accessors(output.mlir_module, written), programs)
 
-    def compile(self, target: Sequence[str], check: bool) -> Setup:
+    def fastest(self, check: bool, targets: Sequence[Target] = ()) -> tuple[Target, Setup]:
+        """The first that compiles and is right. If none is right, the first that runs."""
+        wrong, failure = [], None
+        for target in targets or self._source.targets(self._flags):
+            try:
+                setup = self._compile(target)
+                faults = dict(self._faults(setup, target)) if check else {}
+            except (CompileError, Crash) as error:
+                failure = error
+                if getattr(error, "lacks_an_operator", False):
+                    break
+                _log.info("compile_iree cannot use %s: %s", target[-1], error)
+                continue
+            if not faults:
+                return target, setup
+            wrong.append((target, setup, faults))
+            _log.info("compile_iree finds a fault with %s", target[-1])
+        if failure and not wrong:
+            raise failure
+        target, setup, faults = wrong[0]
+        for name, fault in faults.items():
+            headline = f"the compiled {name} differs from its program, on the example"
+            message = "\n  ".join([headline, *fault])
+            warnings.warn(message, CompileWarning, stacklevel=_torch.frames_to_caller())
+        return target, setup
+
+    def _compile(self, target: Target) -> Setup:
         with phase("compiling"):
             binary = self._source.compile(target, self._flags)
-        setup = Setup(binary, self._source.devices, torch.get_num_threads(), self._archives.files)
-        for entry in self.entries if check else ():
+        return Setup(binary, self._source.devices, torch.get_num_threads(), self._archives.files)
+
+    def _faults(self, setup: Setup, target: Target) -> Iterator[tuple[str, list[str]]]:
+        for entry in self.entries:
             try:
-                fault = self._check_on_example(entry, setup, target)
+                if fault := self._check_on_example(entry, setup, target):
+                    yield entry.name, fault
             except CannotCheck as reason:
                 _log.warning("compile_iree has not checked %s: %s", entry.name, reason)
-                continue
-            if fault:
-                headline = f"the compiled {entry.name} differs from its program, on the example"
-                message = "\n  ".join([headline, *fault])
-                warnings.warn(message, CompileWarning, stacklevel=_torch.frames_to_caller())
-        return setup
 
     def fault_in(
         self,

@@ -16,7 +16,8 @@ from .._program.inputs import user_inputs
 from .._tools.tolerance import Tolerance, differences, run_noting_chance, widened
 from .entry import Entry
 
-TOLERANCE = Tolerance(slack=10)  # a fault of IREE's is gross, and looking for one is slow
+# A fault of IREE's is gross, and looking for one is slow.
+TOLERANCE = Tolerance(slack=10, is_free_of_chance=True)
 SIDES = "compiled code", "program"
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import logging
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -20,9 +19,7 @@ from . import compiler, weights
 from .build import Build
 from .checking import CannotCheck
 from .entry import Entry
-from .machine import Array, Crash, Machine
-
-_log = logging.getLogger("shim")
+from .machine import Array, Machine
 
 
 def compile_iree(
@@ -45,23 +42,15 @@ def compile_iree(
     compiler.require_one_release()
     if isinstance(output, ExportedProgram):
         output = aot.export(output)
-    return Compiled(Build(output, flags, parameters), flags, check)
+    return Compiled(Build(output, flags, parameters), check)
 
 
 class Compiled:
     """Has each exported function as an attribute, and portable code as `binary`."""
 
-    def __init__(self, build: Build, flags: Sequence[str], check: bool) -> None:
+    def __init__(self, build: Build, check: bool) -> None:
         self._build, self._checks = build, check
-        self._target = compiler.PORTABLE if compiler.names_a_target(flags) else compiler.TUNED
-        try:
-            self._setup = build.compile(self._target, check)
-        except (compiler.CompileError, Crash) as error:
-            if self._target is compiler.PORTABLE or getattr(error, "lacks_an_operator", False):
-                raise
-            _log.warning("compile_iree tries slower code, since for this machine %s", error)
-            self._target = compiler.PORTABLE
-            self._setup = build.compile(self._target, check)
+        self._target, self._setup = build.fastest(check)
         self._machine = Machine(self._setup)
         for entry in build.entries:
             setattr(self, entry.name, Function(self, entry))
@@ -71,7 +60,7 @@ class Compiled:
         """For a generic CPU, or the target in `flags`. Compiled and checked when first read."""
         if self._target is compiler.PORTABLE:
             return self._setup.binary
-        return self._build.compile(compiler.PORTABLE, self._checks).binary
+        return self._build.fastest(self._checks, [compiler.PORTABLE])[1].binary
 
     def __getattr__(self, name: str) -> Function:
         known = [key for key, each in vars(self).items() if isinstance(each, Function)]

@@ -13,12 +13,24 @@ import torch
 from iree.compiler.tools.binaries import find_tool
 from torch.export import ExportedProgram
 
-from .._hook.changes import installed, iree_release, release_of
+from .._backends.editing import arguments_of
+from .._backends.operators import calls_in
+from .._hook.changes import Releases, installed, iree_release, release_of
 from .._program.rewriting import nodes_of
 from .._sizes.lines import line_of
 
+Target = tuple[str, ...]  # flags
+
 PORTABLE = ("--iree-llvmcpu-target-cpu=generic",)
-TUNED = ("--iree-llvmcpu-target-cpu=host", "--iree-opt-data-tiling")
+_HOST = ("--iree-llvmcpu-target-cpu=host",)
+# The later kind of data tiling fails on BERT.
+_TILED = ("--iree-opt-data-tiling", "--iree-opt-experimental-early-data-tiling")
+_CHANNELS_LAST = "iree-preprocessing-convert-conv-to-channels-last"
+# Four times as quick as IREE's fused attention, unless that is causal.
+_UNFUSED = (
+    "util.func(iree-linalg-ext-decompose-aggregated-ops{filter-ops=iree_linalg_ext.attention})"
+)
+_TILES_RIGHT = Releases("3.14")  # on 3.9, tiling gets Qwen2 and Gemma2 wrong
 
 _DOUBLES = (torch.float64, torch.complex128)
 _TARGETS = ("--iree-llvmcpu-target-", "--iree-hal-target-", "--iree-hal-local-target-")
@@ -40,10 +52,6 @@ def require_one_release() -> None:
         )
 
 
-def names_a_target(flags: Sequence[str]) -> bool:
-    return any(flag.startswith(_TARGETS) for flag in flags)
-
-
 class Source:
     """An MLIR module, and the programs in it."""
 
@@ -51,6 +59,18 @@ class Source:
         self._module, self._programs = module, programs
         self._text = module.get_asm(large_elements_limit=8)
         self.devices = 1 + max(map(int, re.findall(r"@__device_(\d+)", self._text)), default=0)
+
+    def targets(self, flags: Sequence[str]) -> list[Target]:
+        """Fastest first. The last is the one that is shipped, which `flags` may change."""
+        if any(flag.startswith(_TARGETS) for flag in flags):
+            return [PORTABLE]
+        if (iree_release() or ()) not in _TILES_RIGHT:
+            return [_HOST, PORTABLE]
+        calls = (node for each in self._programs for node in calls_in(each))
+        is_causal = any(arguments_of(node).get("is_causal") for node in calls)
+        passes = ",".join([_CHANNELS_LAST, *[_UNFUSED] * (not is_causal)])
+        tuned = f"--iree-preprocessing-pass-pipeline=builtin.module({passes})", *_HOST, *_TILED
+        return [tuned, _HOST, PORTABLE]
 
     def compile(self, target: Sequence[str], flags: Sequence[str]) -> bytes:
         """Each of `flags` replaces a default or a flag of `target` that has its name."""

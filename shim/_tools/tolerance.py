@@ -28,6 +28,7 @@ class Tolerance(NamedTuple):
     rtol: float | None = None
     atol: float | None = None
     slack: int = 1  # widens the default for float32 and float64
+    is_free_of_chance: bool = False  # no compared result depends on a random number
 
 
 def differences(
@@ -38,7 +39,7 @@ def differences(
     sides: tuple[str, str] = ("program", "model"),
 ) -> Iterator[tuple[str, str]]:
     """Each path that differs, and how. The reference runs again only if one seems to."""
-    exact = functools.cache(lambda: _in_float64(run_widened))
+    exact = functools.cache(lambda: _in_float64(run_widened, tolerance.is_free_of_chance))
     for path in {**expected, **actual}:
         if path not in actual or path not in expected:
             yield path, f"only the {sides[path in expected]} returns it"
@@ -79,7 +80,7 @@ def limits_for(expected: torch.Tensor, tolerance: Tolerance) -> tuple[float, flo
     """`rtol` and `atol`. Unless either is given, `atol` follows the size of the values."""
     if not is_inexact(expected):
         return 0, 0
-    rtol, atol, slack = tolerance
+    rtol, atol, slack, _ = tolerance
     coarse = 2 * torch.finfo(expected.dtype).eps
     if rtol is None and atol is None:
         return max(1e-5 * slack, coarse), max(5e-5 * slack, coarse) * _typical(expected)
@@ -140,14 +141,16 @@ def _typical(tensor: torch.Tensor) -> float:
     return float(sizes.quantile(0.25)) if len(sizes) else 1.0
 
 
-def _in_float64(run: Callable[[], Mapping[str, Any]]) -> Exact | None:
+def _in_float64(run: Callable[[], Mapping[str, Any]], is_free_of_chance: bool) -> Exact | None:
     """None if the reference cannot run so, or draws random numbers, which differ by dtype."""
     try:
         with _Widening() as mode:  # type: ignore[no-untyped-call]
             results = run()
     except Exception:
         return None
-    return None if mode.is_random else Exact(results, 3 if mode.saw_halves else 16)
+    if mode.is_random and not is_free_of_chance:
+        return None
+    return Exact(results, 3 if mode.saw_halves else 16)
 
 
 class _Widening(TorchDispatchMode):

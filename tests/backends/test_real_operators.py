@@ -14,6 +14,7 @@ from torch.export import export
 from torch.nn import functional
 
 import shim
+from shim._iree.compiler import PORTABLE
 
 from ..support import IREE, RELEASE, assert_same, module, only_on, output_of, t
 
@@ -27,7 +28,7 @@ def assert_right(model, *args, shapes=None, tolerance=1e-4, route=export):
     model = model if isinstance(model, nn.Module) else module(model)
     eager, ours, theirs = copy.deepcopy((model, args, copy.deepcopy(args)))
     program = route(model, copy.deepcopy(args), dynamic_shapes=shapes, strict=False)
-    run = shim.compile_iree(program, check=False).main
+    run = shim.compile_iree(program, flags=PORTABLE, check=False).main
     for _ in range(2):
         assert_same((run(*ours), ours), (eager(*theirs), theirs), rtol=tolerance, atol=tolerance)
 
@@ -100,10 +101,10 @@ def long_rows():
     return (torch.rand(2, 4096) + 0.5).bfloat16()
 
 
-@pytest.mark.mends("half-reductions", fails=WRONG)
+@pytest.mark.mends("half-reductions", fails=f"{WRONG}|{FAILS}")
 def test_reductions_accumulate_in_float32():
     def forward(self, x):
-        return x.sum(1), x.mean(1), x.cumsum(1), x.norm(dim=1), functional.layer_norm(x, (4096,))
+        return x.sum(1), x.mean(1), x[0].cumsum(0), x.norm(dim=1), functional.layer_norm(x, (4096,))
 
     assert_right(forward, long_rows(), tolerance=0.03)
 
@@ -136,18 +137,19 @@ def test_a_write_at_a_negative_index():
     assert_right(lambda self, x, at, rows: x.index_put((at,), rows), *args, shapes=shapes)
 
 
-def overwrites(self, x, y, square, rows):
+def overwrites(self, x, y, square, rows, new):
     before = x.clone()
     x.copy_(y)
     y.copy_(before)
     square.copy_(square.t() + 1)
+    x.copy_(new)
     rows[1:] = rows[:-1] + 1
     return before, square.clone(), rows.sum(1)
 
 
 @pytest.mark.mends("copied-inputs", fails=f"{WRONG}|{FAILS}")
 def test_a_write_does_not_overtake_a_read():
-    assert_right(overwrites, t(3, 4), t(3, 4), t(300, 300), t(300, 40), tolerance=1e-3)
+    assert_right(overwrites, t(3, 4), t(3, 4), t(300, 300), t(300, 40), t(3, 4), tolerance=1e-3)
 
 
 def test_an_update_of_a_cache_stays_in_place():

@@ -120,12 +120,8 @@ def test_a_compiler_and_a_runtime_of_different_releases(monkeypatch):
         shim.compile_iree(export(torch.nn.ReLU(), (t(3),)))
 
 
-@pytest.mark.parametrize(
-    ("flags", "targets"),
-    [((), [compiler.TUNED, compiler.PORTABLE]), (compiler.TUNED[:1], [compiler.PORTABLE])],
-    ids=["default", "named"],
-)
-def test_portable_code_is_compiled_when_it_is_first_read(monkeypatch, flags, targets):
+@pytest.mark.parametrize("flags", [[], ["--iree-llvmcpu-target-cpu=host"]], ids=["none", "named"])
+def test_portable_code_is_compiled_when_it_is_first_read(monkeypatch, flags):
     seen, original = [], compiler.Source.compile
 
     def note(self, target, flags):
@@ -134,9 +130,9 @@ def test_portable_code_is_compiled_when_it_is_first_read(monkeypatch, flags, tar
 
     monkeypatch.setattr(compiler.Source, "compile", note)
     compiled = shim.compile_iree(export(torch.nn.ReLU(), (t(3),)), flags=flags, check=False)
-    assert seen == targets[:1]
+    assert len(seen) == 1
     assert compiled.binary is compiled.binary
-    assert seen == targets
+    assert (len(seen), seen[-1]) == (1 if flags else 2, compiler.PORTABLE)
 
 
 def test_a_long_phase_shows_on_a_terminal(monkeypatch, capsys):

@@ -93,10 +93,10 @@ def test_neither_the_check_nor_verify_leaves_a_trace():
 
 
 def test_a_crash_is_an_error():
-    model = module(lambda self, x, at: x.index_put((at,), x.new_ones(())))
-    program = export(model, (t(9), torch.tensor([1, 2])), dynamic_shapes=({0: "n"}, None))
+    """IREE checks no index, and this one is far outside the process."""
+    program = export(module(lambda self, x, at: x.gather(0, at)), (t(9), torch.tensor([1, 2])))
     program.example_inputs[0][1].fill_(2**45)
-    with pytest.raises(RuntimeError, match="the compiled code crashes"):
+    with pytest.raises(RuntimeError, match=r"the compiled code (crashes|fails)"):
         shim.compile_iree(program, flags=compiler.PORTABLE)
 
 

@@ -22,6 +22,7 @@ if _typing.TYPE_CHECKING:
     from ._tools.infer import infer_shapes
     from ._tools.verify import verify
 
+__version__ = _patches.VERSION
 __all__ = [
     "CompileWarning",
     "SizeWarning",
@@ -65,7 +66,7 @@ def status() -> Status:
     """The versions found and the state of each patch. Print it, or read its fields."""
     from ._hook.status import report
 
-    return report(_patches.patcher, _patches.NOTES)
+    return report(_patches.patcher, _patches.NOTES, __version__)
 
 
 if not _typing.TYPE_CHECKING:  # so that a type checker still reports a misspelt name

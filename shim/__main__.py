@@ -1,21 +1,25 @@
-"""The command line: `python -m shim status`, `run` and `matrix`."""
+"""The command line: `python -m shim status`, `explain`, `run` and `matrix`."""
 
 from __future__ import annotations
 
 import argparse
 import importlib
+import json
 import os
 import runpy
 import sys
 from contextlib import suppress
 
-from . import _patches, status
+from . import StructureError, _patches, status
 
 
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="python -m shim")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("status", help="show the versions found and the state of each patch")
+    explain = commands.add_parser("explain", help="show what a saved program takes and gives")
+    explain.add_argument("file")
+    explain.add_argument("--json", action="store_true", help="the same as data")
     run = commands.add_parser(
         "run",
         help="run a script or a module with the shim active",
@@ -36,8 +40,11 @@ def main(argv: list[str]) -> int:
                 sys.path[0] = os.path.dirname(os.path.realpath(script))
             runpy.run_path(script, run_name="__main__")
         case _:
-            if parser.parse_args(argv).command == "run":
+            options = parser.parse_args(argv)
+            if options.command == "run":
                 run.error("give a script, or -m and a module")
+            if options.command == "explain":
+                return _explain(options.file, options.json)
             return _show_status()
     return 0
 
@@ -51,6 +58,18 @@ def _run_matrix(argv: list[str]) -> int:
         sys.path.insert(0, os.path.dirname(here))
         runner = importlib.import_module("matrix.__main__")
     return int(runner.main(argv, command="python -m shim matrix"))
+
+
+def _explain(file: str, as_json: bool) -> int:
+    from ._tools.file_report import of_file
+
+    try:
+        report = of_file(file)
+    except StructureError as error:
+        print(error, file=sys.stderr)
+        return 1
+    print(json.dumps(report.as_data(), indent=2) if as_json else report)
+    return 0
 
 
 def _show_status() -> int:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from ._hook.changes import Add, Hook, Patch, Redirect, Releases, Wrap
 from ._hook.patcher import Patcher
 
+VERSION = "0.2.0"  # the shim's own
 SUPPORTED = Releases("2.3")
 NEWEST_TESTED = "2.16"  # `python -m matrix` raises it when a newer release passes
 
@@ -21,6 +22,7 @@ _TRACE = "torch.export._trace"
 _PROGRAM = "torch.export.exported_program:ExportedProgram"
 _DIMS = "torch.export.dynamic_shapes"
 _SERDE = "torch._export.serde.serialize"
+_PACKAGE = "torch.export.pt2_archive._package"
 _WRITER = f"{_SERDE}:GraphModuleSerializer"
 _READER = f"{_SERDE}:GraphModuleDeserializer"
 _SHAPES = "torch.fx.experimental.symbolic_shapes"
@@ -192,6 +194,7 @@ PATCHES = (
         SUPPORTED,
         "An export leaves fake tensors in the model, or a hook that makes it fail in eager.",
         (*_EXPORT, _DECOMPOSE),
+        upstream="https://github.com/pytorch/pytorch/issues/155114",
     ),
     Patch(
         "threads",
@@ -210,6 +213,13 @@ PATCHES = (
         Releases("2.11"),
         "`export_for_training` has been removed.",
         (Add("torch.export:export_for_training", "_export.entries:export_for_training"),),
+    ),
+    Patch(
+        "tensor-parallel",
+        SUPPORTED,
+        "A module from `parallelize_module` cannot be exported.",
+        _EXPORT,
+        upstream="https://github.com/pytorch/pytorch/issues/147172",
     ),
     # Calling a program.
     Patch(
@@ -392,6 +402,64 @@ PATCHES = (
         SUPPORTED,
         "A file holds neither the model's signature nor what its sizes must meet.",
         (_SAVE, _LOAD),
+    ),
+    Patch(
+        "packaged-record",
+        Releases("2.8"),
+        "Nor does a package of several programs.",
+        (
+            Redirect(f"{_PACKAGE}:package_pt2", "_files.archive:package"),
+            Redirect(f"{_PACKAGE}:load_pt2", "_files.archive:load_package"),
+        ),
+    ),
+    Patch(
+        "saved-views",
+        Releases("2.9"),
+        "A weight that is a conjugated or negated view loads with other values.",
+        (_SAVE,),
+    ),
+    Patch(
+        "loaded-weights",
+        SUPPORTED,
+        "Tied weights load as two, and a frozen one may load as trainable.",
+        (_SAVE, _LOAD),
+    ),
+    Patch(
+        "frozen-parameters",
+        Releases("2.9", "2.9"),
+        "Every parameter is loaded as trainable, which fails for one of integers.",
+        (
+            Wrap(f"{_PACKAGE}:_load_payload_config", "_files.weights:read_as_tensors"),
+            Wrap(f"{_PACKAGE}:_load_state_dict", "_files.weights:make_parameters"),
+        ),
+    ),
+    Patch(
+        "saved-names",
+        SUPPORTED,
+        "A module with a comma in its name is saved, and does not load.",
+        (
+            Wrap(f"{_WRITER}.serialize_metadata", "_files.graphs:write_module_stack"),
+            Wrap(f"{_READER}.deserialize_metadata", "_files.graphs:read_module_stack"),
+        ),
+        upstream="https://github.com/pytorch/pytorch/issues/126063",
+    ),
+    Patch(
+        "unheld-programs",
+        SUPPORTED,
+        "What a file cannot hold fails without its name, or is saved and does not load.",
+        (_SAVE,),
+    ),
+    Patch(
+        "damaged-files",
+        Releases("2.8"),
+        "A file with a flipped bit loads, since torch reads no checksum.",
+        (_LOAD,),
+    ),
+    Patch(
+        "other-files",
+        SUPPORTED,
+        "A checkpoint, or a file from before 2.3, fails without saying what it is.",
+        (_LOAD,),
     ),
     Patch(
         "saved-types",

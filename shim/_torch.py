@@ -15,7 +15,7 @@ import re
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from inspect import Parameter, Signature
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -50,6 +50,8 @@ MAKES_UP_A_SPEC = RELEASE == (2, 5)
 HINTS_MIX_WITH_DIMS = RELEASE >= (2, 6)
 TAKES_SIZE_AS_DIM = RELEASE >= (2, 4)
 HAS_DYNAMIC_INTS = RELEASE >= (2, 8)
+TRACES_DTENSORS = RELEASE >= (2, 5)
+TRACES_DYNAMIC_DTENSORS = RELEASE >= (2, 9)
 # Programs and files.
 MODULE_HAS_GUARDS = RELEASE >= (2, 9)
 RESOLVES_STAR_ARGS_IN_GUARDS = RELEASE >= (2, 10)
@@ -213,6 +215,51 @@ def fake_mode() -> Iterator[None]:
         FakeTensorMode(allow_fallback_kernels=False, shape_env=ShapeEnv()),
     ):
         yield
+
+
+def tracing_mode() -> Any:
+    """A fake mode with symbols of its own, set as export sets it."""
+    from torch._subclasses import FakeTensorMode
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    return FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True)
+
+
+def as_fake(mode: Any, tensor: torch.Tensor, dynamic: Iterable[int], name: str = "") -> Any:
+    from torch._dynamo.source import LocalSource
+    from torch.fx.experimental.symbolic_shapes import DimDynamic, StatelessSymbolicContext
+
+    if not (axes := set(dynamic)):
+        return mode.from_tensor(tensor.detach())
+    kinds = [DimDynamic.DYNAMIC if at in axes else DimDynamic.STATIC for at in range(tensor.dim())]
+    options = {"source": LocalSource(name), "symbolic_context": StatelessSymbolicContext(kinds)}
+    own = torch.empty_like(tensor.detach())  # a view would bring symbols for its base
+    return mode.from_tensor(own, static_shapes=False, **options)
+
+
+@contextmanager
+def tracing_with(mode: Any) -> Iterator[None]:
+    """Libraries ask torch whether they are being exported, and then read no values."""
+    from torch._dispatch.python import enable_python_dispatcher
+
+    flags = [x for x in ("_is_compiling_flag", "_is_exporting_flag") if hasattr(torch.compiler, x)]
+    with mode, enable_python_dispatcher(), ExitStack() as stack:
+        for flag in flags:
+            stack.callback(setattr, torch.compiler, flag, getattr(torch.compiler, flag))
+            setattr(torch.compiler, flag, True)
+        yield
+
+
+def members_of_group(name: str) -> list[int]:
+    """Empty if there is no such process group."""
+    from torch.distributed import distributed_c10d as c10d
+
+    found = (group for group, its_name in c10d._world.pg_names.items() if its_name == name)
+    return next(map(c10d.get_process_group_ranks, found), [])
+
+
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
 
 
 def fake_mode_of(graph: torch.fx.Graph) -> Any:
@@ -406,6 +453,45 @@ def without_tensors(program: ExportedProgram) -> ExportedProgram:
     copied = copy.copy(program)
     copied._state_dict, copied._constants, copied._example_inputs = {}, {}, None
     return copied
+
+
+def tensors_of(program: ExportedProgram) -> dict[str, torch.Tensor]:
+    found = program.state_dict | program.constants
+    return {name: each for name, each in found.items() if isinstance(each, torch.Tensor)}
+
+
+def with_weights(
+    program: ExportedProgram, change: Callable[[torch.Tensor], torch.Tensor]
+) -> ExportedProgram:
+    """A copy in which tied weights are still one."""
+    changed = {id(each): change(each) for each in tensors_of(program).values()}
+    copied = copy.copy(program)
+    copied._state_dict, copied._constants = (
+        {name: changed.get(id(each), each) for name, each in holder.items()}
+        for holder in (program.state_dict, program.constants)
+    )
+    return copied
+
+
+def serialize(program: ExportedProgram) -> Any:
+    """Without its example, which would be pickled."""
+    from torch._export.serde import serialize
+
+    copied = copy.copy(program)
+    copied._example_inputs = ((), {})
+    return serialize.serialize(copied)
+
+
+def deserialize_artifact(artifact: Any) -> ExportedProgram:
+    from torch._export.serde import serialize
+
+    return serialize.deserialize(artifact)
+
+
+def holds_constant(value: object) -> bool:
+    """Whether a file can hold this argument of a node, which is no plain number or name."""
+    is_operator = isinstance(value, torch._ops.OperatorBase | torch.SymInt)
+    return is_operator or (isinstance(value, complex) and RELEASE >= (2, 9))
 
 
 def register_higher_order_operators() -> None:

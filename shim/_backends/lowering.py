@@ -12,8 +12,11 @@ from iree.compiler.extras import fx_importer
 from iree.turbine.aot import compiled_module
 from torch.export import ExportedProgram
 
+from .._arguments.errors import StructureError
+from .._parallel.local import collectives_in
 from .._patches import mends
 from .._program import rewriting
+from .._program.record import record_of
 from .._torch import Original
 from . import attention, dtypes, operators, overwrites, spellings, weights, writes
 
@@ -73,6 +76,11 @@ def _lower(program: ExportedProgram, module_builder: Any) -> Lowered:
             module_builder.context.is_registered_operation(name)
         )
 
+    if record_of(program).ranks and any(collectives_in(program.graph_module)):
+        raise StructureError(
+            "IREE takes no collectives, and this is one rank's program of a tensor-parallel model. "
+            "For IREE, shard the model with sharktank's sharded tensor types, or export it whole."
+        )
     if mends("iree-operators"):
         program = operators.without_refused(program, is_known)
     copy = rewriting.editable(program)  # the importer itself rewrites nodes, too

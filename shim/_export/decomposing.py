@@ -25,7 +25,7 @@ def decompose(run: Original, self: ExportedProgram, /, *args: Any, **options: An
         with capture.active():
             program = run(self, *args, **options)
         capture.called.clear()  # only the program itself
-        again = capture.contract(program, traced_inputs(program), {})
+        again = capture.contract(program.graph_module, traced_inputs(program), {})
         again = again._replace(
             needs_torch_guards=again.needs_torch_guards or not mends("size-contract")
         )

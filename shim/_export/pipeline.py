@@ -15,13 +15,25 @@ from .. import _torch
 from .._arguments.call import bind
 from .._arguments.errors import CallError, StructureError, seconded
 from .._arguments.snapshot import preserved
+from .._parallel import local
 from .._patches import mends, patcher
 from .._program import registry
 from .._program.modules import check_of
 from .._sizes.capture import Capture
 from .._spec.normalize import read, resolve, respell, spell_out_default
 from .._torch import Original
-from . import dims, examples, failures, guards, leaks, module_paths, recording, results, widening
+from . import (
+    dims,
+    examples,
+    failures,
+    guards,
+    leaks,
+    module_paths,
+    recording,
+    results,
+    sharded,
+    widening,
+)
 from .state import Export, Traced, current, one_at_a_time
 
 
@@ -46,6 +58,9 @@ def export(
             raise (
                 seconded(refusal, check) if _is_for_torch(refusal, dynamic_shapes) else refusal
             ) from None
+        if mends("tensor-parallel") and local.is_parallel(request.model):
+            request = replace(request, model=local.Local.of(request.model), is_strict=False)
+            options["strict"] = False  # what it traces is a graph already
         errors = []
         for widened in widening.candidates(request):
             export = replace(request, widened=widened, capture=Capture(), results=[])
@@ -53,6 +68,9 @@ def export(
                 export.examples = examples.replacements(export)
                 export.stand_ins = dims.stand_ins(export)
                 call, spec = export.call.values(export.examples), write_spec(export)
+                if isinstance(export.model, local.Local):
+                    with leaks.undone(mod):
+                        sharded.trace_first(export, export.model, *call)
                 with in_progress(export):
                     traced = Traced(trace(export.model, *call, spec, **options), export.call)
                 dims.settle(export, traced)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from .._arguments.errors import SizeError
+from .._parallel.local import Local
 from .._patches import mends
 from .._program.modules import check_of
 from .._program.record import Record, store
@@ -15,6 +16,7 @@ from .._sizes.contract import Contract
 from .._sizes.expressions import Place
 from .._sizes.shape_env import torch_bounds
 from .._spec.dims import is_named, name_of
+from . import sharded
 from .state import Export, Traced
 
 
@@ -23,7 +25,10 @@ def record(export: Export, traced: Traced) -> str | None:
     signature = export.call.signatures[-1] if mends("parameter-names") else None
     has_nested = any(torch.is_tensor(each) and each.is_nested for each in traced.inputs)
     contract = _contract(export, traced) if mends("size-contract") and not has_nested else None
-    store(traced.program, Record(signature, contract))
+    kept = Record(signature, contract)
+    if isinstance(export.model, Local):
+        _, contract, _ = kept = sharded.with_ranks(kept, export.model)
+    store(traced.program, kept)
     return _try_example(export, traced, contract) if contract and contract.axes else None
 
 
@@ -32,7 +37,9 @@ def _contract(export: Export, traced: Traced) -> Contract:
     if (check := check_of(export.model)) and len(check.leaves) == len(traced.inputs):
         with export.capture.active():
             check.check_leaves(traced.inputs, is_plain=True)
-    return export.capture.contract(traced.program, traced.inputs, _declared(export, traced))
+    return export.capture.contract(
+        traced.program.graph_module, traced.inputs, _declared(export, traced)
+    )
 
 
 def _declared(export: Export, traced: Traced) -> dict[Place, Any]:

@@ -1,154 +1,194 @@
-"""`save` and `load`: torch's archive, with one more entry for the record."""
+"""`save` and `load`, and the same for packages: torch's archive, with a record for each program."""
 
 from __future__ import annotations
 
 import contextlib
-import io
+import functools
 import json
 import os
-import shutil
-import tempfile
 import zipfile
-from collections.abc import Iterator
-from typing import IO, Any
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
+from typing import Any, TypeVar
 
 import torch
 from torch.export import ExportedProgram
 
 from .. import _torch
-from .._arguments.errors import LoadError, StructureError
+from .._arguments.errors import LoadError, StructureError, joined
 from .._hook.changes import release_of
-from .._patches import mends, patcher
+from .._patches import VERSION, mends, patcher
 from .._program import record
 from .._torch import Original
-from . import arithmetic, graphs, migration
+from . import arithmetic, container, graphs, migration, refusals, targets, weights
+from .container import MAIN, Archive, File
 
-File = str | os.PathLike[str] | IO[bytes]
+Programs = Mapping[str, ExportedProgram]
+_Result = TypeVar("_Result")
 
-_RECORD = "shim/record.json"
-_GRAPHS = ("serialized_exported_program.json", "models/model.json")
+_is_nested = ContextVar("is_nested", default=False)  # `save` and `load` go through a package's
 
 
 def save(write: Original, ep: ExportedProgram, f: File, **options: Any) -> None:
-    """Write a draft first, so that a failure leaves the file as it was."""
-    if not isinstance(ep, ExportedProgram) or not mends("whole-files"):
+    if not isinstance(ep, ExportedProgram):
         write(ep, f, **options)
-        return
-    text = _record_of(ep) if mends("saved-record") else None
-    program = arithmetic.storable(ep) if mends("saved-arithmetic") else ep
-    with _draft_for(f) as draft:
-        write(program, draft, **options)
-        rewinds = not isinstance(draft, str) and draft.tell() == 0
-        if text:
-            with zipfile.ZipFile(draft, "a") as archive:
-                if (name := _top(archive) + _RECORD) not in archive.namelist():
-                    archive.writestr(zipfile.ZipInfo(name), text)
-        # Into the file rather than in its place, which would lose its links, owner and readers.
-        with _opened(draft, "rb") as source, _opened(f, "wb") as target:
-            source.seek(0)
-            shutil.copyfileobj(source, target)
-            target.flush()
-            if rewinds and isinstance(f, io.IOBase) and f.seekable():
-                f.seek(0)
+    else:
+        _save(lambda target, programs: write(programs[MAIN], target, **options), f, {MAIN: ep})
+
+
+def package(write: Original, f: File, *, exported_programs: Any = None, **options: Any) -> Any:
+    given = exported_programs
+    programs = {MAIN: given} if isinstance(given, ExportedProgram) else given
+    if _is_nested.get() or not (programs and isinstance(programs, dict)):
+        return write(f, exported_programs=given, **options)
+    _save(lambda target, each: write(target, exported_programs=each, **options), f, programs)
+    return os.fspath(f) if isinstance(f, os.PathLike) else f
 
 
 def load(read: Original, f: File, **options: Any) -> ExportedProgram:
-    patcher.run_probes()
-    if mends("loaded-blocks"):
-        _torch.register_higher_order_operators()
-    with _peek(f) as archive:
-        text = _record_in(archive) if archive else None
-        is_old = archive and mends("older-files") and migration.is_needed(archive)
-        program = migration.load(archive, **options) if archive and is_old else None
-    try:
-        program = program or read(f, **options)
-    except Exception as error:
-        if mends("newer-files") and (writer := _later_writer(f)):
-            raise LoadError(
-                f"this file was saved by torch {writer}, and torch {torch.__version__} cannot load "
-                f"it. Load it with torch {writer} or later, or export the model again on this one."
-            ) from error
-        raise
-    graphs.restore_bools(program)
-    if text is not None and mends("saved-record"):
-        _restore_record(program, text)
+    def read_or_migrate() -> ExportedProgram:
+        with container.opened(f) as archive:
+            if archive and mends("older-files") and migration.is_needed(archive.entries):
+                return migration.load(archive.entries, **options)
+        program: ExportedProgram = read(f, **options)
+        return program
+
+    return _load(read_or_migrate, f, lambda program: {MAIN: program})
+
+
+def load_package(read: Original, f: File, **options: Any) -> Any:
+    if _is_nested.get():
+        return read(f, **options)
+    return _load(functools.partial(read, f, **options), f, lambda each: each.exported_programs)
+
+
+def _save(write: Callable[[File, Programs], object], f: File, programs: Programs) -> None:
+    if not mends("whole-files"):
+        with _nested():
+            write(f, programs)
+        return
+    records = {name: _record_of(each) for name, each in programs.items() if mends("saved-record")}
+    programs = {name: _storable(each) for name, each in programs.items()}
+    with targets.written_whole(f) as target:
+        try:
+            with _nested():
+                write(target, programs)
+        except Exception as error:
+            for program in programs.values() if mends("unheld-programs") else ():
+                if (refusal := refusals.for_writing(program, error)) is not error:
+                    raise refusal from error
+            raise
+        is_rewound = not isinstance(target, str | os.PathLike) and target.tell() == 0
+        with zipfile.ZipFile(target, "a") as entries:
+            for name, text in records.items():
+                Archive(entries).add_record(name, text)
+        if is_rewound and not isinstance(target, str | os.PathLike):
+            target.seek(0)
+
+
+def _storable(program: ExportedProgram) -> ExportedProgram:
+    if mends("saved-arithmetic"):
+        program = arithmetic.storable(program)
+    if mends("saved-views"):
+        program = weights.with_plain_values(program)
+    if mends("unheld-programs") and not refusals.is_ordinary(program):
+        _rehearse(program)
     return program
 
 
-def _record_of(program: ExportedProgram) -> bytes | None:
-    kept = record.record_of(program)
-    text = record.as_text(kept).encode()
+def _rehearse(program: ExportedProgram) -> None:
+    """Refuse a graph that torch writes and cannot read. One that it cannot write fails later."""
+    try:
+        artifact = _torch.serialize(weights.without_values(program))
+    except Exception as error:
+        if isinstance(error, AssertionError):  # from the check of its own result
+            raise joined(refusals.for_reading_back(program, error), error) from error
+        return
+    try:
+        _torch.deserialize_artifact(artifact)
+    except Exception as error:
+        raise refusals.for_reading_back(program, error) from error
+
+
+def _record_of(program: ExportedProgram) -> bytes:
+    extra = {"shim": VERSION, "weights": weights.describe(program)}
+    text = record.as_text(record.record_of(program), **extra).encode()
     try:
         record.within_limits(text)
     except ValueError as error:
         raise StructureError(f"the program's record could not be loaded again: {error}") from None
-    return text if any(each is not None for each in kept) else None
+    return text
 
 
-def _record_in(archive: zipfile.ZipFile) -> bytes | None:
-    try:
-        with archive.open(_top(archive) + _RECORD) as entry:
-            return entry.read(record.MOST_BYTES + 1)
-    except KeyError:
+def _load(
+    read: Callable[[], _Result], f: File, programs_in: Callable[[_Result], Programs]
+) -> _Result:
+    patcher.run_probes()
+    if mends("loaded-blocks"):
+        _torch.register_higher_order_operators()
+    is_path = isinstance(f, str | os.PathLike)
+    with container.opened(f) as archive, contextlib.ExitStack() as stack:
+        texts = {name: archive.record_of(name) for name in archive.graphs()} if archive else {}
+        if archive and texts and mends("damaged-files"):
+            stack.enter_context(archive.checksums_checked(meanwhile=is_path))
+        if not isinstance(f, str | os.PathLike) and archive:
+            f.seek(archive.position)
+        try:
+            with _nested():
+                result = read()
+        except Exception as error:
+            if reason := _why_unreadable(f, archive, error):
+                refusal = LoadError(f"{container.name_of(f)} {reason}")
+                raise joined(refusal, error) from error
+            raise
+    for name, program in programs_in(result).items():
+        graphs.restore_bools(program)
+        if (text := texts.get(name)) is not None and mends("saved-record"):
+            _restore_record(program, text, container.record_entry(name))
+    return result
+
+
+def _why_unreadable(f: File, archive: Archive | None, error: Exception) -> str | None:
+    if isinstance(error, StructureError | OSError) or (
+        archive and type(error) is zipfile.BadZipFile
+    ):
         return None
-    except zipfile.BadZipFile as error:
-        raise LoadError(f"the file's record, {_RECORD}, is damaged: {error}") from error
-
-
-def _restore_record(program: ExportedProgram, text: bytes) -> None:
-    try:
-        found = record.read(text, program)
-    except StructureError as error:
-        raise LoadError(f"the file's record, {_RECORD}, is newer than this shim: {error}") from None
-    except Exception as error:
-        raise LoadError(
-            f"the file's record, {_RECORD}, is refused as damaged: {error!r}"
-        ) from error
-    record.store(program, found)
-
-
-def _later_writer(f: File) -> str | None:
-    """The release that saved the file, if it is later than this one."""
-    with contextlib.suppress(ValueError, KeyError), _peek(f) as archive:
-        for name in _GRAPHS if archive else ():
-            if archive and (entry := _top(archive) + name) in archive.namelist():
-                writer = migration.writer_of(json.loads(archive.read(entry)))
-                return writer if release_of(writer) > _torch.RELEASE else None
+    if mends("other-files") and (reason := container.why_it_is_no_program(f)):
+        return reason
+    if archive and mends("newer-files") and (writer := _later_writer(archive)):
+        return (
+            f"was saved by torch {writer}, and torch {torch.__version__} cannot load it. "
+            f"Load it with torch {writer} or later, or export the model again on this one."
+        )
     return None
 
 
-def _top(archive: zipfile.ZipFile) -> str:
-    """Torch's later archives keep all entries in one folder, of any name."""
-    names = archive.namelist()
-    return "" if not names or "version" in names else names[0].partition("/")[0] + "/"
+def _restore_record(program: ExportedProgram, text: bytes, entry: str) -> None:
+    try:
+        found = record.read(text, program)
+        if mends("loaded-weights") and (described := json.loads(text).get("weights")):
+            weights.restore(program, described)
+    except StructureError as error:
+        raise LoadError(f"the file's record, {entry}, is newer than this shim: {error}") from None
+    except Exception as error:
+        raise LoadError(f"the file's record, {entry}, is refused as damaged: {error!r}") from error
+    if any(each is not None for each in found):
+        record.store(program, found)
+
+
+def _later_writer(archive: Archive) -> str | None:
+    """The release that saved the file, if it is later than this one."""
+    with contextlib.suppress(ValueError, KeyError, TypeError):
+        for entry in archive.graphs().values():
+            writer = migration.writer_of(json.loads(archive.read(entry)))
+            return writer if release_of(writer) > _torch.RELEASE else None
+    return None
 
 
 @contextlib.contextmanager
-def _peek(f: File) -> Iterator[zipfile.ZipFile | None]:
-    """None for what is no archive, so that torch words that error."""
-    with contextlib.ExitStack() as stack:
-        try:
-            if not isinstance(f, str | os.PathLike):
-                stack.callback(f.seek, f.tell())
-            archive = stack.enter_context(zipfile.ZipFile(f))
-        except (OSError, zipfile.BadZipFile, AttributeError):
-            archive = None
-        yield archive
-
-
-@contextlib.contextmanager
-def _draft_for(f: File) -> Iterator[str | IO[bytes]]:
-    if not isinstance(f, str | os.PathLike):
-        with tempfile.TemporaryFile() as file:
-            yield file
-        return
-    try:  # beside the file there is likely to be room for it
-        folder = tempfile.TemporaryDirectory(dir=os.path.dirname(os.path.abspath(f)))
-    except OSError:
-        folder = tempfile.TemporaryDirectory()
-    with folder as name:
-        yield os.path.join(name, os.path.basename(f))  # the archive records its own name
-
-
-def _opened(f: File, mode: str) -> contextlib.AbstractContextManager[IO[bytes]]:
-    return open(f, mode) if isinstance(f, str | os.PathLike) else contextlib.nullcontext(f)
+def _nested() -> Iterator[None]:
+    token = _is_nested.set(True)
+    try:
+        yield
+    finally:
+        _is_nested.reset(token)

@@ -1,10 +1,13 @@
-"""Mends around torch's reading of a graph and its pickled examples."""
+"""Mends around torch's writing and reading of a graph and its pickled examples."""
 
 from __future__ import annotations
 
 import contextlib
 import enum
+import functools
+import json
 import logging
+import re
 from collections import namedtuple
 from collections.abc import Iterator
 from typing import Any
@@ -18,6 +21,8 @@ from torch.utils._pytree import TreeSpec
 from .._patches import mends
 from .._torch import Original, child_specs
 from . import contexts, structures
+
+_EXACT_STACK = "shim.v3:nn_module_stack"
 
 
 def read(
@@ -110,3 +115,35 @@ def _classes_in(spec: TreeSpec) -> Iterator[type]:
         yield from (type(each) for each in values if isinstance(each, enum.Enum | tuple))
     for child in child_specs(spec):
         yield from _classes_in(child)
+
+
+def write_module_stack(serialize: Original, self: Any, node: torch.fx.Node) -> Any:
+    """Torch joins the names with commas. Where that cannot be split again, they are kept apart."""
+    metadata = serialize(self, node)
+    if (text := metadata.get("nn_module_stack")) and not _can_be_split(text):
+        stack = [
+            [key, path, cls if isinstance(cls, str) else f"{cls.__module__}.{cls.__qualname__}"]
+            for key, (path, cls) in node.meta["nn_module_stack"].items()
+        ]
+        plain = ([re.sub(r"[^\w.]", "_", name) for name in names] for names in stack)
+        metadata["nn_module_stack"] = ";".join(map(",".join, plain))  # for stock torch
+        metadata[_EXACT_STACK] = json.dumps(stack)
+    return metadata
+
+
+def read_module_stack(deserialize: Original, self: Any, metadata: dict[str, str]) -> Any:
+    meta = deserialize(self, metadata)
+    if text := metadata.get(_EXACT_STACK):
+        meta["nn_module_stack"] = {key: (path, cls) for key, path, cls in json.loads(text)}
+    return meta
+
+
+@functools.lru_cache(4096)
+def _can_be_split(text: str) -> bool:
+    from torch._export.serde.serialize import GraphModuleDeserializer
+
+    try:
+        GraphModuleDeserializer().deserialize_metadata({"nn_module_stack": text})
+    except Exception:
+        return False
+    return True

@@ -67,6 +67,8 @@ def load(
         weights, constants, examples = (archive.read(n) if n in names else b"" for n in entries)
         graph = json.dumps(program).encode()
         loaded = _torch.deserialize(graph, weights, constants, examples, expected_opset_version)
+    except zipfile.BadZipFile:
+        raise
     except Exception as error:
         raise LoadError(
             f"this file was saved by torch {writer}, and cannot be carried over to torch "

@@ -45,8 +45,9 @@ class Status:
         return "\n".join(lines)
 
 
-def report(patcher: Patcher, notes: Mapping[Releases, str]) -> Status:
+def report(patcher: Patcher, notes: Mapping[Releases, str], own_version: str) -> Status:
     versions = {"python": platform.python_version(), **{d: _version(d) for d in _DISTRIBUTIONS}}
+    versions = {"torch-export-shim": own_version, **versions}
     version = versions["torch"]
     support = support_of(version, patcher)
     release = release_of(version) if version and support != "unsupported" else ()

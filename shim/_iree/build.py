@@ -94,7 +94,7 @@ class Build:
         with phase(f"checking {entry.name}"):
             answers = run_apart(setup, [*restore, *read, entry.call(leaves), *read])[len(restore) :]
             before, arrays, after = answers if read else ([], *answers, [])
-            tensors, archived = weights.tensors_of(entry.program), self._archives.values()
+            tensors, archived = _torch.tensors_of(entry.program), self._archives.values()
             values = {name: archived.get(id(each), each) for name, each in tensors.items()}
             values |= self.named_state(entry, before)
             results = entry.results(arrays)
@@ -125,7 +125,7 @@ class Build:
         arrays = dict(zip(map(id, self._state), state, strict=True))
         return {
             name: as_tensor(arrays[id(each)], each.dtype)
-            for name, each in weights.tensors_of(entry.program).items()
+            for name, each in _torch.tensors_of(entry.program).items()
             if id(each) in arrays
         }
 

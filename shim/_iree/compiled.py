@@ -13,6 +13,7 @@ from iree.turbine import aot
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
+from .. import _torch
 from .._arguments.errors import SizeWarning
 from .._tools.comparing import CompiledFunction
 from . import compiler, weights
@@ -85,7 +86,7 @@ class Function(CompiledFunction):
         return pytree.tree_unflatten(outputs, entry.program.call_spec.out_spec)
 
     def _state(self) -> dict[str, torch.Tensor]:
-        unwritten = weights.tensors_of(self._entry.program)
+        unwritten = _torch.tensors_of(self._entry.program)
         return unwritten | self._build.named_state(self._entry, self._globals())
 
     @contextmanager

@@ -37,13 +37,8 @@ class Global(NamedTuple):
     external: tuple[str, str] | None  # its scope and its name in an archive
 
 
-def tensors_of(program: ExportedProgram) -> dict[str, torch.Tensor]:
-    found = program.constants | program.state_dict
-    return {name: each for name, each in found.items() if torch.is_tensor(each)}
-
-
 def globals_of(module_builder: Any, programs: Sequence[ExportedProgram]) -> list[Global]:
-    tensors = [each for program in programs for each in tensors_of(program).values()]
+    tensors = [each for program in programs for each in _torch.tensors_of(program).values()]
     tracked = ((module_builder.global_ref_tracker.track(each), each) for each in tensors)
     by_symbol = {found.value.symbol_name: each for found, each in tracked if not found.is_empty}
     found = []

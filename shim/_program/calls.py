@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
 
 from .. import _torch
 from .._arguments.call import Arguments
@@ -31,7 +32,7 @@ class CallCheck:
     def __init__(self, program: ExportedProgram, *, needs_contract: bool = False) -> None:
         """`needs_contract` is for a caller that torch's own size checks do not stand behind."""
         self.program = program = _torch.without_tensors(program)
-        self.signature, contract = record_of(program)
+        self.signature, contract, self.ranks = record_of(program)
         inputs = traced_inputs(program)
         if contract is None and needs_contract:
             contract = SizeCheck.declared_by_torch(program, inputs)
@@ -68,6 +69,8 @@ class CallCheck:
 
         `torch_check(module, args, kwargs)` is asked only for its words, when ours refuses.
         """
+        if self.ranks:
+            self.ranks.check(pytree.tree_leaves((args, kwargs)))
         leaves = self.leaves_of(args, kwargs)
         try:
             is_plain = leaves is not None and self._are_plain(leaves)

@@ -67,6 +67,8 @@ def _check_traced_leaves(frame: Any) -> None:
         for each in frame.get_local("sized").as_proxy()
     ]
     try:
+        if check.ranks:
+            check.ranks.check(())
         check.check_aliases(leaves)
         check.check_leaves(leaves, is_plain=True)
     except (StructureError, SizeWarning) as refusal:

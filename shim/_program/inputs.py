@@ -69,14 +69,14 @@ def exported_call(program: ExportedProgram, known: Signature | None) -> Call:
 
     args, kwargs = child_specs(program.call_spec.in_spec)
     keywords = tuple(kwargs.context)
-    signature = known or _stored_signature(_stored_names(program, args))
+    signature = known or stored_signature(_stored_names(program, args))
     paths = argument_paths(signature, args.num_children, keywords)
     arguments = zip(child_specs(args) + child_specs(kwargs), paths, strict=True)
     nodes = tuple(build_from_spec(spec, path, leaf) for spec, path in arguments)
     return Call("the exported program", (signature,), nodes, keywords, known is not None)
 
 
-def _stored_signature(names: list[str]) -> Signature:
+def stored_signature(names: list[str]) -> Signature:
     """Only of what was passed by position: torch lists keywords in the order of the example."""
     try:
         return Signature([Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in names])

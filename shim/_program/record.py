@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from torch.export import ExportedProgram
 
 from .._arguments.errors import StructureError
+from .._parallel.ranks import Ranks
 from .._sizes.check import SizeCheck
 from .._sizes.contract import Contract
 from .inputs import has_call, traced_inputs
@@ -26,6 +27,7 @@ _KEY = "shim.record"
 class Record(NamedTuple):
     signature: Signature | None  # the model's, without defaults, which could hold anything
     contract: Contract | None  # None leaves sizes to torch's own checks
+    ranks: Ranks | None = None  # of a tensor-parallel program
 
 
 def record_of(program: ExportedProgram) -> Record:
@@ -33,7 +35,7 @@ def record_of(program: ExportedProgram) -> Record:
     text = program.graph_module.meta.get(_KEY)
     record = parse(text) if text and has_call(program) else Record(None, None)
     if record.contract and not SizeCheck.describes(record.contract, traced_inputs(program)):
-        return Record(record.signature, None)
+        return record._replace(contract=None)
     return record
 
 
@@ -41,11 +43,12 @@ def store(program: ExportedProgram, record: Record) -> None:
     program.graph_module.meta[_KEY] = as_text(record)
 
 
-def as_text(record: Record) -> str:
-    signature, contract = record
+def as_text(record: Record, **about_the_file: Any) -> str:
+    signature, contract, ranks = record
     parameters = signature and [[p.name, p.kind.name] for p in signature.parameters.values()]
     sizes = contract and contract._asdict()
-    return json.dumps({"version": VERSION, "signature": parameters, "sizes": sizes})
+    data = {"version": VERSION, "signature": parameters, "sizes": sizes}
+    return json.dumps(data | ({"ranks": ranks._asdict()} if ranks else {}) | about_the_file)
 
 
 def parse(text: str | bytes) -> Record:
@@ -79,7 +82,8 @@ def _from_json(data: Any) -> Record:
         parameters = Signature([Parameter(name, getattr(Parameter, k)) for name, k in parameters])
     if sizes is not None and data["version"] == 2:
         sizes |= {"guards": sizes["decisions"], "is_outdated": True, "needs_torch_guards": False}
-    return Record(parameters, None if sizes is None else Contract.from_json(sizes))
+    ranks = Ranks(**data["ranks"]) if "ranks" in data else None
+    return Record(parameters, None if sizes is None else Contract.from_json(sizes), ranks)
 
 
 def _nests_deeper(data: Any, most: int) -> bool:

@@ -12,7 +12,6 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
-from torch.export import ExportedProgram
 
 from .. import _torch
 from .._patches import patcher
@@ -20,7 +19,7 @@ from .._spec.dims import bounds_of, name_of
 from .contract import Axis, Contract, Guard, Operation
 from .expressions import Expr, Place, Shapes, places, size, substitute
 from .lines import current_line, line_of
-from .operations import Call, as_operation, nodes_in
+from .operations import Call, as_operation, nodes_in, operations_in
 from .shape_env import Answer, NotAnInputSize, Symbols, example_of, symbolic_axes
 
 current: ContextVar[Capture | None] = ContextVar("capture", default=None)
@@ -106,16 +105,25 @@ class Capture:
         self._views.append(_ViewOrCopy(tensors, _torch.versions_of(tensors), current_line()))
 
     def contract(
-        self, program: ExportedProgram, inputs: Sequence[Any], declared: Mapping[Place, Any]
+        self,
+        module: torch.fx.GraphModule,
+        inputs: Sequence[Any],
+        declared: Mapping[Place, Any],
+        *,
+        with_operations: bool = False,
     ) -> Contract:
-        """`inputs` has what the graph holds for each leaf, and `declared` the dim of each axis."""
+        """`inputs` has what the graph holds for each leaf, and `declared` the dim of each axis.
+
+        `with_operations` adds those of the graph, for a contract that is kept without it.
+        """
         symbols = Symbols(inputs)
         if symbols.shape_env is None:
             return Contract(symbols.example)
-        nodes = list(nodes_in(program.graph_module))
+        nodes = list(nodes_in(module))
         bound, calls = self._settle(nodes)
         guards = [guard for each in bound.items() for guard in symbols.guards_for(*each)]
         dropped = [as_operation(each, symbols) for each in [*calls, *_unused(nodes)]]
+        dropped += operations_in(module, symbols) if with_operations else []
         contract = Contract(
             symbols.example,
             tuple(axes_of(inputs, symbols, declared, self.replaced)),

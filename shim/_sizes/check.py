@@ -52,7 +52,9 @@ class SizeCheck:
     @staticmethod
     def declared_by_torch(program: ExportedProgram, inputs: Sequence[Any]) -> Contract:
         """For a program without a record: its ranges, and the shapes of its operators."""
-        return capture.Capture().contract(program, inputs, torch_bounds(program, inputs))
+        return capture.Capture().contract(
+            program.graph_module, inputs, torch_bounds(program, inputs)
+        )
 
     @staticmethod
     def describes(contract: Contract, inputs: Sequence[Any]) -> bool:

@@ -11,6 +11,12 @@ from .expressions import Expr, Place, Shapes, evaluator, places, show, size
 _DERIVED = re.compile(r"(?:(\d+)\*)?([^\W\d]\w*)(?: ([+-]) (\d+))?")  # as torch names `2 * n + 1`
 
 
+def root_of_name(name: str) -> str | None:
+    """`n` for the dim `2*n + 1`, and None for a dim that is not derived."""
+    derived = _DERIVED.fullmatch(name)
+    return derived[2] if derived and derived[2] != name else None
+
+
 class Wording:
     def __init__(self, contract: Contract, paths: Sequence[str], ints: Set[int]) -> None:
         """`paths` has a name for each leaf, and `ints` the numbers of those that are ints."""

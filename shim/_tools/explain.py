@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import io
 import itertools
+import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.export import ExportedProgram
 
 from .._arguments.call import Call, bind
 from .._arguments.errors import StructureError, a
 from .._arguments.tree import Kind, Node
+from .._program.calls import CallCheck
+from .._program.modules import check_of
 from .._spec.align import Alignment, align, is_container
 from .._spec.dims import as_hint, axes_of, is_dynamic, must_be_dynamic
 from .._spec.normalize import resolve
+from . import file_report, interface
 from .source import as_source
 
 _FEWEST_TO_FOLD = 5
@@ -46,12 +52,28 @@ class Report:
         return "\n".join([summary, "", *lines, "", self.source])
 
 
-def explain(model: Any, args: Any, kwargs: Any = None, dynamic_shapes: Any = None) -> Report:
+def explain(model: Any, args: Any = None, kwargs: Any = None, dynamic_shapes: Any = None) -> Any:
     """Report each input that the exported graph would have. Traces nothing.
 
+    Given only a program or the path of a saved one, report what it takes and gives.
+
     Raises:
-        StructureError: the spec does not describe these arguments.
+        StructureError: the spec does not describe these arguments, or the file is no program.
     """
+    if isinstance(model, str | os.PathLike | io.IOBase):
+        return file_report.of_file(model)  # type: ignore[arg-type]
+    check = CallCheck(model) if isinstance(model, ExportedProgram) else check_of(model)
+    if check and dynamic_shapes is None:
+        if args is None and kwargs is None:
+            return interface.of_program(check.program)
+        call = bind(
+            model,
+            *check.check(*bind(model, () if args is None else args, kwargs).values(), sizes=False),
+        )
+        specs = _dims_of(call, interface.of_program(check.program))
+        return Report(
+            call.title, tuple(_rows(call, Alignment(specs=specs))), as_source(call, specs)
+        )
     call = bind(model, args, kwargs)
     spec = resolve(model, call, dynamic_shapes)
     if hasattr(spec, "dynamic_shapes"):  # AdditionalInputs
@@ -60,6 +82,14 @@ def explain(model: Any, args: Any, kwargs: Any = None, dynamic_shapes: Any = Non
     if spec is not None and not is_container(spec):
         raise StructureError(f"explain cannot read {a(spec)}; only torch knows what it means")
     return Report(call.title, tuple(_rows(call, alignment)), as_source(call, alignment.specs))
+
+
+def _dims_of(call: Call, taken: interface.Interface) -> dict[Node, Any]:
+    specs: dict[Node, Any] = {}
+    for leaf, value in zip(call.leaves(), taken.inputs, strict=False):
+        dims = {axis: size for axis, size in enumerate(value.shape) if isinstance(size, str)}
+        specs[leaf] = dims if leaf.kind is Kind.TENSOR else dims.get(0)
+    return specs
 
 
 def _rows(call: Call, alignment: Alignment) -> Iterator[Row]:

@@ -1,0 +1,132 @@
+"""Look into torch's archive without torch: its entries, its checksums, and what else a file is."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import zipfile
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import IO, Any
+
+from .._arguments.errors import LoadError
+from .._program import record
+
+File = str | os.PathLike[str] | IO[bytes]
+
+MAIN = "model"  # the name of the program that `save` writes
+FLAT_GRAPH = "serialized_exported_program.json"  # up to 2.7
+_LARGE = 2**22
+
+
+class Archive:
+    def __init__(self, entries: zipfile.ZipFile, position: int = 0) -> None:
+        """`position` is where a stream stood before it was looked into."""
+        self.entries, self.position, names = entries, position, entries.namelist()
+        # Torch's later archives keep all entries in one folder, of any name.
+        self.top = "" if not names or "version" in names else names[0].partition("/")[0] + "/"
+        self.names = [name.removeprefix(self.top) for name in names]
+
+    def graphs(self) -> dict[str, str]:
+        """The entry of each program's graph, by the program's name."""
+        if FLAT_GRAPH in self.names:
+            return {MAIN: FLAT_GRAPH}
+        found = (re.fullmatch(r"models/(.+)\.json", name) for name in self.names)
+        return {each[1]: each[0] for each in found if each}
+
+    def read(self, name: str, most: int = -1) -> bytes:
+        with self.entries.open(self.top + name) as entry:
+            return entry.read(most)
+
+    def record_of(self, program: str) -> bytes | None:
+        name = record_entry(program)
+        return self.read(name, record.MOST_BYTES + 1) if name in self.names else None
+
+    def add_record(self, program: str, text: bytes) -> None:
+        if (name := record_entry(program)) not in self.names:
+            self.entries.writestr(zipfile.ZipInfo(self.top + name), text)
+
+    @contextlib.contextmanager
+    def checksums_checked(self, *, meanwhile: bool) -> Iterator[None]:
+        """Large entries are checked beside the block, if it has a handle of its own on the file."""
+        # Under `set_crc32_options(False)` torch writes none.
+        entries = [each for each in self.entries.infolist() if each.CRC] if self.top else []
+        later = [each for each in entries if meanwhile and each.file_size > _LARGE]
+        for entry in set(entries).difference(later):
+            self._check(entry)
+        with ThreadPoolExecutor(4) as pool:
+            checks = [pool.submit(self._check, each) for each in later]
+            try:
+                yield
+            finally:
+                for each in checks:
+                    each.result()
+
+    def _check(self, entry: zipfile.ZipInfo) -> None:
+        with self.entries.open(entry) as data:
+            while data.read(_LARGE):
+                pass
+
+
+def record_entry(program: str) -> str:
+    return "shim/record.json" if program == MAIN else f"shim/{program}/record.json"
+
+
+def name_of(f: File) -> str:
+    name = f if isinstance(f, str | os.PathLike) else getattr(f, "name", None)
+    return os.fspath(name) if isinstance(name, str | os.PathLike) else "this file"
+
+
+@contextlib.contextmanager
+def opened(f: File) -> Iterator[Archive | None]:
+    """None for what is no archive. A stream is left where it was."""
+    position = 0
+    with contextlib.ExitStack() as stack:
+        try:
+            if not isinstance(f, str | os.PathLike):
+                stack.callback(f.seek, position := f.tell())
+            archive = Archive(stack.enter_context(zipfile.ZipFile(f)), position)
+        except (OSError, zipfile.BadZipFile, AttributeError):
+            archive = None
+            stack.close()
+        try:
+            yield archive
+        except zipfile.BadZipFile as error:
+            raise LoadError(f"{name_of(f)} is damaged: {error}. Get another copy.") from error
+
+
+def why_it_is_no_program(f: File) -> str | None:
+    """What the file is and what to do, if it is of a kind that is often taken for one."""
+    with opened(f) as archive:
+        names, start = archive.names if archive else [], b"" if archive else _start_of(f)
+        if archive and FLAT_GRAPH in names and is_from_before_2_3(_head_of(archive)):
+            return "was saved by a torch before 2.3. Export the model again with 2.3 or later."
+    if "constants.pkl" in names:
+        return "is a TorchScript module. Load it with torch.jit.load, or export its model."
+    if "data.pkl" in names or start.startswith(b"\x80"):
+        return (
+            "was written by torch.save, and is no exported program. Load it with torch.load, "
+            "and export the model."
+        )
+    return "is damaged: its end is missing. Get another copy." if start == b"PK" else None
+
+
+def is_from_before_2_3(graph: Any) -> bool:
+    return isinstance(graph, dict) and not isinstance(graph.get("schema_version"), dict)
+
+
+def _head_of(archive: Archive) -> Any:
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(archive.read(FLAT_GRAPH))
+
+
+def _start_of(f: File) -> bytes:
+    with contextlib.suppress(OSError, AttributeError, ValueError):
+        if isinstance(f, str | os.PathLike):
+            with open(f, "rb") as file:
+                return file.read(2)
+        f.seek(0)
+        return f.read(2)
+    return b""

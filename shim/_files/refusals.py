@@ -1,0 +1,89 @@
+"""Name what a release's files cannot hold, once writing them or reading them back has failed."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import ConstantArgument, OutputKind, TensorArgument
+from torch.utils import _pytree as pytree
+
+from .. import _torch
+from .._arguments.errors import Problems, StructureError, a, joined
+from .._arguments.tree import leaf_paths
+from .._program.inputs import has_call
+from .._program.rewriting import is_arithmetic, nodes_of
+from .._sizes.lines import line_of
+
+_HEADLINE = f"the files of torch {torch.__version__} cannot hold this program"
+_HELD = (int, float, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
+
+
+def is_ordinary(program: ExportedProgram) -> bool:
+    """Whether it is of the kind that every release reads back: aten's operators on tensors."""
+    signature = program.graph_signature
+    specs = [spec.arg for spec in (*signature.input_specs, *signature.output_specs)]
+    return all(isinstance(each, TensorArgument) for each in specs) and all(
+        node.op != "call_function"
+        or node.target is operator.getitem
+        or is_arithmetic(node)
+        or (
+            getattr(node.target, "namespace", None) == "aten"
+            and {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}.isdisjoint(
+                _torch.target_of(node).tags
+            )
+        )
+        for node in nodes_of(program)
+    )
+
+
+def for_writing(program: ExportedProgram, error: Exception) -> Exception:
+    """The error itself, if the program is not its cause."""
+    problems = Problems()
+    for name, text in dict(_unheld(program)).items():
+        problems.add(name, text)
+    if isinstance(error, StructureError | OSError):
+        return error
+    if problems or type(error).__name__ == "SerializeError":
+        return joined(StructureError(problems.message(_HEADLINE)), error)
+    return error
+
+
+def for_reading_back(program: ExportedProgram, error: BaseException) -> Exception:
+    problems = Problems()
+    specs = [x for x in program.graph_signature.output_specs if x.kind == OutputKind.USER_OUTPUT]
+    paths = leaf_paths(program.call_spec.out_spec, "output") if has_call(program) else []
+    for path, spec in zip(paths, specs, strict=False):
+        if isinstance(spec.arg, ConstantArgument) and type(spec.arg.value) is not int:
+            problems.add(path, f"is the constant {spec.arg.value!r}; return a tensor")
+    for name, text in dict(_unheld(program)).items():
+        problems.add(name, text)
+    reason = f"It would not come back from the file: {str(error).strip()[-500:]}"
+    return StructureError(problems.message(_HEADLINE, reason))
+
+
+def _unheld(program: ExportedProgram) -> Iterator[tuple[str, str]]:
+    from torch._export.serde.serialize import _TORCH_TO_SERIALIZE_DTYPE as dtypes
+
+    names = {spec.arg.name: spec.target for spec in program.graph_signature.input_specs}
+    for node in nodes_of(program):
+        name = names.get(node.name) or node.name
+        at = f", at {line}" if (line := line_of(node)) else ""
+        for value in pytree.tree_leaves(node.meta.get("val")):
+            if torch.is_tensor(value) and value.dtype not in dtypes:
+                yield name, f"has the dtype {value.dtype}{at}"
+        for value in pytree.tree_leaves((node.args, node.kwargs)):
+            is_held = value is None or isinstance(value, (torch.fx.Node, *_HELD))
+            if not (is_held or _torch.holds_constant(value)):
+                yield name, f"takes {a(value)}{at}"
+    owners: dict[int, tuple[str, torch.dtype]] = {}
+    for name, tensor in _torch.tensors_of(program).items():
+        if tensor.layout is not torch.strided:
+            yield name, f"has the layout {tensor.layout}"
+        elif _torch.address_of(tensor):
+            key = tensor.untyped_storage().data_ptr()
+            owner, dtype = owners.setdefault(key, (name, tensor.dtype))
+            if dtype != tensor.dtype:
+                yield name, f"shares its memory with {owner}, of another dtype; clone it"

@@ -1,0 +1,1 @@
+"""Export a module from `parallelize_module` as the program of one rank."""

@@ -1,0 +1,160 @@
+"""What a program takes and gives, in the user's names: `explain` of a program or a file."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import ConstantArgument, OutputKind
+
+from .._arguments.tree import leaf_paths
+from .._program.inputs import exported_call
+from .._program.record import Record, record_of
+from .._sizes.shape_env import settled_size, sizes_of
+from .._sizes.wording import Wording, root_of_name
+
+_SYMBOL = re.compile(r"\b[suz]f?\d+\b")
+Range = tuple[int | None, int | None]
+
+
+class Value(NamedTuple):
+    path: str
+    dtype: str  # "int" for a dynamic int, and "constant" for what was fixed at export
+    shape: Sequence[int | str] = ()  # a size, or an expression
+    value: str | None = None  # of a constant
+
+
+@dataclass(frozen=True, repr=False)
+class Interface:
+    inputs: list[Value]
+    outputs: list[Value]
+    ranges: dict[str, Range]  # by the name of a dim
+    conditions: list[dict[str, Any]]  # each with `holds`, `line` and `only_warns`
+    ranks: dict[str, Any] | None
+    notes: list[str]
+
+    def as_data(self) -> dict[str, Any]:
+        values = {
+            side: [x._asdict() for x in getattr(self, side)] for side in ("inputs", "outputs")
+        }
+        return dataclasses.asdict(self) | values
+
+    def __repr__(self) -> str:
+        conditions = [
+            (each["holds"], each["line"], "else a warning" * each["only_warns"])
+            for each in self.conditions
+        ]
+        ranks = dict(self.ranks or {})
+        placements = ranks.pop("placements", {})
+        sections: dict[str, Sequence[Sequence[str]]] = {
+            "inputs": list(map(_cells, self.inputs)),
+            "outputs": list(map(_cells, self.outputs)),
+            "ranges": [(name, _range(*each)) for name, each in self.ranges.items()],
+            "conditions": conditions,
+            "tensor parallel": [(key.replace("_", " "), str(each)) for key, each in ranks.items()],
+            "placements": [(name, ", ".join(each)) for name, each in placements.items()],
+            "notes": [(each,) for each in self.notes],
+        }
+        return "\n".join(f"{title}\n{table(rows)}" for title, rows in sections.items() if rows)
+
+
+def of_program(program: ExportedProgram) -> Interface:
+    record = record_of(program)
+    leaves = exported_call(program, record.signature).leaves()
+    values = {node.name: node.meta.get("val") for node in program.graph.nodes}
+    results = [
+        spec.arg.value if isinstance(spec.arg, ConstantArgument) else values[spec.arg.name]
+        for spec in program.graph_signature.output_specs
+        if spec.kind == OutputKind.USER_OUTPUT
+    ]
+    ranges = {
+        str(symbol): (_bound(each.lower), _bound(each.upper))
+        for symbol, each in program.range_constraints.items()
+    }
+    inputs = [_value(leaf.path, leaf.value) for leaf in leaves]
+    outputs = list(map(_value, leaf_paths(program.call_spec.out_spec, "output"), results))
+    return in_users_names(inputs, outputs, ranges, record)
+
+
+def in_users_names(
+    inputs: list[Value], outputs: list[Value], ranges: Mapping[str, Range], record: Record
+) -> Interface:
+    """The shapes and `ranges` come with torch's symbols."""
+    contract, names, notes = record.contract, dict[str, str](), []
+    ints = {leaf for leaf, each in enumerate(inputs) if each.dtype == "int"}
+    wording = contract and Wording(contract, [each.path for each in inputs], ints)
+    for leaf, value in enumerate(inputs):
+        for axis, size in enumerate(value.shape):
+            if isinstance(size, str):
+                plain = value.path if leaf in ints else f"{value.path}.shape[{axis}]"
+                names.setdefault(size, name := wording.name_of((leaf, axis)) if wording else plain)
+                if len(symbols := set(_SYMBOL.findall(size))) == 1 and (root := root_of_name(name)):
+                    names.setdefault(symbols.pop(), root)
+
+    def renamed(size: int | str) -> int | str:
+        if isinstance(size, int):
+            return size
+        return names.get(size) or _SYMBOL.sub(lambda found: names.get(found[0], found[0]), size)
+
+    inputs, outputs = (
+        [each._replace(shape=list(map(renamed, each.shape))) for each in side]
+        for side in (inputs, outputs)
+    )
+    if any(re.search(r"\bu\d+\b", str(each.shape)) for each in outputs):
+        notes.append("A size such as u0 depends on the values of the inputs.")
+    ranks = record.ranks and record.ranks._asdict()
+    if not (contract and wording):
+        notes.append(
+            "It has no record of sizes, so the names of its dims and its conditions are unknown."
+        )
+        named = {names[symbol]: each for symbol, each in ranges.items() if symbol in names}
+        return Interface(inputs, outputs, named, [], ranks, notes)
+
+    if contract.is_outdated:
+        notes.append("Its record stems from format 2, and may lack conditions. Export again.")
+    named = {wording.name_of(each.place): (each.lower, each.upper) for each in contract.axes}
+    return Interface(inputs, outputs, named, list(_conditions(record, wording)), ranks, notes)
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    """A file's text cannot steer the terminal."""
+    rows = [[x if x.isprintable() else repr(x)[1:-1] for x in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _conditions(record: Record, wording: Wording) -> Iterator[dict[str, Any]]:
+    assert record.contract
+    for axis in record.contract.axes:
+        name = wording.name_of(axis.place)
+        if axis.equals is not None and (equal := wording.show(axis.equals)) != name:
+            is_declared = root_of_name(name) and not axis.line  # a derived dim says it all
+            if not is_declared:
+                yield {"holds": f"{name} == {equal}", "line": axis.line, "only_warns": False}
+    for each in record.contract.guards:
+        yield {"holds": wording.show(each.holds), "line": each.line, "only_warns": each.only_warns}
+
+
+def _value(path: str, value: Any) -> Value:
+    if not isinstance(value, torch.Tensor | torch.SymInt):
+        return Value(path, "constant", value=repr(value))
+    sizes = [settled_size(n) if isinstance(n, torch.SymInt) else n for n in sizes_of(value)]
+    dtype = str(getattr(value, "dtype", "int")).removeprefix("torch.")
+    return Value(path, dtype, [int(n) if str(n).isdigit() else str(n) for n in sizes])
+
+
+def _bound(number: Any) -> int | None:
+    return int(number) if abs(number) < 2**62 else None
+
+
+def _cells(value: Value) -> tuple[str, str, str]:
+    return value.path, value.dtype, value.value or f"[{', '.join(map(str, value.shape))}]"
+
+
+def _range(lower: int | None, upper: int | None) -> str:
+    return f"{lower or 0} or more" if upper is None else f"{lower or 0} to {upper}"

@@ -10,14 +10,15 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from . import grid, source
-from .releases import RELEASES, UNSUPPORTED, choose
+from .releases import RELEASES, UNSUPPORTED, choose, iree_requirements
 from .runner import Plan, Runner
 
 
 def main(argv: list[str], command: str = "python -m matrix") -> int:
     options = _parse(argv, command)
     chosen = options.releases or RELEASES
-    plan = Plan([each.torch for each in chosen], options.tests, options.requirements, options.keep)
+    releases = [each.torch for each in chosen]
+    plan = Plan(releases, options.tests, options.requirements, options.keep, options.iree)
     runner, environments = Runner(plan), list(plan.releases)
     if not plan.tests and (options.models or not options.releases):
         environments += [name for each in chosen for name in each.model_environments]
@@ -46,7 +47,7 @@ def main(argv: list[str], command: str = "python -m matrix") -> int:
     json = options.json or runner.work / "grid.json"
     grid.dump(results, json)
     print(f"As JSON: {json}")
-    if not plan.tests:
+    if not (plan.tests or plan.iree):
         from . import pages  # only a clone has it
 
         pages.record(results)
@@ -58,6 +59,7 @@ def main(argv: list[str], command: str = "python -m matrix") -> int:
 def _parse(argv: list[str], command: str) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog=command, description=__doc__)
     parser.add_argument("--releases", metavar="2.5,2.16", help="default: all, and the real models")
+    parser.add_argument("--iree", metavar="3.14", help="default: one for each release of torch")
     parser.add_argument(
         "--models", action="store_true", help="with --releases: their real models too"
     )
@@ -82,6 +84,7 @@ def _parse(argv: list[str], command: str) -> argparse.Namespace:
     options = parser.parse_args(argv)
     try:
         options.releases = None if options.releases is None else choose(options.releases)
+        options.iree = [] if options.iree is None else iree_requirements(options.iree)
     except ValueError as error:
         parser.error(str(error))
     if options.jobs < 1:

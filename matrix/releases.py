@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+LAST_TURBINE = "3.9.0"  # which goes with every later IREE
+IREE_RELEASES = tuple(f"3.{minor}.0" for minor in range(1, 15))
+
 
 @dataclass(frozen=True)
 class Release:
     torch: str
-    iree: str  # of iree-turbine, iree-base-compiler and iree-base-runtime alike
+    iree: str  # of iree-base-compiler and iree-base-runtime
     python: str = "3.11"
-    models: tuple[str, ...] = ()  # the suites in tests/models that also run on it
+    models: tuple[str, ...] = ()  # suites in tests/models, which also run on it
 
     @property
     def minor(self) -> str:
@@ -21,22 +24,27 @@ class Release:
         return [f"{suite}-{self.torch}" for suite in self.models]
 
 
+# IREE's releases are spread over torch's, so that both ends of each range in the table are tried.
 RELEASES = (
     Release("2.3.1", iree="3.1.0"),
-    Release("2.4.1", iree="3.1.0", python="3.10", models=("sharktank",)),
-    Release("2.5.0", iree="3.1.0"),
+    Release("2.4.1", iree="3.2.0", python="3.10", models=("sharktank",)),
+    Release("2.5.0", iree="3.14.0"),
     Release("2.5.1", iree="3.1.0", models=("sharktank", "transformers")),
-    Release("2.6.0", iree="3.9.0", models=("sharktank",)),
-    Release("2.7.1", iree="3.9.0"),
-    Release("2.8.0", iree="3.9.0"),
+    Release("2.6.0", iree="3.12.0", models=("sharktank",)),
+    Release("2.7.1", iree="3.3.0"),
+    Release("2.8.0", iree="3.7.0"),
     Release("2.9.1", iree="3.9.0", python="3.13", models=("sharktank",)),
-    Release("2.10.0", iree="3.9.0"),
-    Release("2.11.0", iree="3.9.0"),
-    Release("2.12.1", iree="3.9.0"),
-    Release("2.13.0", iree="3.9.0"),
-    Release("2.14.1", iree="3.9.0"),
-    Release("2.15.0", iree="3.9.0"),
-    Release("2.16.0", iree="3.9.0", models=("sharktank", "transformers", "llama")),
+    Release("2.10.0", iree="3.8.0"),
+    Release("2.11.0", iree="3.10.0"),
+    Release("2.12.1", iree="3.11.0"),
+    Release("2.13.0", iree="3.6.0"),
+    Release("2.14.1", iree="3.4.0"),
+    Release("2.15.0", iree="3.13.0"),
+    Release(
+        "2.16.0",
+        iree="3.14.0",
+        models=("sharktank", "transformers", "architectures", "iree39-architectures", "published"),
+    ),
 )
 
 UNSUPPORTED = "unsupported-2.2.2"  # the environment that shows an older torch left alone
@@ -50,3 +58,13 @@ def choose(names: str) -> list[Release]:
         listed = ", ".join(release.torch for release in RELEASES)
         raise ValueError(f"no release {', '.join(map(repr, unknown))}; the table has {listed}")
     return [release for release in RELEASES if release in {known[name] for name in wanted}]
+
+
+def iree_requirements(name: str) -> list[str]:
+    """For a release such as `3.14`."""
+    known = {each: release for release in IREE_RELEASES for each in (release, release[:-2])}
+    if name not in known:
+        raise ValueError(f"no IREE release {name!r}; there are {', '.join(IREE_RELEASES)}")
+    turbine = min(known[name], LAST_TURBINE, key=IREE_RELEASES.index)
+    parts = (f"iree-base-{part}=={known[name]}" for part in ("compiler", "runtime"))
+    return [f"iree-turbine=={turbine}", *parts]

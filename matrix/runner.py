@@ -21,6 +21,7 @@ class Plan:
     tests: Sequence[str] = ()  # pytest's arguments for another repository's tests
     requirements: Sequence[str] = ()
     keep: bool = False
+    iree: Sequence[str] = ()  # requirements, in place of each environment's own
 
 
 class Runner:
@@ -113,7 +114,9 @@ class Runner:
         # Whichever torch and shim the user's project pins, these are the ones on trial.
         overrides = folder / "overrides.txt"
         torch = environment.rpartition("-")[2]
-        overrides.write_text(f"torch=={torch}\n{source.NAME} @ {self._project.as_uri()}\n")
+        pins = f"torch=={torch}", f"{source.NAME} @ {self._project.as_uri()}", *self.plan.iree
+        overrides.write_text("\n".join(pins) + "\n")
+        is_overridden = self.plan.requirements or self.plan.iree
         return {
             "PATH": os.pathsep.join([os.environ.get("PATH", ""), *_pyenv_folders()]),
             "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1"),
@@ -122,7 +125,7 @@ class Runner:
             # A shared cache would keep each release's 5 GB after its environment has gone.
             "UV_CACHE_DIR": str(folder / "cache"),
             "UV_PYTHON_INSTALL_DIR": str(self.work / "pythons"),
-            **({"UV_OVERRIDE": overrides.as_uri()} if self.plan.requirements else {}),
+            **({"UV_OVERRIDE": overrides.as_uri()} if is_overridden else {}),
         }
 
 

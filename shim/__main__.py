@@ -61,10 +61,10 @@ def _run_matrix(argv: list[str]) -> int:
 
 
 def _explain(file: str, as_json: bool) -> int:
-    from ._tools.file_report import of_file
+    from . import explain
 
     try:
-        report = of_file(file)
+        report = explain(file)
     except StructureError as error:
         print(error, file=sys.stderr)
         return 1

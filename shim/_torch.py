@@ -9,10 +9,12 @@ import copy
 import functools
 import importlib
 import inspect
+import itertools
 import os
 import pkgutil
 import re
 import sys
+import traceback
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -50,6 +52,7 @@ MAKES_UP_A_SPEC = RELEASE == (2, 5)
 HINTS_MIX_WITH_DIMS = RELEASE >= (2, 6)
 TAKES_SIZE_AS_DIM = RELEASE >= (2, 4)
 HAS_DYNAMIC_INTS = RELEASE >= (2, 8)
+COUNTS_TRACED_WRITES = RELEASE >= (2, 6)  # in a tensor's version
 TRACES_DTENSORS = RELEASE >= (2, 5)
 TRACES_DYNAMIC_DTENSORS = RELEASE >= (2, 9)
 # Programs and files.
@@ -165,6 +168,15 @@ def is_pointwise(name: str) -> bool:
     return any(torch.Tag.pointwise in getattr(packet, each).tags for each in overloads)
 
 
+def is_asked_by_dtensor() -> bool:
+    """It copies the strides of a shard into its own records."""
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
+    distributed = os.path.join(TORCH_FOLDER, "distributed"), os.path.join(SHIM_FOLDER, "_parallel")
+    return any(
+        x.startswith(distributed) for x in itertools.takewhile(lambda x: not is_users(x), files)
+    )
+
+
 def reads_layout(function: Any) -> bool:
     return name_of_function(function) in _READS_LAYOUT
 
@@ -173,6 +185,12 @@ def versions_of(tensors: Iterable[torch.Tensor]) -> list[int | None]:
     """How often each has been written to, also through a view. None where torch does not count."""
     with torch._C.DisableTorchFunction():
         return [None if each.is_inference() else each._version for each in tensors]
+
+
+def storage_of(tensor: torch.Tensor) -> int:
+    """The same for a traced tensor and its views."""
+    with torch._C.DisableTorchFunction():
+        return int(getattr(tensor, "elem", tensor).untyped_storage()._cdata)
 
 
 def check_spec(model: Any, args: Any, kwargs: Any, spec: Any) -> None:

@@ -31,6 +31,12 @@ def only_on(first, last=None, *, because):
     return pytest.mark.skipif(RELEASE not in releases, reason=f"{because}: torch {releases} only")
 
 
+slow = pytest.mark.skipif(
+    not os.environ.get("SHIM_TEST_SLOW"),
+    reason="slow on every release: set SHIM_TEST_SLOW, as tox does",
+)
+
+
 class Sharded:
     def __init__(self, shards, layout=None):
         self.shards = tuple(shards)
@@ -191,7 +197,7 @@ def size_warnings_raised():
         yield
 
 
-def python(*arguments, cwd=ROOT, **variables):
+def python(*arguments, cwd=ROOT, timeout=None, **variables):
     """Run a fresh interpreter that finds this checkout."""
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     return subprocess.run(
@@ -200,6 +206,7 @@ def python(*arguments, cwd=ROOT, **variables):
         env=os.environ | {"PYTHONPATH": path} | variables,
         capture_output=True,
         text=True,
+        timeout=timeout,
         check=False,
     )
 

@@ -100,7 +100,11 @@ def opened(f: File) -> Iterator[Archive | None]:
 def why_it_is_no_program(f: File) -> str | None:
     """What the file is and what to do, if it is of a kind that is often taken for one."""
     with opened(f) as archive:
-        names, start = archive.names if archive else [], b"" if archive else _start_of(f)
+        # What is left of a cut file may pass for the archive of example inputs within it.
+        is_whole = archive and not min(
+            (x.header_offset for x in archive.entries.infolist()), default=0
+        )
+        names, start = (archive.names, b"") if archive and is_whole else ([], _start_of(f))
         if archive and FLAT_GRAPH in names and is_from_before_2_3(_head_of(archive)):
             return "was saved by a torch before 2.3. Export the model again with 2.3 or later."
     if "constants.pkl" in names:

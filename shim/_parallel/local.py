@@ -7,8 +7,10 @@ and the second takes them over as it does those of any program that a model call
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
+import operator
 import sys
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -23,7 +25,7 @@ from .._arguments.tree import build
 from .._sizes import capture
 from .._sizes.contract import Contract
 from .._sizes.expressions import Place
-from .._sizes.shape_env import sizes_of, static_size
+from .._sizes.shape_env import shape_env_of, sizes_of, static_size
 from .ranks import Ranks
 
 HEADLINE = "cannot export this tensor-parallel model"
@@ -50,7 +52,7 @@ def collectives_in(module: torch.fx.GraphModule) -> Iterator[torch.fx.Node]:
 
 
 class Local(torch.nn.Module):
-    """Has the rank's shards under the model's names. `trace` gives it its `forward`."""
+    """Has the rank's shards under the model's names, frozen: the trace has lost their backward."""
 
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__()
@@ -62,7 +64,7 @@ class Local(torch.nn.Module):
                 self.get_submodule(parent).add_module(name, torch.nn.Module())
             ours = self.get_submodule(prefix)
             for name, each in theirs.named_parameters(recurse=False, remove_duplicate=False):
-                shard = torch.nn.Parameter(_shard_of(each), each.requires_grad)
+                shard = torch.nn.Parameter(_shard_of(each), requires_grad=False)
                 ours._parameters[name] = local.setdefault(id(each), shard)  # type: ignore[assignment]
             for name, buffer in theirs.named_buffers(recurse=False, remove_duplicate=False):
                 is_saved = name not in theirs._non_persistent_buffers_set
@@ -121,7 +123,8 @@ class _Trace:
             self.graph = make_fx(lambda shards, tensors: self._call_model(shards, tensors))(
                 shards, [inputs[at] for at in self.tensors]
             )
-        self.contract = traced.contract(self.graph, inputs, {}, with_operations=True)
+            _erase_dead_code(self.graph.graph)
+        self.contract = traced.contract(self.graph, inputs, {}, is_first_trace=True)
         return {
             (leaf, axis) for leaf, axis in dynamic if static_size(inputs[leaf].shape[axis]) is None
         }
@@ -131,7 +134,10 @@ class _Trace:
         if outer := capture.current.get():
             outer.called.append((lambda: self.contract, list(map(sizes_of, leaves))))
         shards = [functools.reduce(getattr, name.split("."), local) for name in self.state]
-        with torch.fx.traceback.preserve_node_meta():
+        # The contract has what the operators assume. Torch could not prove it of a named dim.
+        shape_env = shape_env_of(leaves)
+        quietly = shape_env.suppress_guards() if shape_env else contextlib.nullcontext()
+        with torch.fx.traceback.preserve_node_meta(), quietly:
             results = torch.fx.Interpreter(self.graph).run(
                 shards, [leaves[at] for at in self.tensors]
             )
@@ -152,6 +158,19 @@ class _Trace:
         _refuse_partial(output)
         results, self.out_spec = pytree.tree_flatten(output)
         return [each.to_local() if is_dtensor(each) else each for each in results]
+
+
+def _erase_dead_code(graph: torch.fx.Graph) -> None:
+    """To learn a result's shape, DTensor calls each operator on empty tensors of the whole size."""
+    for node in reversed(graph.nodes):
+        if getattr(node.target, "namespace", None) == "aten":
+            schema = _torch.schema_of(node.target)
+            is_pure = bool(schema.returns) and not schema.is_mutable
+        else:
+            is_size = isinstance(node.meta.get("val"), torch.SymInt | torch.SymBool)
+            is_pure = is_size or node.target is operator.getitem
+        if is_pure and node.op == "call_function" and not node.users:
+            graph.erase_node(node)
 
 
 def _shard_of(tensor: Any) -> torch.Tensor:

@@ -104,26 +104,35 @@ class Capture:
         tensors = [each for each in values if isinstance(each, torch.Tensor)]
         self._views.append(_ViewOrCopy(tensors, _torch.versions_of(tensors), current_line()))
 
+    def note_write(self, tensor: torch.Tensor) -> None:
+        """For one that torch does not count."""
+        storage = _torch.storage_of(tensor)
+        for view in self._views:
+            if storage in map(_torch.storage_of, view.tensors):
+                view.versions.append(None)
+
     def contract(
         self,
         module: torch.fx.GraphModule,
         inputs: Sequence[Any],
         declared: Mapping[Place, Any],
         *,
-        with_operations: bool = False,
+        is_first_trace: bool = False,
     ) -> Contract:
         """`inputs` has what the graph holds for each leaf, and `declared` the dim of each axis.
 
-        `with_operations` adds those of the graph, for a contract that is kept without it.
+        The contract of a first trace, whose graph is traced again, holds that graph's operations.
         """
         symbols = Symbols(inputs)
         if symbols.shape_env is None:
             return Contract(symbols.example)
         nodes = list(nodes_in(module))
-        bound, calls = self._settle(nodes)
+        # The trace that follows a first one turns a stride that stands for a size into that size.
+        is_size = torch.ops.aten.sym_stride.int if is_first_trace else None
+        bound, calls = self._settle([node for node in nodes if node.target is not is_size])
         guards = [guard for each in bound.items() for guard in symbols.guards_for(*each)]
         dropped = [as_operation(each, symbols) for each in [*calls, *_unused(nodes)]]
-        dropped += operations_in(module, symbols) if with_operations else []
+        dropped += operations_in(module, symbols) if is_first_trace else []
         contract = Contract(
             symbols.example,
             tuple(axes_of(inputs, symbols, declared, self.replaced)),

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import re
 import sys
 from collections.abc import Callable
 from types import FrameType
@@ -35,6 +36,7 @@ _SAME_VALUES = frozenset(
 )
 # These leave a slice out if it ends where its axis does. After a no, the slice is recorded.
 _INDEXING = ("__getitem__", "__setitem__")
+_IN_PLACE = re.compile(r"[a-z]\w*_|__setitem__|__i(add|sub|mul|\w*div|mod|pow|and|x?or|.shift)__")
 
 
 # Where answers are given.
@@ -177,6 +179,9 @@ def _watch_function(
     name = _torch.name_of_function(func)
     _note_layout_read(capture, name)
     capture.hides_writes |= name in _torch.DETACHES_VERSION
+    if not _torch.COUNTS_TRACED_WRITES and _IN_PLACE.fullmatch(name):
+        for written in filter(torch.is_tensor, pytree.tree_leaves(rest)[:1]):
+            capture.note_write(written)
     is_listed = name in _VIEW_OR_COPY or name in _SAME_VALUES or name in _INDEXING
     if not (is_listed or _torch.is_pointwise(name)):
         return run(mode, func, types, *rest, **named)
@@ -222,7 +227,8 @@ def interpret_method(
 
 
 def _note_layout_read(capture: Capture, function: Any) -> None:
-    if not capture.depth and capture.layout_read_at is None and _torch.reads_layout(function):
+    is_first = not capture.depth and capture.layout_read_at is None
+    if is_first and _torch.reads_layout(function) and not _torch.is_asked_by_dtensor():
         capture.layout_read_at = current_line()
 
 

@@ -16,7 +16,9 @@ from torch.nn import functional
 import shim
 from shim._iree.compiler import PORTABLE
 
-from ..support import IREE, RELEASE, assert_same, module, only_on, output_of, t
+from ..support import IREE, RELEASE, assert_same, module, only_on, output_of, slow, t
+
+pytestmark = slow
 
 WRONG = "not close|not equal"
 FAILS = "IREE cannot compile"

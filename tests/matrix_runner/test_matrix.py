@@ -7,7 +7,7 @@ import pytest
 
 from matrix import __main__ as command
 from matrix import grid, pages, runner
-from matrix.releases import RELEASES, choose
+from matrix.releases import RELEASES, choose, iree_requirements
 from shim._patches import NEWEST_TESTED, SUPPORTED
 
 from ..support import ROOT
@@ -41,9 +41,10 @@ def test_tox_has_the_environments_of_the_table():
 @pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.torch)
 def test_tox_has_the_pins_of_the_table(release):
     assert setting("testenv", "base_python", release.torch) == [f"python{release.python}"]
-    packages = ["iree-turbine", "iree-base-compiler", "iree-base-runtime"]
-    assert setting("iree", "deps", release.torch) == [
-        f"{each}=={release.iree}" for each in packages
+    (turbine,), (iree,) = (setting("iree", key, release.torch) for key in ("turbine", "release"))
+    assert iree_requirements(release.iree)[:2] == [
+        f"iree-turbine=={turbine}",
+        f"iree-base-compiler=={iree}",
     ]
     for environment in release.model_environments:
         assert f"torch=={release.torch}" in setting("models", "deps", environment)
@@ -67,6 +68,17 @@ def test_choosing_releases():
     assert [each.torch for each in choose("2.16, 2.5,2.5.0")] == ["2.5.0", "2.5.1", "2.16.0"]
     with pytest.raises(ValueError, match=r"no release '2\.1'"):
         choose("2.1")
+
+
+def test_choosing_an_iree_release(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    plan = runner.Plan(["2.5.1"], tests=["."], iree=iree_requirements("3.14"))
+    (tmp_path / ".tox/matrix/2.5.1").mkdir(parents=True)
+    assert "UV_OVERRIDE" in runner.Runner(plan)._variables("2.5.1")
+    overrides = (tmp_path / ".tox/matrix/2.5.1/overrides.txt").read_text()
+    assert "iree-turbine==3.9.0\niree-base-compiler==3.14.0" in overrides
+    with pytest.raises(ValueError, match="no IREE release"):
+        iree_requirements("2.9")
 
 
 JUNIT = """<testsuite>

@@ -1,7 +1,5 @@
 """Published models of current transformers, at their default settings, decoding under IREE."""
 
-import functools
-
 import pytest
 import torch
 import transformers as tf
@@ -115,8 +113,8 @@ def test_t5_translates(tmp_path):
         builder, ids = aot.FxProgramsBuilder(model), torch.randint(9, 99, (2, 7))
         options = {"dynamic_shapes": {0: "batch", 1: "source"}, "strict": False}
         builder.export_program(encode, args=(ids,), **options)
-        examples = [(example(2, 7, 3), {}), (example(3, 9, 5), {})]
-        shapes = shim.infer_shapes(functools.partial(decode, model), examples)
+        cache = [{0: "batch", 2: "past"}] * 12 + [{0: "batch", 2: "source"}] * 12
+        shapes = {"ids": {0: "batch"}, "encoded": {0: "batch", 1: "source"}, "cache": cache}
         builder.export_program(decode, args=example(2, 7, 3), dynamic_shapes=shapes, strict=False)
         return aot.export(builder)
 

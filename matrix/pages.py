@@ -18,6 +18,49 @@ ENVIRONMENTS = [
 ]
 
 
+# Rows that show a feature of the shim's, or only its words. Stock torch is not at fault in them.
+ADDITIONS = frozenset(
+    """a batch of one as the example
+    a loaded program knows the models signature
+    a later file opens or names both releases
+    a result of an unregistered class is refused by its path
+    a string names a dim
+    a tensor parallel model exports saves and loads
+    a test for one token runs and warns each time
+    a wrong operator is named with its line
+    adapter written for any release
+    an unflattened or loaded module exports again by name
+    another kind of file is named
+    arg device by name
+    dataclass by field
+    export for training after it went
+    export for training before it came
+    hint with bounds
+    hints beside a named dim
+    keyword for a positional
+    one spec for all shards
+    positional arguments for keywords
+    the contract needs to see answers
+    what a file cannot hold is refused by name
+    what an operator asked is forgiven
+    what only chose a view or a copy is forgiven""".split("\n    ")  # noqa: SIM905
+)
+
+
+def totals(results: grid.Grid) -> str:
+    lines = []
+    for kind, is_addition in {"a fault of torch or IREE": False, "an addition": True}.items():
+        cells = [
+            cell
+            for result in results.values()
+            for row, cell in result.behaviours.items()
+            if (row in ADDITIONS) == is_addition and cell["shim"] != "skip"
+        ]
+        stock, shim = (sum(cell[side] == "pass" for cell in cells) for side in ("stock", "shim"))
+        lines.append(f"Of {len(cells)} cells for {kind}, stock passes {stock} and the shim {shim}.")
+    return "\n".join([*lines, "`matrix/pages.py` lists the additions.\n\n"])
+
+
 def patches_page() -> str:
     from shim._patches import PATCHES  # only here, so that a run needs nothing but tox
 
@@ -48,7 +91,9 @@ def record(results: grid.Grid) -> None:
         "# Release grid\n\n`python -m matrix` writes this page and [grid.json](grid.json). "
         "A row is one test,\nrun on torch's wheels from PyPI, on Linux x86-64.\n\n"
     )
-    (DOCS / "grid.md").write_text(head + grid.as_markdown(merged), encoding="utf-8")
+    (DOCS / "grid.md").write_text(
+        head + totals(merged) + grid.as_markdown(merged), encoding="utf-8"
+    )
 
     newest = RELEASES[-1]
     if newest.torch in results and results[newest.torch].outcome == "passed":

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
 
+from .. import _torch
 from .._arguments.errors import SizeError
 from .._parallel.local import Local
 from .._patches import mends
@@ -36,7 +38,12 @@ def _contract(export: Export, traced: Traced) -> Contract:
     # Torch runs the graph of a program's module directly, so its check has not seen this call.
     if (check := check_of(export.model)) and len(check.leaves) == len(traced.inputs):
         with export.capture.active():
-            check.check_leaves(traced.inputs, is_plain=True)
+            try:
+                check.check_leaves(traced.inputs, is_plain=True)
+            except SizeError as refusal:
+                leaves = [leaf.value for leaf in export.call.leaves()]
+                torch_check = functools.partial(_torch.check_sizes, check.program, leaves)
+                raise check.seconded(refusal, torch_check, leaves) from None
     return export.capture.contract(
         traced.program.graph_module, traced.inputs, _declared(export, traced)
     )

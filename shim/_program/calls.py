@@ -85,13 +85,9 @@ class CallCheck:
             if sizes:
                 self.check_leaves(leaves, is_plain)
         except StructureError as refusal:
-            ask_torch: Callable[[], object]
-            if torch_check is not None:
-                ask_torch = functools.partial(torch_check, module, args, kwargs)
-            elif leaves and isinstance(refusal, SizeError):
-                ask_torch = functools.partial(_torch.check_sizes, self.program, leaves)
-            else:
+            if torch_check is None:
                 raise
+            ask_torch = functools.partial(torch_check, module, args, kwargs)
             raise self.seconded(refusal, ask_torch, leaves or ()) from None
         return args, kwargs
 

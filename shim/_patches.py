@@ -64,6 +64,7 @@ PATCHES = (
         SUPPORTED,
         "The spec must mirror the arguments down to list versus tuple; a wrong axis is ignored.",
         _EXPORT,
+        upstream="https://github.com/pytorch/pytorch/issues/148564",
     ),
     Patch(
         "default-spec",
@@ -106,12 +107,14 @@ PATCHES = (
         SUPPORTED,
         "An axis whose example has size 0 or 1 cannot be dynamic.",
         _EXPORT,
+        upstream="https://github.com/pytorch/pytorch/issues/133653",
     ),
     Patch(
         "keyword-bounds",
         Releases("2.4", "2.13"),
         "Keywords out of signature order get each other's bounds, and `**kwargs` are miscounted.",
         (*_EXPORT, Wrap(f"{_TRACE}:make_constraints", "_export.tracer:order_constraints")),
+        upstream="https://github.com/pytorch/pytorch/issues/150022",
     ),
     Patch(
         "unread-inputs",
@@ -470,6 +473,7 @@ PATCHES = (
             Wrap(f"{_READER}.deserialize_module_call_signature", "_files.structures:read"),
             _READ_GRAPH,
         ),
+        upstream="https://github.com/pytorch/pytorch/issues/109460",
     ),
     Patch(
         "saved-arithmetic",
@@ -723,6 +727,7 @@ PATCHES = (
                 "torch._inductor.compile_fx:_aoti_flatten_inputs", "_backends.inductor:write_specs"
             ),
         ),
+        upstream="https://github.com/pytorch/pytorch/issues/197104",
     ),
 )
 

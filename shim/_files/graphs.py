@@ -7,7 +7,9 @@ import enum
 import functools
 import json
 import logging
+import os
 import re
+import threading
 from collections import namedtuple
 from collections.abc import Iterator
 from typing import Any
@@ -24,13 +26,18 @@ from . import contexts, structures
 
 _EXACT_STACK = "shim.v3:nn_module_stack"
 
+# Torch keeps its reader in a global, and `save` may read a graph back while another thread loads.
+_reading = threading.RLock()
+if hasattr(os, "register_at_fork"):  # a thread that holds the lock is not in the child
+    os.register_at_fork(after_in_child=_reading._at_fork_reinit)  # type: ignore[attr-defined]
+
 
 def read(
     deserialize: Original, self: Any, serialized_graph_module: Any, *args: Any, **kwargs: Any
 ) -> Any:
     # Ask for a missing class before torch unpickles the example inputs, which would import it.
     classes = {cls for spec in _structures(serialized_graph_module) for cls in _classes_in(spec)}
-    with contextlib.ExitStack() as stack:
+    with _reading, contextlib.ExitStack() as stack:
         if mends("loaded-classes"):
             # On leaving, torch forgets these even if the user had allowed them before.
             new = classes.difference(torch.serialization.get_safe_globals())

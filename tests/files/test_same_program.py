@@ -3,6 +3,7 @@
 import io
 import json
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -139,3 +140,11 @@ def test_each_program_of_a_package_keeps_its_record():
     for name, program in load_pt2(file).exported_programs.items():
         with pytest.raises(shim.StructureError, match=f"% {name[2]} == 0"):
             program.module()(t(5))
+
+
+def test_threads_save_and_load_at_once():
+    model = module(lambda self, x, scale: x * scale)  # its constant makes `save` read it back
+    program = export(model, (t(3), 2))
+    with ThreadPoolExecutor(4) as pool:
+        for loaded in list(pool.map(reloaded, [program] * 24)):
+            assert_runs(loaded, model, t(3), 2)

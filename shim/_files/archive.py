@@ -68,10 +68,11 @@ def _save(write: Callable[[File, Programs], object], f: File, programs: Programs
             write(f, programs)
         return
     records = {name: _record_of(each) for name, each in programs.items() if mends("saved-record")}
-    programs = {name: _storable(each) for name, each in programs.items()}
+    with graphs.lock:
+        programs = {name: _storable(each) for name, each in programs.items()}
     with targets.written_whole(f) as target:
         try:
-            with _nested():
+            with graphs.lock, _nested():
                 write(target, programs)
         except Exception as error:
             for program in programs.values() if mends("unheld-programs") else ():

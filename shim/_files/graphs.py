@@ -26,10 +26,10 @@ from . import contexts, structures
 
 _EXACT_STACK = "shim.v3:nn_module_stack"
 
-# Torch keeps its reader in a global, and `save` may read a graph back while another thread loads.
-_reading = threading.RLock()
+# Torch keeps what it writes and reads in globals, and `save` may do both.
+lock = threading.RLock()
 if hasattr(os, "register_at_fork"):  # a thread that holds the lock is not in the child
-    os.register_at_fork(after_in_child=_reading._at_fork_reinit)  # type: ignore[attr-defined]
+    os.register_at_fork(after_in_child=lock._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 def read(
@@ -37,7 +37,7 @@ def read(
 ) -> Any:
     # Ask for a missing class before torch unpickles the example inputs, which would import it.
     classes = {cls for spec in _structures(serialized_graph_module) for cls in _classes_in(spec)}
-    with _reading, contextlib.ExitStack() as stack:
+    with lock, contextlib.ExitStack() as stack:
         if mends("loaded-classes"):
             # On leaving, torch forgets these even if the user had allowed them before.
             new = classes.difference(torch.serialization.get_safe_globals())

@@ -32,8 +32,8 @@ def only_on(first, last=None, *, because):
 
 
 slow = pytest.mark.skipif(
-    not os.environ.get("SHIM_TEST_SLOW"),
-    reason="slow on every release: set SHIM_TEST_SLOW, as tox does",
+    os.environ.get("SHIM_TEST_SLOW") != "1",
+    reason="slow on every release: set SHIM_TEST_SLOW=1, as tox does",
 )
 
 

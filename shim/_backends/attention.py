@@ -20,7 +20,9 @@ def respell(node: Node) -> None:
         return
     call = arguments_of(node)
     reads_logsumexp = node.target is _FLASH and any(u.args[1] and u.users for u in node.users)
-    if not (call["dropout_p"] or reads_logsumexp) and _has_fault(call):
+    lacks_an_operand = node.target is _FUSED and "enable_gqa" not in call  # up to torch 2.4
+    is_wrong = _has_fault(call) or (lacks_an_operand and mends("attention-masks"))
+    if is_wrong and not (call["dropout_p"] or reads_logsumexp):
         replace(node, _spelt_out(Before(node), call))
 
 

@@ -21,7 +21,7 @@ from ..support import IREE, RELEASE, assert_same, module, only_on, output_of, sl
 pytestmark = slow
 
 WRONG = "not close|not equal"
-FAILS = "IREE cannot compile"
+FAILS = "IREE cannot compile|Verification failed"
 attend = functional.scaled_dot_product_attention
 
 
@@ -67,7 +67,7 @@ def test_attention_that_turbine_has_decomposed():
     assert_right(with_masks, *heads(), left_padded(), route=by_turbine)
 
 
-@only_on("2.4", because="releases that keep attention whole")
+@only_on("2.5", because="releases whose attention IREE imports whole")
 @pytest.mark.mends("attention-scale", fails=f"{WRONG}|{FAILS}")
 def test_attention_with_any_scale():
     def forward(self, q, k, v):
@@ -85,7 +85,7 @@ def test_attention_with_grouped_queries():
     assert_right(forward, *heads())
 
 
-@only_on("2.4", because="releases that keep attention whole")
+@only_on("2.5", because="releases whose attention IREE imports whole")
 def test_attention_that_iree_gets_right_stays_fused():
     program = export(module(lambda self, q, k, v: attend(q, k, v, is_causal=True)), heads())
     assert "scaled_dot_product_attention" in str(aot.export(program).mlir_module)

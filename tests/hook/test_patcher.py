@@ -59,7 +59,7 @@ def library(tmp_path, monkeypatch):
 
 
 def states(patcher):
-    return [patch.state for patch in report(patcher, {}).patches]
+    return [patch.state for patch in report(patcher, {}, "1.0").patches]
 
 
 def test_a_patch_waits_for_its_module(library):

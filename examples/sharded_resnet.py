@@ -1,11 +1,12 @@
 """Export a tensor-parallel ResNet block, compile it with IREE and run it on two CPU devices."""
 
+import shim  # first: up to torch 2.6, turbine cannot be imported with a recent IREE without it
+
+# isort: split
 import torch
 from iree.turbine import aot
 from sharding import Replicated, Split
 from torch import nn
-
-import shim
 
 DEVICES, CHANNELS, EMBEDDING, SIDE = 2, 8, 6, 7
 LOCAL_CHANNELS = CHANNELS // DEVICES

@@ -38,7 +38,7 @@ class Setup(NamedTuple):
 
 
 class Crash(RuntimeError):
-    """Compiled code has ended its process."""
+    """Compiled code has failed, or ended its process."""
 
 
 class Machine:
@@ -94,7 +94,7 @@ def run_apart(setup: Setup, calls: Sequence[Call]) -> list[list[Array]]:
             raise Crash(f"the compiled code crashes: {signal.strsignal(-done.returncode)}")
         if done.returncode:
             reason = done.stderr.rpartition("Error: ")[2].strip()
-            raise RuntimeError(f"the compiled code fails: {reason}")
+            raise Crash(f"the compiled code fails: {reason}")
         with path.open("rb") as file:
             results: list[list[Array]] = pickle.load(file)
             return results

@@ -64,7 +64,7 @@ class Source:
         """Fastest first. The last is the one that is shipped, which `flags` may change."""
         if any(flag.startswith(_TARGETS) for flag in flags):
             return [PORTABLE]
-        if (iree_release() or ()) not in _TILES_RIGHT or self.devices > 1:  # it cannot start
+        if (iree_release() or ()) not in _TILES_RIGHT or self.devices > 1:
             return [_HOST, PORTABLE]
         calls = (node for each in self._programs for node in calls_in(each))
         is_causal = any(arguments_of(node).get("is_causal") for node in calls)

@@ -589,7 +589,6 @@ PATCHES = (
         SUPPORTED,
         "Attention ignores a `scale` of 1, and does not compile with another.",
         (_IMPORT_PROGRAM,),
-        upstream="https://github.com/llvm/torch-mlir/pull/4419",
         iree=Releases("3.1", "3.11"),
     ),
     Patch(

@@ -41,11 +41,10 @@ def is_ordinary(program: ExportedProgram) -> bool:
 
 def for_writing(program: ExportedProgram, error: Exception) -> Exception:
     """The error itself, if the program is not its cause."""
-    problems = Problems()
-    for name, text in dict(_unheld(program)).items():
-        problems.add(name, text)
     if isinstance(error, StructureError | OSError):
         return error
+    problems = Problems()
+    _add_unheld(program, problems)
     if problems or type(error).__name__ == "SerializeError":
         return joined(StructureError(problems.message(_HEADLINE)), error)
     return error
@@ -58,10 +57,14 @@ def for_reading_back(program: ExportedProgram, error: BaseException) -> Exceptio
     for path, spec in zip(paths, specs, strict=False):
         if isinstance(spec.arg, ConstantArgument) and type(spec.arg.value) is not int:
             problems.add(path, f"is the constant {spec.arg.value!r}; return a tensor")
-    for name, text in dict(_unheld(program)).items():
-        problems.add(name, text)
+    _add_unheld(program, problems)
     reason = f"It would not come back from the file: {str(error).strip()[-500:]}"
     return StructureError(problems.message(_HEADLINE, reason))
+
+
+def _add_unheld(program: ExportedProgram, problems: Problems) -> None:
+    for name, text in dict(_unheld(program)).items():  # one reason for each name
+        problems.add(name, text)
 
 
 def _unheld(program: ExportedProgram) -> Iterator[tuple[str, str]]:

@@ -30,6 +30,11 @@ def preserved(
                 _refill(container, before)
 
 
+def contents_of(objects: Iterable[Any]) -> Iterator[Any]:
+    """These objects' attributes, and what the lists and dicts among them hold."""
+    return (value for container in _containers(objects) for value in _contents(container))
+
+
 def _differs(container: Any, before: list[Any]) -> bool:
     now = _contents(container)
     return len(now) != len(before) or not all(map(operator.is_, now, before))
@@ -54,7 +59,8 @@ def _containers(objects: Iterable[Any]) -> Iterator[Any]:
 
 def _contents(container: Any) -> list[Any]:
     if isinstance(container, dict):
-        return [part for item in container.items() for part in item]
+        items = list(container.items())  # at once, since another thread may add to it
+        return [part for item in items for part in item]
     return list(container)
 
 

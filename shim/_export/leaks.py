@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
 
 from .. import _torch
-from .._arguments.snapshot import preserved
+from .._arguments.snapshot import contents_of, preserved
 from .._patches import mends
 
 
@@ -22,14 +23,32 @@ def undone(model: object) -> Iterator[None]:
         return
     hooks = _torch.buffer_registration_hooks()
     before = set(hooks)
-    modules = model.modules() if isinstance(model, torch.nn.Module) else ()
+    modules = list(model.modules()) if isinstance(model, torch.nn.Module) else []
+    leaks: list[Any] = []
+
+    def is_leak(value: Any) -> bool:
+        if is_fake := _is_fake(value):
+            leaks.append(value)
+        return is_fake
+
     try:
-        with preserved(modules, only_if=_is_fake):
+        with ExitStack() as stack:
+            stack.enter_context(preserved(modules, only_if=lambda x: bool(leaks) or is_leak(x)))
+            # Other code may share such an object, so only a leak into itself restores it.
+            for each in _plain_objects_in(modules):
+                stack.enter_context(preserved([each], only_if=is_leak))
             yield
     finally:
         for key in hooks.keys() - before:
             if getattr(hooks[key], "__module__", "").startswith("torch."):
                 del hooks[key]
+
+
+def _plain_objects_in(modules: list[torch.nn.Module]) -> list[Any]:
+    """Such as a cache that is an attribute. What these hold in turn may be the whole process."""
+    others = dict | torch.Tensor | torch.nn.Module | type | ModuleType | FunctionType
+    held = {id(each): each for each in contents_of(modules) if not isinstance(each, others)}
+    return [each for each in held.values() if type(each).__dictoffset__]
 
 
 def _is_fake(value: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -28,6 +29,22 @@ def test_no_fake_tensor_stays_in_the_model():
         stored = [*inner.memo.values(), getattr(inner, "last", t(3))]
         assert {type(each).__name__ for each in stored} == {"Tensor"}
         assert_same(inner(torch.ones(3)), torch.full((3,), 3.0))
+
+
+@pytest.mark.parametrize("strict", BOTH_MODES)
+def test_nor_in_a_plain_object_that_it_holds(strict):
+    def forward(self, x):
+        if not self.is_filled:
+            self.cache.bias, self.is_filled = self.table * 2, True
+        return x + self.cache.bias
+
+    model = module(forward, table=torch.ones(3))
+    model.cache, model.is_filled = SimpleNamespace(bias=None), False
+    with contextlib.suppress(Exception):
+        export(model, (t(3),), strict=strict)
+    result = model(torch.ones(3))
+    assert type(result) is torch.Tensor
+    assert_same(result, torch.full((3,), 3.0))
 
 
 def test_a_failed_export_leaves_no_hook_and_runs_the_model_once():

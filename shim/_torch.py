@@ -542,6 +542,13 @@ def schema_of(operator: Any) -> torch.FunctionSchema:
     return schema
 
 
+def arguments_of(node: torch.fx.Node) -> dict[str, Any]:
+    """By the names in the operator's schema, with its defaults."""
+    schema = schema_of(node.target).arguments
+    given = {each.name: value for each, value in zip(schema, node.args, strict=False)}
+    return {each.name: each.default_value for each in schema} | given | dict(node.kwargs)
+
+
 def target_of(node: torch.fx.Node) -> Any:
     """Fx types it as a string or any callable, and so knows nothing of an operator."""
     return node.target

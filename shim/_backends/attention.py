@@ -9,7 +9,8 @@ import torch
 from torch.fx import Node
 
 from .._patches import mends
-from .editing import Before, arguments_of, aten, replace, value_of
+from .._torch import arguments_of
+from .editing import Before, aten, replace, value_of
 
 _FUSED = aten.scaled_dot_product_attention.default
 _FLASH = aten._scaled_dot_product_flash_attention_for_cpu.default  # what decomposing makes of it

@@ -59,13 +59,6 @@ def replace(node: Node, *results: Node) -> None:
     node.graph.erase_node(node)
 
 
-def arguments_of(node: Node) -> dict[str, Any]:
-    """By the names in the operator's schema, with its defaults."""
-    schema = _torch.schema_of(node.target).arguments
-    given = {each.name: value for each, value in zip(schema, node.args, strict=False)}
-    return {each.name: each.default_value for each in schema} | given | dict(node.kwargs)
-
-
 def value_of(argument: Any) -> Any:
     return argument.meta.get("val") if isinstance(argument, Node) else argument
 

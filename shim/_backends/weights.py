@@ -9,8 +9,8 @@ from iree.compiler import ir
 from torch.fx import Node
 
 from .._patches import mends
-from .._torch import Original
-from .editing import Before, arguments_of, aten, replace, value_of
+from .._torch import Original, arguments_of
+from .editing import Before, aten, replace, value_of
 
 _INTS = {1: torch.int8, 2: torch.int16}
 

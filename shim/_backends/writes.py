@@ -19,7 +19,8 @@ from torch.fx import Node
 
 from .. import _torch
 from .._program import rewriting
-from .editing import Before, arguments_of, aten, replace, value_of
+from .._torch import arguments_of
+from .editing import Before, aten, replace, value_of
 
 _PUTS = (aten.index_put.default, aten._unsafe_index_put.default)
 
@@ -114,15 +115,21 @@ def may_race(program: ExportedProgram) -> bool:
         readers = [each for each in nodes[old].users if not rewriting.is_arithmetic(each)]
         name = _torch.name_of_function(nodes[new].target)
         is_elementwise = readers == [nodes[new]] and _torch.is_pointwise(name)
-        if not (is_elementwise or (len(readers) == 1 and _is_scatter(nodes[new]))):
+        if not (is_elementwise or (len(readers) == 1 and _scatters_into(nodes[new], nodes[old]))):
             return True
     return False
 
 
-def _is_scatter(node: Any) -> bool:
-    while getattr(node.target, "is_view", False):
+def _scatters_into(node: Any, written: Node) -> bool:
+    """Whether it is `written` itself, after views and at least one scatter."""
+    has_scatter = False
+    while node is not written:
+        if _torch.name_of_function(node.target).endswith(("index_put", "index_copy", "scatter")):
+            has_scatter = True
+        elif not getattr(node.target, "is_view", False):
+            return False
         node = node.args[0]
-    return _torch.name_of_function(node.target).endswith(("index_put", "index_copy", "scatter"))
+    return has_scatter
 
 
 def parameters_as_buffers(program: ExportedProgram) -> None:

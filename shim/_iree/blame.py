@@ -17,7 +17,7 @@ from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from .. import _torch
-from .._backends.editing import arguments_of, value_of
+from .._backends.editing import value_of
 from .._program.rewriting import editable
 from .._sizes.lines import line_of
 from .._tools import tolerance
@@ -79,8 +79,8 @@ def _exposed(program: ExportedProgram) -> tuple[ExportedProgram, list[Node]]:
 
 
 def _has_vanished(finding: Finding, path: str, looked_at: torch.Tensor | None) -> bool:
-    actual, expected = finding.actual[path], finding.expected[path]
-    if looked_at is None or actual.shape != expected.shape:
+    actual, expected = finding.actual.get(path), finding.expected[path]
+    if looked_at is None or actual is None or actual.shape != expected.shape:
         return True
     before, now = (tolerance.largest_error(each, expected) for each in (actual, looked_at))
     return not before <= 10 * now and now == now
@@ -145,7 +145,7 @@ class _Steps(Reference):
             return actual.dtype == torch.int64
         if name not in _PICKS_AMONG_TIES.split():
             return False
-        arguments = arguments_of(call)
+        arguments = _torch.arguments_of(call)
         values, axis = self.env[arguments["self"]], arguments.get("dim")
         if axis is None:
             values, axis = values.flatten(), 0

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import warnings
 from collections.abc import Iterator, Sequence
@@ -20,9 +19,7 @@ from .checking import CannotCheck
 from .compiler import CompileError, Source, Target
 from .entry import Entry, as_array, as_tensor
 from .machine import Array, Call, Crash, Setup, run_apart
-from .progress import phase
-
-_log = logging.getLogger("shim")
+from .progress import log, phase
 
 
 class Build:
@@ -53,12 +50,12 @@ class Build:
                 failure = error
                 if getattr(error, "lacks_an_operator", False):
                     break
-                _log.info("compile_iree cannot use %s: %s", target[-1], error)
+                log.info("compile_iree cannot use %s: %s", target[-1], error)
                 continue
             if not faults:
                 return target, setup
             wrong.append((target, setup, faults))
-            _log.info("compile_iree finds a fault with %s", target[-1])
+            log.info("compile_iree finds a fault with %s", target[-1])
         if failure and not wrong:
             raise failure
         target, setup, faults = wrong[0]
@@ -79,7 +76,7 @@ class Build:
                 if fault := self._check_on_example(entry, setup, target):
                     yield entry.name, fault
             except CannotCheck as reason:
-                _log.warning("compile_iree has not checked %s: %s", entry.name, reason)
+                log.warning("compile_iree has not checked %s: %s", entry.name, reason)
 
     def fault_in(
         self,
@@ -111,7 +108,11 @@ class Build:
 
         with phase("looking for the operator that is wrong"):
             reason = blame.explain(entry.program, finding, run)
-        return [*map(": ".join, list(finding.texts.items())[:5]), reason] if reason else []
+        differences = [f"{path}: {text}" for path, text in finding.texts.items()][:5]
+        if reason is None:
+            log.info("compile_iree takes this for rounding or a tie: %s", "; ".join(differences))
+            return []
+        return [*differences, reason]
 
     def read_state(self) -> list[Call]:
         return [Call(weights.GET_STATE)] if self._state else []

@@ -15,6 +15,7 @@ from .._arguments.tree import leaf_paths
 from .._program.inputs import user_inputs
 from .._tools.tolerance import Tolerance, differences, run_noting_chance, widened
 from .entry import Entry
+from .progress import log
 
 # A fault of IREE's is gross, and looking for one is slow.
 TOLERANCE = Tolerance(slack=10, is_free_of_chance=True)
@@ -48,7 +49,7 @@ class Reference(Interpreter):
 class Finding(NamedTuple):
     inputs: list[Any]  # one for each placeholder
     producers: dict[str, Node]  # of the results that differ, by path, as are the next three
-    actual: dict[str, Any]
+    actual: dict[str, Any]  # lacks what the compiled code does not store
     expected: dict[str, Any]
     texts: dict[str, str]
 
@@ -80,9 +81,9 @@ def compare(
     actual |= {_after(name): each for name, each in state.items()}
     outputs, by_chance = list(program.graph.nodes)[-1].args[0], descendants(reference.random)
     producers = {path: outputs[at] for path, at in places.items() if outputs[at] not in by_chance}
-    actual, expected = (
-        {x: each[x] for x in producers if x in actual} for each in (actual, expected)
-    )
+    if random := ", ".join(path for path in places if path not in producers):
+        log.warning("compile_iree has not checked what is random in %s: %s", entry.name, random)
+    actual, expected = ({x: each[x] for x in producers if x in each} for each in (actual, expected))
     found = differences(
         actual, expected, TOLERANCE, lambda: expect(list(map(widened, inputs))), SIDES
     )

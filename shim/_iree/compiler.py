@@ -13,11 +13,11 @@ import torch
 from iree.compiler.tools.binaries import find_tool
 from torch.export import ExportedProgram
 
-from .._backends.editing import arguments_of
 from .._backends.operators import calls_in
 from .._hook.changes import Releases, installed, iree_release, release_of
 from .._program.rewriting import nodes_of
 from .._sizes.lines import line_of
+from .._torch import arguments_of
 
 Target = tuple[str, ...]  # flags
 

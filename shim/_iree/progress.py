@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_log = logging.getLogger("shim")
+log = logging.getLogger("shim")
 _SECONDS_ON_A_TERMINAL, _SECONDS_IN_A_LOG = 1, 30
 
 
@@ -25,7 +25,7 @@ def phase(doing: str) -> Iterator[None]:
             if is_terminal:
                 print(f"\r{line}", end="", file=sys.stderr, flush=True)
             else:
-                _log.info("%s", line)
+                log.info("%s", line)
         if line and is_terminal:
             print(f"\r{' ' * len(line)}\r", end="", file=sys.stderr, flush=True)
 
@@ -36,4 +36,4 @@ def phase(doing: str) -> Iterator[None]:
     finally:
         done.set()
         reporter.join()
-        _log.info("compile_iree: %s took %.1f s", doing, time.monotonic() - start)
+        log.info("compile_iree: %s took %.1f s", doing, time.monotonic() - start)

@@ -69,7 +69,19 @@ def test_a_fault_that_vanishes_when_it_is_looked_at(monkeypatch):
         shim.compile_iree(export(module(lambda self, x: x.add_(1) * 2), (t(3),)))
 
 
-def test_chance_ties_and_rounding_are_no_faults():
+def test_state_that_is_not_stored_is_found(monkeypatch):
+    def drop_the_writes(program):
+        signature, output = program.graph_signature, list(program.graph.nodes)[-1]
+        if signature.buffers_to_mutate:
+            del signature.output_specs[0]
+            output.args = (output.args[0][1:],)
+
+    monkeypatch.setattr(writes, "keep_copies", drop_the_writes)
+    with pytest.raises(shim.CompileWarning, match="total after the call: only the program"):
+        shim.compile_iree(export(accumulator(), (t(3),)))
+
+
+def test_chance_ties_and_rounding_are_no_faults(caplog):
     def forward(self, x, ties, rows):
         for _ in range(4):
             x = nn.functional.layer_norm(x @ self.weight, (64,)).square() - 1
@@ -79,6 +91,7 @@ def test_chance_ties_and_rounding_are_no_faults():
     model = module(forward, weight=t(64, 64).bfloat16())
     args = t(4, 64).bfloat16(), torch.ones(40), t(40)
     assert shim.compile_iree(export(model, args)).main(*args)[0].shape == (4, 64)
+    assert "has not checked what is random in main: output[1]" in caplog.text
 
 
 def test_neither_the_check_nor_verify_leaves_a_trace():

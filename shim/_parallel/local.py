@@ -93,8 +93,9 @@ class Local(torch.nn.Module):
         sharded = {name: each for name, each in self._trace.state.items() if is_dtensor(each)}
         placements = {name: list(map(repr, each.placements)) for name, each in sharded.items()}
         mesh = max((each.device_mesh for each in sharded.values()), key=lambda each: each.size())
-        names = (node.args[-1] for node in collectives_in(self._trace.graph))
-        groups = {name: _torch.members_of_group(name) for name in names if isinstance(name, str)}
+        calls = map(_torch.arguments_of, collectives_in(self._trace.graph))
+        names = (each["group_name"] for each in calls if "group_name" in each)
+        groups = {name: _torch.members_of_group(name) for name in names}
         return Ranks(dist.get_rank(), dist.get_world_size(), list(mesh.shape), placements, groups)
 
 

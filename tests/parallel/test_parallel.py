@@ -1,6 +1,7 @@
 """A module from `parallelize_module` exports as one program for each rank."""
 
 import copy
+import datetime
 import socket
 
 import pytest
@@ -12,6 +13,7 @@ from torch.distributed.tensor import parallel
 from torch.export import Dim, export
 
 import shim
+from shim._parallel import peers
 
 from ..support import RELEASE, assert_same, module, only_on, python, reloaded, slow, t
 from .ranks import on_two_ranks
@@ -125,6 +127,29 @@ def exports_with_dynamic_dims(mesh, folder):
 @DYNAMIC
 def test_dims_are_dynamic_and_all_ranks_take_the_same_calls():
     on_two_ranks(exports_with_dynamic_dims)
+
+
+def exports_alone(mesh, folder):
+    model, peers.PATIENCE = split(Block(), mesh), datetime.timedelta(seconds=1)
+    if dist.get_rank() == 0:
+        with pytest.warns(shim.SizeWarning, match=r"not all of the ranks \[0, 1\]"):
+            export(model, (ids(3, 6),), dynamic_shapes={"ids": {0: "batch"}})
+
+
+@DYNAMIC
+def test_a_rank_that_exports_alone_is_warned():
+    on_two_ranks(exports_alone)
+
+
+def is_refused(mesh, folder):
+    model = parallel.parallelize_module(nn.Linear(4, 4), mesh, parallel.ColwiseParallel())
+    with pytest.raises(shim.StructureError, match=r"cannot trace DTensors; use 2\.5"):
+        export(model, (t(2, 4),))
+
+
+@only_on("2.3", "2.4", because="DTensors that cannot be traced")
+def test_an_earlier_release_says_which_one_is_needed():
+    on_two_ranks(is_refused)
 
 
 @DYNAMIC

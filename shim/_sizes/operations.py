@@ -84,7 +84,7 @@ def as_operation(call: Call, symbols: Symbols) -> Operation | None:
         return None
     args = tuple(map(describe, call.args))
     kwargs = tuple((name, describe(each)) for name, each in call.kwargs.items())
-    if not varies or _keeps_its_shape(call.target, args, kwargs, results):
+    if not varies or _fits_at_any_size(call.target, args, kwargs, results):
         return None
     line = line_of(call.result) if isinstance(call.result, torch.fx.Node) else call.line
     return Operation(str(call.target), args, kwargs, results, line)
@@ -110,11 +110,14 @@ def size_at(expr: Expr | None, shapes: Shapes) -> int:
     return int(_made(("number", expr), shapes))
 
 
-def _keeps_its_shape(target: Any, args: Any, kwargs: Any, results: Any) -> bool:
-    """Then no size can make it differ, and these are among the slowest to replay."""
+def _fits_at_any_size(target: Any, args: Any, kwargs: Any, results: Any) -> bool:
+    """Whether the traced shapes show that by themselves. These are the slowest to replay."""
     shapes = [each[1] for each in (*args, *dict(kwargs).values()) if each[0] == "tensor"]
     if target is torch.ops.aten.layer_norm.default:
         return bool(results == tuple(shapes[:1]))
+    if target is torch.ops.aten.linear.default:
+        (*rows, width), (outputs, *inputs), *bias = shapes
+        return inputs == [width] and bias in ([], [(outputs,)]) and results == ((*rows, outputs),)
     return torch.Tag.pointwise in target.tags and bool(shapes) and len({*shapes, *results}) == 1
 
 

@@ -561,6 +561,18 @@ PATCHES = (
         iree=Releases("3.12"),
     ),
     Patch(
+        "mlir-exit",
+        SUPPORTED,
+        "Python hangs or crashes on exit, once turbine has exported a model with weights.",
+        (
+            Wrap(
+                f"{_AOT}.support.ir_utils:ModuleBuilder.__init__", "_backends.bindings:note_context"
+            ),
+        ),
+        upstream="https://github.com/iree-org/iree/issues/21157",
+        iree=Releases("3.3", "3.6"),
+    ),
+    Patch(
         "iree-operators",
         SUPPORTED,
         "Composite operators that IREE cannot take reach it whole.",
@@ -597,6 +609,27 @@ PATCHES = (
         "Attention does not compile if queries share a key.",
         (_IMPORT_PROGRAM,),
         iree=Releases("3.1", "3.2"),
+    ),
+    Patch(
+        "dynamic-softmax",
+        SUPPORTED,
+        "A softmax over a dynamic axis may not compile.",
+        (_IMPORT_PROGRAM,),
+        iree=Releases("3.4", "3.6"),
+    ),
+    Patch(
+        "split-tensors",
+        SUPPORTED,
+        "`split` and its kin do not compile, nor the `as_strided` that torch 2.6 makes of them.",
+        (
+            _IMPORT_PROGRAM,
+            Wrap(
+                f"{_AOT}.decompositions:current_aot_decompositions",
+                "_backends.operators:with_splits_as_slices",
+            ),
+        ),
+        requires=("iree-operators",),
+        iree=Releases("3.1", "3.8"),
     ),
     Patch(
         "unsigned-bytes",

@@ -27,6 +27,19 @@ def respell(node: Node) -> None:
         replace(node, _spelt_out(Before(node), call))
 
 
+def respell_softmax(node: Node) -> None:
+    if node.target not in (aten._softmax.default, aten.softmax.int):
+        return
+    emit, result, call = Before(node), value_of(node), arguments_of(node)
+    if result.dim() and type(result.shape[call["dim"]]) is not int:
+        x = emit.cast(call["self"], torch.promote_types(result.dtype, torch.float32))
+        shifted = emit(aten.sub.Tensor, x, emit(aten.amax.default, x, [call["dim"]], True))
+        total = emit(aten.sum.dim_IntList, emit(aten.exp.default, shifted), [call["dim"]], True)
+        # IREE would turn a division back into its own softmax.
+        logarithm = emit(aten.sub.Tensor, shifted, emit(aten.log.default, total))
+        replace(node, emit.cast(emit(aten.exp.default, logarithm), result.dtype))
+
+
 def _has_fault(call: dict[str, Any]) -> bool:
     query, key, value = (value_of(call[name]) for name in ("query", "key", "value"))
     scale, width = call["scale"], query.shape[-1]

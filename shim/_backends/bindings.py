@@ -1,13 +1,17 @@
-"""Let turbine, whose last release is 3.9, work with later releases of IREE."""
+"""Mend IREE's Python bindings, mostly so that turbine 3.9, its last, works with later ones."""
 
 from __future__ import annotations
 
+import atexit
+import ctypes
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 _IMPORTER = "iree.compiler.extras.fx_importer"
 _LACKING_DTYPE = object()  # a key of the importer's tables, which no tensor's dtype equals
+_contexts: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def _can_cast(cls: type, value: Any) -> bool:
@@ -27,3 +31,15 @@ def lend_dtype(get_attribute: Callable[[str], Any], name: str) -> Any:
     if name == "float8_e8m0fnu" and sys._getframe(2).f_globals.get("__name__") == _IMPORTER:
         return _LACKING_DTYPE
     return get_attribute(name)
+
+
+def note_context(init: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+    init(self, *args, **kwargs)
+    _contexts.add(self.context)
+
+
+@atexit.register
+def _leak_contexts() -> None:
+    """One that frees its weights while Python shuts down tries to start Python again."""
+    for context in _contexts:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(context))

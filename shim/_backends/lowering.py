@@ -89,6 +89,7 @@ def _lower(program: ExportedProgram, module_builder: Any) -> Lowered:
     rules = [
         *[spellings.respell] * mends("iree-spellings"),
         attention.respell,
+        *[attention.respell_softmax] * mends("dynamic-softmax"),
         *[weights.respell_norm] * mends("weight-norm"),
         *[writes.wrap_negative_indices] * mends("negative-indices"),
         *[writes.shift_out_of_place] * mends("copied-inputs"),

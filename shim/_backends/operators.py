@@ -8,6 +8,7 @@ whether it is given a dtype.
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -19,10 +20,12 @@ from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from .. import _torch
+from .._patches import mends
 from .._program.rewriting import editable, nodes_of
 from .._torch import Original
 
 LIST = Path(__file__).with_name("refused-by-iree.txt")
+_SPLITS = ("chunk", "split", "split_with_sizes", "unbind")
 
 
 @functools.cache
@@ -38,7 +41,8 @@ def without_refused(program: ExportedProgram, is_known: Callable[[Any], bool]) -
     while refused := {
         node.target
         for node in calls_in(program)
-        if node.target not in tried and (is_listed(node) or not is_known(node.target))
+        if node.target not in tried
+        and (is_listed(node) or _is_refused_split(node) or not is_known(node.target))
     }:
         tried |= refused
         if any(map(can_decompose, refused)):
@@ -92,6 +96,21 @@ def _index_fill(x: torch.Tensor, dim: int, index: torch.Tensor, value: float) ->
     from_start = torch.where(index < 0, index + x.shape[dim], index)  # IREE does not wrap around
     indices = [*[None] * (dim % x.dim()), from_start]
     return torch.ops.aten.index_put(x, indices, x.new_full((), value))
+
+
+def with_splits_as_slices(current_table: Original) -> Any:
+    table, split = current_table(), torch.ops.aten.split_with_sizes.default
+    is_torchs = getattr(table.get(split), "__module__", "").startswith("torch.")
+    return table | {split: _split_with_sizes} if is_torchs else table
+
+
+def _split_with_sizes(x: torch.Tensor, sizes: list[int], dim: int = 0) -> list[torch.Tensor]:
+    bounds = itertools.pairwise([0, *itertools.accumulate(sizes)])
+    return [torch.ops.aten.slice(x, dim, start, end) for start, end in bounds]
+
+
+def _is_refused_split(node: Node) -> bool:
+    return _torch.name_of_function(node.target) in _SPLITS and mends("split-tensors")
 
 
 def _is_block(node: Node) -> bool:

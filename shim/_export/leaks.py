@@ -46,7 +46,7 @@ def undone(model: object) -> Iterator[None]:
 
 def _plain_objects_in(modules: list[torch.nn.Module]) -> list[Any]:
     """Such as a cache that is an attribute. What these hold in turn may be the whole process."""
-    others = dict | torch.Tensor | torch.nn.Module | type | ModuleType | FunctionType
+    others = dict, torch.Tensor, torch.nn.Module, type, ModuleType, FunctionType
     held = {id(each): each for each in contents_of(modules) if not isinstance(each, others)}
     return [each for each in held.values() if type(each).__dictoffset__]
 

@@ -64,23 +64,29 @@ def has_blocks(self, x, index):
         return y + x
 
 
-def splits(self, x, index):
-    query, key = x.chunk(2, 1)
-    return query * key + x.split([1, 3], 1)[0]
-
-
 @pytest.mark.parametrize(
     "forward",
     [
         in_place,
         assigns_a_number,
         pytest.param(has_blocks, marks=only_on("2.6", because="earlier ones export these wrongly")),
-        pytest.param(splits, marks=only_on("2.6", because="IREE 3.1 takes no list of tensors")),
     ],
 )
 def test_a_loaded_program_compiles_as_its_module_does(forward):
     model, args = module(forward), (t(3, 4), torch.tensor([0, 2]))
     assert_compiles(aot.export(reloaded(export(model, args))), model, *args)
+
+
+@pytest.mark.mends("split-tensors", fails="IREE cannot compile")
+def test_split_and_its_kin():
+    def forward(self, x):
+        query, key = x.chunk(2, 1)
+        return query * key + x.split([1, 3], 1)[0] + x.split(2, 1)[1] + x.unbind(1)[2][:, None]
+
+    model = module(forward)
+    options = {"args": (t(3, 4),), "dynamic_shapes": {0: "rows"}}
+    for output in (aot.export(reloaded(export(model, **options))), aot.export(model, **options)):
+        assert_compiles(output, model, t(5, 4))
 
 
 @pytest.mark.mends("iree-spellings", fails="must be Any Torch tensor|failed to legalize|sym_float")

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import textwrap
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ from torch.nn import functional
 import shim
 from shim._iree.compiler import PORTABLE
 
-from ..support import IREE, RELEASE, assert_same, module, only_on, output_of, slow, t
+from ..support import IREE, RELEASE, assert_same, module, only_on, output_of, python, slow, t
 
 pytestmark = slow
 
@@ -89,6 +90,11 @@ def test_attention_with_grouped_queries():
 def test_attention_that_iree_gets_right_stays_fused():
     program = export(module(lambda self, q, k, v: attend(q, k, v, is_causal=True)), heads())
     assert "scaled_dot_product_attention" in str(aot.export(program).mlir_module)
+
+
+@pytest.mark.mends("dynamic-softmax", fails=FAILS)
+def test_a_softmax_over_a_dynamic_axis():
+    assert_right(lambda self, x: x.softmax(-1), t(2, 4, 5, 8), shapes={0: "b", 2: "q", 3: "k"})
 
 
 @pytest.mark.mends("unsigned-bytes", fails=f"{WRONG}|{FAILS}")
@@ -224,6 +230,23 @@ def test_turbine_can_be_imported(left_out):
         print(hasattr(torch, "float8_e8m0fnu"))
     """
     assert output_of(code) == f"{RELEASE >= (2, 7)}\n"
+
+
+@pytest.mark.mends("mlir-exit", fails="Python does not exit")
+def test_python_exits_after_an_export(left_out):
+    code = f"""
+        import shim
+        if {left_out is not None}:
+            shim._patches.patcher.failures["mlir-exit"] = "left out"
+        import signal, torch
+        from iree.turbine import aot
+        aot.export(torch.nn.Linear(8, 8), args=(torch.ones(2, 8),))
+        print("exported", flush=True)
+        signal.alarm(20)
+    """
+    result = python("-c", textwrap.dedent(code))
+    assert result.stdout == "exported\n", result.stderr
+    assert result.returncode == 0, "Python does not exit"
 
 
 def test_status_shows_the_releases_of_iree():

@@ -12,7 +12,7 @@ import shim
 from shim._backends import attention, writes
 from shim._iree import compiler
 
-from ..support import assert_same, module, reloaded, t
+from ..support import assert_same, module, only_on, reloaded, t
 
 pytestmark = pytest.mark.filterwarnings("error::shim.CompileWarning")
 
@@ -40,6 +40,7 @@ def test_a_wrong_operator_is_named_with_its_line():
         shim.compile_iree(export(with_a_sine(), (t(2, 3),), strict=False))
 
 
+@only_on("2.4", because="files that hold their example")
 @pytest.mark.usefixtures("sine_is_wrong")
 def test_verify_names_it_too_from_a_file_alone():
     program = reloaded(export(with_a_sine(), (t(2, 3),)))

@@ -169,6 +169,7 @@ PATCHES = (
         Releases("2.3", "2.10"),
         "Non-strict export cannot trace the result of `torch.compile`.",
         _EXPORT,
+        upstream="https://github.com/pytorch/pytorch/issues/150926",
     ),
     Patch(
         "module-paths",
@@ -210,12 +211,14 @@ PATCHES = (
         Releases("2.3", "2.4"),
         "`export_for_training` does not exist yet.",
         (Add("torch.export:export_for_training", "_export.entries:export_for_training"),),
+        upstream="https://github.com/pytorch/pytorch/pull/134677",
     ),
     Patch(
         "late-training",
         Releases("2.11"),
         "`export_for_training` has been removed.",
         (Add("torch.export:export_for_training", "_export.entries:export_for_training"),),
+        upstream="https://github.com/pytorch/pytorch/pull/171714",
     ),
     Patch(
         "tensor-parallel",
@@ -246,6 +249,7 @@ PATCHES = (
         probe="_export.probe:probe",
         if_applied="the size contract checks sizes, in place of torch's own guards",
         if_skipped="torch's own guards stay on",
+        upstream="https://github.com/pytorch/pytorch/issues/181097",
     ),
     Patch(
         "size-answers",
@@ -368,6 +372,7 @@ PATCHES = (
         Releases("2.3", "2.6"),
         "A program cannot take a registered node, a dataclass or an `OrderedDict`.",
         (_NEW_PROGRAM,),
+        upstream="https://github.com/pytorch/pytorch/pull/118505",
     ),
     # Torch's own size checks, which a program without a record keeps.
     Patch(
@@ -435,6 +440,7 @@ PATCHES = (
             Wrap(f"{_PACKAGE}:_load_payload_config", "_files.weights:read_as_tensors"),
             Wrap(f"{_PACKAGE}:_load_state_dict", "_files.weights:make_parameters"),
         ),
+        upstream="https://github.com/pytorch/pytorch/pull/164290",
     ),
     Patch(
         "saved-names",
@@ -463,6 +469,7 @@ PATCHES = (
         SUPPORTED,
         "A checkpoint, or a file from before 2.3, fails without saying what it is.",
         (_LOAD,),
+        upstream="https://github.com/pytorch/pytorch/pull/156361",
     ),
     Patch(
         "saved-types",
@@ -487,6 +494,7 @@ PATCHES = (
                 Releases("2.4", "2.4"),
             ),
         ),
+        upstream="https://github.com/pytorch/pytorch/issues/136113",
     ),
     Patch(
         "saved-nan",
@@ -505,6 +513,7 @@ PATCHES = (
         Releases("2.4"),
         "A file from 2.3, 2.4 or 2.5 loads on no later release, nor one from 2.6 with `cond`.",
         (_LOAD,),
+        upstream="https://github.com/chaidiscovery/chai-lab/issues/132",
     ),
     Patch(
         "newer-files",
@@ -541,6 +550,7 @@ PATCHES = (
         Releases("2.10", "2.14"),
         "The warning of that fallback is malformed, which fails under pytest.",
         (Wrap(f"{_SERDE}:deserialize_torch_artifact", "_files.graphs:complete_warning"),),
+        upstream="https://github.com/pytorch/pytorch/pull/189679",
     ),
     # Backends.
     Patch(
@@ -552,6 +562,7 @@ PATCHES = (
             Add("iree.compiler.ir:Value.isinstance", "_backends.bindings:is_instance"),
         ),
         iree=Releases("3.11"),
+        upstream="https://github.com/iree-org/iree-turbine/issues/1267",
     ),
     Patch(
         "importer-dtype",
@@ -595,6 +606,7 @@ PATCHES = (
         SUPPORTED,
         "Attention is NaN where a row sees no key, and does not compile at every rank.",
         (_IMPORT_PROGRAM,),
+        upstream="https://github.com/iree-org/iree/issues/24175",
     ),
     Patch(
         "attention-scale",
@@ -602,6 +614,7 @@ PATCHES = (
         "Attention ignores a `scale` of 1, and does not compile with another.",
         (_IMPORT_PROGRAM,),
         iree=Releases("3.1", "3.11"),
+        upstream="https://github.com/llvm/torch-mlir/pull/4419",
     ),
     Patch(
         "attention-heads",
@@ -630,12 +643,14 @@ PATCHES = (
         ),
         requires=("iree-operators",),
         iree=Releases("3.1", "3.8"),
+        upstream="https://github.com/iree-org/iree/issues/21907",
     ),
     Patch(
         "unsigned-bytes",
         SUPPORTED,
         "`uint8` is read as signed.",
         (_IMPORT_PROGRAM,),
+        upstream="https://github.com/llvm/torch-mlir/pull/4601",
     ),
     Patch(
         "half-reductions",
@@ -698,6 +713,7 @@ PATCHES = (
         SUPPORTED,
         "Turbine takes a large weight in bfloat16 only if it is external.",
         (_CREATE_GLOBAL,),
+        upstream="https://github.com/iree-org/iree-turbine/issues/1127",
     ),
     Patch(
         "named-devices",

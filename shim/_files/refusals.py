@@ -13,7 +13,8 @@ from torch.utils import _pytree as pytree
 from .. import _torch
 from .._arguments.errors import Problems, StructureError, a, joined
 from .._arguments.tree import leaf_paths
-from .._program.inputs import has_call
+from .._program.inputs import exported_call, has_call
+from .._program.record import record_of
 from .._program.rewriting import is_arithmetic, nodes_of
 from .._sizes.lines import line_of
 
@@ -57,6 +58,10 @@ def for_reading_back(program: ExportedProgram, error: BaseException) -> Exceptio
     for path, spec in zip(paths, specs, strict=False):
         if isinstance(spec.arg, ConstantArgument) and type(spec.arg.value) is not int:
             problems.add(path, f"is the constant {spec.arg.value!r}; return a tensor")
+    if has_call(program) and not _torch.SAVES_BOOL_INPUTS:
+        for leaf in exported_call(program, record_of(program).signature).leaves():
+            if type(leaf.value) is bool:
+                problems.add(leaf.path, "is a bool; pass 0 or 1, or use torch 2.4 or later")
     _add_unheld(program, problems)
     reason = f"It would not come back from the file: {str(error).strip()[-500:]}"
     return StructureError(problems.message(_HEADLINE, reason))
@@ -70,7 +75,7 @@ def _add_unheld(program: ExportedProgram, problems: Problems) -> None:
 def _unheld(program: ExportedProgram) -> Iterator[tuple[str, str]]:
     from torch._export.serde.serialize import _TORCH_TO_SERIALIZE_DTYPE as dtypes
 
-    names = {spec.arg.name: spec.target for spec in program.graph_signature.input_specs}
+    names = {x.arg.name: x.target for x in program.graph_signature.input_specs if x.target}
     for node in nodes_of(program):
         name = names.get(node.name) or node.name
         at = f", at {line}" if (line := line_of(node)) else ""

@@ -85,6 +85,13 @@ def test_what_would_not_load_is_refused_at_save():
         saved(program)
 
 
+@only_on("2.3", "2.3", because="files that hold no bool input")
+def test_a_bool_input_is_refused_by_name():
+    program = export(module(lambda self, x, flip: -x if flip else x * 2), (t(3), True))
+    with pytest.raises(shim.StructureError, match="flip: is a bool"):
+        saved(program)
+
+
 def test_a_new_file_is_written_once(tmp_path, monkeypatch):
     monkeypatch.setattr(targets, "_drafted", None)
     model = nn.Linear(3, 3)

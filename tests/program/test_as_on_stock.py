@@ -126,6 +126,7 @@ def test_a_fork_during_an_export_and_a_call_after_the_main_thread():
     assert output_of(code).split() == ["0", "[1.0]"]
 
 
+@only_on("2.4", because="files that hold a bool input")
 def test_a_loaded_program_takes_the_bool_that_it_was_exported_with():
     model = module(lambda self, x, flip: -x if flip else x * 2)
     run = reloaded(export(model, (t(3), True))).module()

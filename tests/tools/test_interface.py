@@ -10,13 +10,13 @@ from torch.export import Dim, export
 
 import shim
 
-from ..support import Pair, Split, module, python, t
+from ..support import RELEASE, Pair, Split, module, python, t
 
 STORED = Path(__file__).parents[1] / "files" / "stored"
 
 
-def forward(self, feed, pair, image, *, flip=True):
-    x = feed["ids"] * 2 if feed["ids"].shape[0] % 2 == 0 else feed["ids"]
+def forward(self, feed, pair, image, *, factor=2):
+    x = feed["ids"] * factor if feed["ids"].shape[0] % 2 == 0 else feed["ids"]
     return {"all": torch.cat([x, x]), "rest": [pair.key + image.shards[0]]}
 
 
@@ -28,17 +28,19 @@ def call():
 def program():
     half = Dim("half", min=3, max=9)
     shapes = {"feed": {0: "rows"}, "pair": [{0: 2 * half}, None], "image": {0: 2 * half}}
-    return export(module(forward), call(), {"flip": True}, dynamic_shapes=shapes)
+    return export(module(forward), call(), {"factor": 2}, dynamic_shapes=shapes)
 
 
 def test_a_program_and_its_file_say_the_same(program, tmp_path):
     torch.export.save(program, path := tmp_path / "model.pt2")
     file = shim.explain(path)
-    for report in (shim.explain(program), file.programs["model"]):
+    stored = ("[0]", "[1]") if RELEASE < (2, 4) else (".key", ".value")  # 2.3 saves no fields
+    reports = [(shim.explain(program), ".key", ".value"), (file.programs["model"], *stored)]
+    for report, key, value in reports:
         assert [(each.path, each.dtype, each.shape) for each in report.inputs[:4]] == [
             ("feed['ids']", "int64", ["rows", 3]),
-            ("pair.key", "float32", ["2*half"]),
-            ("pair.value", "float32", [2]),
+            (f"pair{key}", "float32", ["2*half"]),
+            (f"pair{value}", "float32", [2]),
             ("image[0]", "float32", ["2*half"]),
         ]
         assert [(each.path, each.shape) for each in report.outputs] == [
@@ -53,7 +55,7 @@ def test_a_program_and_its_file_say_the_same(program, tmp_path):
 
 
 def test_with_arguments_its_dynamic_axes_are_named(program):
-    assert shim.explain(program, call(), {"flip": True}).rows[0].shape == ("rows", 3)
+    assert shim.explain(program, call(), {"factor": 2}).rows[0].shape == ("rows", 3)
 
 
 def test_the_command_reads_only_json_and_needs_no_class(tmp_path):

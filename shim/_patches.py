@@ -684,6 +684,13 @@ PATCHES = (
         (_IMPORT_PROGRAM,),
     ),
     Patch(
+        "lost-transfers",
+        SUPPORTED,
+        "A shard from another device may be lost, with no warning.",
+        (_IMPORT_PROGRAM,),
+        iree=Releases("3.2", "3.2"),
+    ),
+    Patch(
         "written-integers",
         SUPPORTED,
         "A program that writes to an integer input does not compile.",

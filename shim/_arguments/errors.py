@@ -37,7 +37,7 @@ class SizeWarning(RuntimeWarning):
 
 
 class CompileWarning(RuntimeWarning):
-    """Compiled code differs from its program, or does not run on the weights that it was given."""
+    """Compiled code may differ from its program, or does not run on the weights it was given."""
 
     __module__ = StructureError.__module__
 

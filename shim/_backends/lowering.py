@@ -5,6 +5,7 @@ Every route ends in `import_exported_program`: a module, a program, a builder an
 
 from __future__ import annotations
 
+import warnings
 import weakref
 from typing import Any, NamedTuple
 
@@ -12,7 +13,8 @@ from iree.compiler.extras import fx_importer
 from iree.turbine.aot import compiled_module
 from torch.export import ExportedProgram
 
-from .._arguments.errors import StructureError
+from .. import _torch
+from .._arguments.errors import CompileWarning, StructureError
 from .._parallel.local import collectives_in
 from .._patches import mends
 from .._program import rewriting
@@ -80,6 +82,13 @@ def _lower(program: ExportedProgram, module_builder: Any) -> Lowered:
         raise StructureError(
             "IREE takes no collectives, and this is one rank's program of a tensor-parallel model. "
             "For IREE, shard the model with sharktank's sharded tensor types, or export it whole."
+        )
+    if mends("lost-transfers") and writes.spans_devices(program):
+        warnings.warn(
+            "IREE 3.2 may lose a tensor that moves between devices, and compute wrong results. "
+            "Use IREE 3.3 or later.",
+            CompileWarning,
+            stacklevel=_torch.frames_to_caller(),
         )
     if mends("iree-operators"):
         program = operators.without_refused(program, is_known)

@@ -106,11 +106,15 @@ def _computed_copy(emit: Before, tensor: Node) -> Node:
     return emit(aten.add.Tensor, emit(aten.bitwise_xor.Tensor, tensor, lowest), lowest)
 
 
+def spans_devices(program: ExportedProgram) -> bool:
+    return any("logical_device" in str(node.target) for node in program.graph.nodes)
+
+
 def may_race(program: ExportedProgram) -> bool:
     """False where each write is an update in place, as of a cache, and the input's only reader."""
-    nodes = {node.name: node for node in program.graph.nodes}
-    if any("logical_device" in str(node.target) for node in nodes.values()):
+    if spans_devices(program):
         return False  # with barriers across devices, the code of IREE 3.14 fails to start
+    nodes = {node.name: node for node in program.graph.nodes}
     for new, old in program.graph_signature.user_inputs_to_mutate.items():
         readers = [each for each in nodes[old].users if not rewriting.is_arithmetic(each)]
         name = _torch.name_of_function(nodes[new].target)

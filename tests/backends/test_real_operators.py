@@ -8,7 +8,7 @@ import pytest
 import torch
 from iree.turbine import (
     aot,
-    ops,  # noqa: F401
+    ops,
 )
 from torch import nn
 from torch.export import export
@@ -164,6 +164,21 @@ def test_an_update_of_a_cache_stays_in_place():
     model = module(lambda self, cache, at, new: cache.index_put_((at,), new).sum())
     program = export(model, (t(9, 4), torch.tensor([1]), t(1, 4)))
     assert "barrier" not in str(aot.export(program).mlir_module)
+
+
+@pytest.mark.mends("lost-transfers", fails="silently wrong")
+def test_gathered_shards_are_right_or_warned_of(recwarn):
+    def forward(self, x, y):
+        x, y, move = x.sin(), y.cos(), ops.iree.transfer_to_logical_device
+        return torch.cat([x, move("0", y)], 1) * 2, torch.cat([move("1", x), y], 1) * 2
+
+    model, args = module(forward), (t(3, 40), t(3, 40))
+    output = aot.export(model, args=args, arg_device={"x": 0, "y": 1})
+    results = shim.compile_iree(output, flags=PORTABLE, check=False).main(*args)
+    is_right = torch.allclose(torch.cat(results), torch.cat(model(*args)), atol=1e-4)
+    is_warned_of = any(each.category is shim.CompileWarning for each in recwarn)
+    assert is_right or is_warned_of, "silently wrong"
+    assert is_right != is_warned_of
 
 
 @pytest.mark.mends("written-integers", fails=FAILS)

@@ -1,4 +1,4 @@
-"""Runs each test marked `mends` once more with only its patch left out."""
+"""Where its patch applies, a test marked `mends` runs once more with only that left out."""
 
 import re
 
@@ -15,7 +15,7 @@ BY_ID = {patch.id: patch for patch in PATCHES}
 
 def pytest_generate_tests(metafunc):
     mark = metafunc.definition.get_closest_marker("mends")
-    if mark and shim.status().active:
+    if mark and shim.status().active and BY_ID[mark.args[0]].is_for(RELEASE, IREE):
         runs = [pytest.param(None, id="shim"), pytest.param(BY_ID[mark.args[0]], id="unpatched")]
         metafunc.parametrize("left_out", runs, indirect=True)
 
@@ -24,7 +24,7 @@ def pytest_generate_tests(metafunc):
 def pytest_pyfunc_call(pyfuncitem):
     """On the fault's releases the control must fail, and in the way that its mark says."""
     patch = pyfuncitem.funcargs["left_out"]
-    if patch is None or not patch.is_for(RELEASE, IREE):
+    if patch is None:
         return (yield)
     expected = pyfuncitem.get_closest_marker("mends").kwargs["fails"]
     try:

@@ -28,6 +28,11 @@ def sine_is_wrong(monkeypatch):
     monkeypatch.setattr(attention, "respell", respell)
 
 
+def compile_once(program):
+    """With a target in the flags, no other is tried."""
+    return shim.compile_iree(program, flags=compiler.PORTABLE)
+
+
 def with_a_sine():
     return module(lambda self, x: (x * self.scale).sin().exp(), scale=t(3))
 
@@ -37,7 +42,7 @@ def with_a_sine():
 def test_a_wrong_operator_is_named_with_its_line():
     words = r"aten\.sin\.default at .*test_checks.py:\d+, given float32\[2, 3\]: the largest error"
     with pytest.raises(shim.CompileWarning, match=words):
-        shim.compile_iree(export(with_a_sine(), (t(2, 3),), strict=False))
+        compile_once(export(with_a_sine(), (t(2, 3),), strict=False))
 
 
 @only_on("2.4", because="files that hold their example")
@@ -67,7 +72,7 @@ def test_a_fault_that_vanishes_when_it_is_looked_at(monkeypatch):
 
     monkeypatch.setattr(writes, "keep_copies", add_to_the_write)
     with pytest.raises(shim.CompileWarning, match=r"(?s)x after the call.*vanishes"):
-        shim.compile_iree(export(module(lambda self, x: x.add_(1) * 2), (t(3),)))
+        compile_once(export(module(lambda self, x: x.add_(1) * 2), (t(3),)))
 
 
 def test_state_that_is_not_stored_is_found(monkeypatch):
@@ -79,7 +84,7 @@ def test_state_that_is_not_stored_is_found(monkeypatch):
 
     monkeypatch.setattr(writes, "keep_copies", drop_the_writes)
     with pytest.raises(shim.CompileWarning, match="total after the call: only the program"):
-        shim.compile_iree(export(accumulator(), (t(3),)))
+        compile_once(export(accumulator(), (t(3),)))
 
 
 def test_chance_ties_and_rounding_are_no_faults(caplog):
@@ -111,7 +116,7 @@ def test_a_crash_is_an_error():
     program = export(module(lambda self, x, at: x.gather(0, at)), (t(9), torch.tensor([1, 2])))
     program.example_inputs[0][1].fill_(2**45)
     with pytest.raises(RuntimeError, match=r"the compiled code (crashes|fails)"):
-        shim.compile_iree(program, flags=compiler.PORTABLE)
+        compile_once(program)
 
 
 def test_it_logs_why_it_cannot_run(caplog):

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+from collections import OrderedDict
 from types import SimpleNamespace
 
 import pytest
@@ -9,6 +10,12 @@ import torch
 from torch.export import export
 
 from ..support import BOTH_MODES, assert_same, module, t
+
+
+@pytest.fixture(autouse=True)
+def own_hooks(monkeypatch):
+    """Without the patch, a hook would stay for the tests that follow."""
+    monkeypatch.setattr(torch.nn.modules.module, "_global_buffer_registration_hooks", OrderedDict())
 
 
 def remembering(self, x):

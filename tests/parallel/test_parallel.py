@@ -123,22 +123,15 @@ def exports_with_dynamic_dims(mesh, folder):
     run = export(model, (t(3, 2),), dynamic_shapes={0: "rows"}).module()
     assert [takes(run, t(rows, 2)) for rows in (4, 6, 9)] == [True, False, False]
 
+    if dist.get_rank() == 0:
+        peers.PATIENCE = datetime.timedelta(seconds=1)
+        with pytest.warns(shim.SizeWarning, match=r"not all of the ranks \[0, 1\]"):
+            export(model, (t(3, 2),), dynamic_shapes={0: "alone"})
+
 
 @DYNAMIC
 def test_dims_are_dynamic_and_all_ranks_take_the_same_calls():
     on_two_ranks(exports_with_dynamic_dims)
-
-
-def exports_alone(mesh, folder):
-    model, peers.PATIENCE = split(Block(), mesh), datetime.timedelta(seconds=1)
-    if dist.get_rank() == 0:
-        with pytest.warns(shim.SizeWarning, match=r"not all of the ranks \[0, 1\]"):
-            export(model, (ids(3, 6),), dynamic_shapes={"ids": {0: "batch"}})
-
-
-@DYNAMIC
-def test_a_rank_that_exports_alone_is_warned():
-    on_two_ranks(exports_alone)
 
 
 def is_refused(mesh, folder):
@@ -152,7 +145,7 @@ def test_an_earlier_release_says_which_one_is_needed():
     on_two_ranks(is_refused)
 
 
-@DYNAMIC
+@only_on("2.16", because="an example that is slow to start, so the newest release runs it")
 def test_the_example():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

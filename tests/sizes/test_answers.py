@@ -60,7 +60,7 @@ def test_a_decomposed_operator(strict):
     assert_binds(lambda self, x: x.tensor_split(4, 1)[-1] * 2, strict, 6, 13)
 
 
-@only_on("2.6", because="an IndexError that tracing does not turn into a guard of its own")
+@only_on("2.9", because="tracers that survive a caught IndexError")
 def test_a_caught_error():
     model, program = on_columns(eighth_or_first, strict=False)
     with pytest.raises(shim.StructureError, match="is 9"):

@@ -1,5 +1,7 @@
 """Where its patch applies, a test marked `mends` runs once more with only that left out."""
 
+import gc
+import logging
 import re
 
 import pytest
@@ -11,6 +13,11 @@ from shim._patches import PATCHES, patcher
 from .support import IREE, RELEASE
 
 BY_ID = {patch.id: patch for patch in PATCHES}
+
+# Tracing makes so many objects that collecting them at the default rate takes much of a run.
+gc.set_threshold(100_000)
+# Pytest adds a handler to a logger that does not propagate, and torch then dumps each graph to it.
+logging.getLogger("torch.__trace").propagate = True
 
 
 def pytest_generate_tests(metafunc):

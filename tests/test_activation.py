@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from .support import ROOT, output_of, python
+from .support import IREE, RELEASE, ROOT, output_of, python
 
 EXPORT = """
 class Model(torch.nn.Module):
@@ -32,6 +32,10 @@ def test_before_torch_silently_and_without_turbine():
     assert (result.stdout, result.stderr) == ("1 5\n", "")
 
 
+@pytest.mark.skipif(
+    RELEASE < (2, 7) and IREE >= (3, 12),
+    reason="up to torch 2.6, turbine cannot be imported first with IREE 3.12 or later",
+)
 def test_after_torch_and_turbine_for_names_bound_earlier():
     code = f"""
 import torch, torch.export._trace

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import ctypes
 import sys
+import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -30,7 +31,15 @@ def lend_dtype(get_attribute: Callable[[str], Any], name: str) -> Any:
     """Only to the importer, since other libraries take the name as a sign of the feature."""
     if name == "float8_e8m0fnu" and sys._getframe(2).f_globals.get("__name__") == _IMPORTER:
         return _LACKING_DTYPE
-    return get_attribute(name)
+    if not name.startswith("has_"):
+        return get_attribute(name)
+    # These are deprecated, and torch silences the warning by the module that it is charged to.
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        value = get_attribute(name)
+    for each in caught:
+        warnings.warn(each.message, stacklevel=3)
+    return value
 
 
 def note_context(init: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:

@@ -241,7 +241,9 @@ def test_turbine_can_be_imported(left_out):
         import shim
         if {left_out is not None}:
             shim._patches.patcher.failures["importer-dtype"] = "left out"
-        import iree.turbine.aot, torch
+        import iree.turbine.aot, torch, warnings
+        warnings.simplefilter("error")
+        torch.overrides.get_overridable_functions()  # which reads torch's deprecated names
         print(hasattr(torch, "float8_e8m0fnu"))
     """
     assert output_of(code) == f"{RELEASE >= (2, 7)}\n"

@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import math
 import operator
 import sys
 from collections.abc import Collection, Iterator
@@ -125,6 +126,9 @@ class _Trace:
                 shards, [inputs[at] for at in self.tensors]
             )
             _erase_dead_code(self.graph.graph)
+        for node in self.graph.graph.nodes:  # some releases record one `mul` of three sizes
+            if node.target is operator.mul and len(node.args) > 2:
+                node.target, node.args = math.prod, (node.args,)
         self.contract = traced.contract(self.graph, inputs, {}, is_first_trace=True)
         return {
             (leaf, axis) for leaf, axis in dynamic if static_size(inputs[leaf].shape[axis]) is None

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from .._hook.changes import iree_release
 from .._patches import mends
 from .._torch import arguments_of
-from .editing import Before, aten, replace, value_of
+from .editing import Before, aten, replace, spans_devices, value_of
 
 _FUSED = aten.scaled_dot_product_attention.default
 _FLASH = aten._scaled_dot_product_flash_attention_for_cpu.default  # what decomposing makes of it
@@ -22,7 +23,10 @@ def respell(node: Node) -> None:
     call = arguments_of(node)
     reads_logsumexp = node.target is _FLASH and any(u.args[1] and u.users for u in node.users)
     lacks_an_operand = node.target is _FUSED and "enable_gqa" not in call  # up to torch 2.4
-    is_wrong = _has_fault(call) or (lacks_an_operand and mends("attention-masks"))
+    # Across devices, IREE 3.1 gets the spelt-out form wrong, and 3.9 gets it right.
+    is_unproven = (iree_release() or (3, 9)) < (3, 9) and spans_devices(node.graph)
+    mends_masks = mends("attention-masks") and not is_unproven
+    is_wrong = _has_fault(call, mends_masks) or (lacks_an_operand and mends_masks)
     if is_wrong and not (call["dropout_p"] or reads_logsumexp):
         replace(node, _spelt_out(Before(node), call))
 
@@ -40,13 +44,13 @@ def respell_softmax(node: Node) -> None:
         replace(node, emit.cast(emit(aten.exp.default, logarithm), result.dtype))
 
 
-def _has_fault(call: dict[str, Any]) -> bool:
+def _has_fault(call: dict[str, Any], mends_masks: bool) -> bool:
     query, key, value = (value_of(call[name]) for name in ("query", "key", "value"))
     scale, width = call["scale"], query.shape[-1]
     is_usual = scale is None or (type(width) is int and scale == 1 / math.sqrt(width))
     batches = {str(each.shape[:-2]) for each in (query, key, value)}  # as text, which adds no guard
     return (
-        (mends("attention-masks") and (call["attn_mask"] is not None or query.dim() == 2))
+        (mends_masks and (call["attn_mask"] is not None or query.dim() == 2))
         or (mends("attention-scale") and not is_usual)
         or (mends("attention-heads") and len(batches) > 1)
     )

@@ -59,6 +59,10 @@ def replace(node: Node, *results: Node) -> None:
     node.graph.erase_node(node)
 
 
+def spans_devices(graph: torch.fx.Graph) -> bool:
+    return any("logical_device" in str(node.target) for node in graph.nodes)
+
+
 def value_of(argument: Any) -> Any:
     return argument.meta.get("val") if isinstance(argument, Node) else argument
 

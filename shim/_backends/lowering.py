@@ -20,7 +20,7 @@ from .._patches import mends
 from .._program import rewriting
 from .._program.record import record_of
 from .._torch import Original
-from . import attention, dtypes, operators, overwrites, spellings, weights, writes
+from . import attention, dtypes, editing, operators, overwrites, spellings, weights, writes
 
 
 class Lowered(NamedTuple):
@@ -83,7 +83,7 @@ def _lower(program: ExportedProgram, module_builder: Any) -> Lowered:
             "IREE takes no collectives, and this is one rank's program of a tensor-parallel model. "
             "For IREE, shard the model with sharktank's sharded tensor types, or export it whole."
         )
-    if mends("lost-transfers") and writes.spans_devices(program):
+    if mends("lost-transfers") and editing.spans_devices(program.graph):
         warnings.warn(
             "IREE 3.2 may lose a tensor that moves between devices, and compute wrong results. "
             "Use IREE 3.3 or later.",

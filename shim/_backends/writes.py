@@ -20,7 +20,7 @@ from torch.fx import Node
 from .. import _torch
 from .._program import rewriting
 from .._torch import arguments_of
-from .editing import Before, aten, replace, value_of
+from .editing import Before, aten, replace, spans_devices, value_of
 
 _PUTS = (aten.index_put.default, aten._unsafe_index_put.default)
 
@@ -106,13 +106,9 @@ def _computed_copy(emit: Before, tensor: Node) -> Node:
     return emit(aten.add.Tensor, emit(aten.bitwise_xor.Tensor, tensor, lowest), lowest)
 
 
-def spans_devices(program: ExportedProgram) -> bool:
-    return any("logical_device" in str(node.target) for node in program.graph.nodes)
-
-
 def may_race(program: ExportedProgram) -> bool:
     """False where each write is an update in place, as of a cache, and the input's only reader."""
-    if spans_devices(program):
+    if spans_devices(program.graph):
         return False  # with barriers across devices, the code of IREE 3.14 fails to start
     nodes = {node.name: node for node in program.graph.nodes}
     for new, old in program.graph_signature.user_inputs_to_mutate.items():

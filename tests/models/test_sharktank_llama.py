@@ -15,6 +15,12 @@ import shim
 from ..support import RELEASE
 
 DEVICES, BATCH, STRIDE, VOCABULARY = 2, 2, 4, 32
+REFUSED = pytest.mark.xfail(
+    RELEASE < (2, 6),
+    reason="up to torch 2.5, the write to the cache makes the whole context a refused size",
+    raises=shim.StructureError,
+    strict=True,
+)
 
 
 def prefill(model, tokens, pages, cache):
@@ -95,7 +101,7 @@ def compiled(model):
 
 
 @pytest.mark.parametrize("function", [prefill, decode])
-@pytest.mark.parametrize(("blocks", "page_count"), [(3, 9), (8, 20)])
+@pytest.mark.parametrize(("blocks", "page_count"), [(3, 9), pytest.param(8, 20, marks=REFUSED)])
 def test_logits_and_cache_match_eager(model, compiled, function, blocks, page_count):
     ours = calls(model, blocks, page_count)[function]
     theirs, before = tree_map(torch.clone, ours), tree_leaves(ours)[-1].clone()

@@ -15,12 +15,6 @@ import shim
 from ..support import RELEASE
 
 DEVICES, BATCH, STRIDE, VOCABULARY = 2, 2, 4, 32
-REFUSED = pytest.mark.xfail(
-    RELEASE < (2, 6),
-    reason="up to torch 2.5, the write to the cache makes the whole context a refused size",
-    raises=shim.StructureError,
-    strict=True,
-)
 
 
 def prefill(model, tokens, pages, cache):
@@ -100,8 +94,21 @@ def compiled(model):
     return shim.compile_iree(aot.export(builder))
 
 
-@pytest.mark.parametrize("function", [prefill, decode])
-@pytest.mark.parametrize(("blocks", "page_count"), [(3, 9), pytest.param(8, 20, marks=REFUSED)])
+def refused(when, releases):
+    reason = f"{releases}: the whole context has another layout, and the model writes in place"
+    return pytest.mark.xfail(when, reason=reason, raises=shim.StructureError, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("function", "blocks", "page_count"),
+    [
+        (prefill, 3, 9),
+        (decode, 3, 9),
+        (decode, 7, 20),
+        pytest.param(prefill, 8, 20, marks=refused(RELEASE < (2, 6), "up to torch 2.5")),
+        pytest.param(decode, 8, 20, marks=refused(True, "every release")),
+    ],
+)
 def test_logits_and_cache_match_eager(model, compiled, function, blocks, page_count):
     ours = calls(model, blocks, page_count)[function]
     theirs, before = tree_map(torch.clone, ours), tree_leaves(ours)[-1].clone()

@@ -32,7 +32,7 @@ def read_junit(path: Path, *, qualified: bool) -> dict[str, str]:
         name, _, parameters = case.get("name", "").partition("[")
         if qualified:
             name = f"{case.get('classname')}.{name}".lstrip(".")
-        elif parameters.startswith(("unpatched", "NOTSET")):  # a control, or a test without cases
+        elif parameters.startswith(("unpatched", "NOTSET")) or not case.get("classname"):  # a control, or a test without cases
             continue
         else:
             name = name.removeprefix("test_").replace("_", " ")

@@ -32,8 +32,8 @@ def read_junit(path: Path, *, qualified: bool) -> dict[str, str]:
         name, _, parameters = case.get("name", "").partition("[")
         if qualified:
             name = f"{case.get('classname')}.{name}".lstrip(".")
-        elif parameters.startswith(("unpatched", "NOTSET")) or not case.get("classname"):  # a control, or a test without cases
-            continue
+        elif parameters.startswith(("unpatched", "NOTSET")) or not case.get("classname"):
+            continue  # a control, a test without cases, or a module that stock cannot import
         else:
             name = name.removeprefix("test_").replace("_", " ")
             name += f" {parameters[:-1]}" if parameters.startswith("from ") else ""

@@ -47,7 +47,7 @@ class Patcher:
             is_watching, self._watches_imports = self._watches_imports, True
         if is_watching:
             return self._apply()
-        for name in [*self.modules(), "torch"]:
+        for name in [*(each for each in self.modules() if each != "torch"), "torch"]:
             register_post_import_hook(functools.partial(self._on_import, name), name)
 
     def uninstall(self) -> None:

@@ -8,24 +8,24 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from .._hook.changes import iree_release
 from .._patches import mends
 from .._torch import arguments_of
-from .editing import Before, aten, replace, spans_devices, value_of
+from .editing import Before, aten, replace, value_of
 
 _FUSED = aten.scaled_dot_product_attention.default
 _FLASH = aten._scaled_dot_product_flash_attention_for_cpu.default  # what decomposing makes of it
 
 
-def respell(node: Node) -> None:
+def is_masked(node: Node) -> bool:
+    return node.target in (_FUSED, _FLASH) and arguments_of(node)["attn_mask"] is not None
+
+
+def respell(node: Node, *, mends_masks: bool) -> None:
     if node.target is not _FUSED and node.target is not _FLASH:
         return
     call = arguments_of(node)
     reads_logsumexp = node.target is _FLASH and any(u.args[1] and u.users for u in node.users)
     lacks_an_operand = node.target is _FUSED and "enable_gqa" not in call  # up to torch 2.4
-    # Across devices, IREE 3.1 gets the spelt-out form wrong, and 3.9 gets it right.
-    is_unproven = (iree_release() or (3, 9)) < (3, 9) and spans_devices(node.graph)
-    mends_masks = mends("attention-masks") and not is_unproven
     is_wrong = _has_fault(call, mends_masks) or (lacks_an_operand and mends_masks)
     if is_wrong and not (call["dropout_p"] or reads_logsumexp):
         replace(node, _spelt_out(Before(node), call))

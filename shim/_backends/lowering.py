@@ -5,6 +5,7 @@ Every route ends in `import_exported_program`: a module, a program, a builder an
 
 from __future__ import annotations
 
+import functools
 import warnings
 import weakref
 from typing import Any, NamedTuple
@@ -15,12 +16,16 @@ from torch.export import ExportedProgram
 
 from .. import _torch
 from .._arguments.errors import CompileWarning, StructureError
+from .._hook.changes import Releases, iree_release
 from .._parallel.local import collectives_in
 from .._patches import mends
 from .._program import rewriting
 from .._program.record import record_of
 from .._torch import Original
 from . import attention, dtypes, editing, operators, overwrites, spellings, weights, writes
+
+# Across devices, spelt-out attention can be wrong in every row there: worse than the fault.
+_KEEPS_SHARDED_MASKS = Releases("3.1", "3.8")
 
 
 class Lowered(NamedTuple):
@@ -83,13 +88,20 @@ def _lower(program: ExportedProgram, module_builder: Any) -> Lowered:
             "IREE takes no collectives, and this is one rank's program of a tensor-parallel model. "
             "For IREE, shard the model with sharktank's sharded tensor types, or export it whole."
         )
-    if mends("lost-transfers") and editing.spans_devices(program.graph):
-        warnings.warn(
+    spans_devices = editing.spans_devices(program.graph)
+    if spans_devices and mends("lost-transfers"):
+        _warn(
             "IREE 3.2 may lose a tensor that moves between devices, and compute wrong results. "
-            "Use IREE 3.3 or later.",
-            CompileWarning,
-            stacklevel=_torch.frames_to_caller(),
+            "Use IREE 3.3 or later."
         )
+    mends_masks = mends("attention-masks")
+    if mends_masks and spans_devices and (iree_release() or ()) in _KEEPS_SHARDED_MASKS:
+        mends_masks = False
+        if any(map(attention.is_masked, rewriting.nodes_of(program))):
+            _warn(
+                "In a program that spans devices, this IREE's attention gives NaN where a row of "
+                "the mask hides every key. Use IREE 3.9 or later."
+            )
     if mends("iree-operators"):
         program = operators.without_refused(program, is_known)
     copy = rewriting.editable(program)  # the importer itself rewrites nodes, too
@@ -97,7 +109,7 @@ def _lower(program: ExportedProgram, module_builder: Any) -> Lowered:
         spellings.drop_size_assertions(copy)
     rules = [
         *[spellings.respell] * mends("iree-spellings"),
-        attention.respell,
+        functools.partial(attention.respell, mends_masks=mends_masks),
         *[attention.respell_softmax] * mends("dynamic-softmax"),
         *[weights.respell_norm] * mends("weight-norm"),
         *[writes.wrap_negative_indices] * mends("negative-indices"),
@@ -114,3 +126,7 @@ def _lower(program: ExportedProgram, module_builder: Any) -> Lowered:
     if mends("iree-spellings"):
         spellings.drop_constants(copy)
     return Lowered(program, copy)
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, CompileWarning, stacklevel=_torch.frames_to_caller())

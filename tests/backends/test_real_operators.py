@@ -181,6 +181,18 @@ def test_gathered_shards_are_right_or_warned_of(recwarn):
     assert is_right != is_warned_of
 
 
+def test_a_hidden_row_across_devices_is_right_or_warned_of(recwarn):
+    def forward(self, x, mask):
+        x = ops.iree.transfer_to_logical_device("0", x)
+        return functional.scaled_dot_product_attention(x, x, x, mask)
+
+    model, args = module(forward), (t(1, 2, 4, 8), torch.ones(1, 2, 4, 4).bool().tril(-1))
+    output = aot.export(model, args=args, arg_device={"x": 1, "mask": 0})
+    if not any("mask hides every key" in str(each.message) for each in recwarn):
+        result = shim.compile_iree(output, flags=PORTABLE, check=False).main(*args)
+        assert not result.isnan().any(), "silently wrong"
+
+
 @pytest.mark.mends("written-integers", fails=FAILS)
 def test_a_write_to_an_integer_input():
     def forward(self, counts, length):

@@ -126,7 +126,7 @@ class _Trace:
                 shards, [inputs[at] for at in self.tensors]
             )
             _erase_dead_code(self.graph.graph)
-        for node in self.graph.graph.nodes:  # some releases record one `mul` of three sizes
+        for node in self.graph.graph.nodes:  # 2.13 and 2.14 record one `mul` of three sizes
             if node.target is operator.mul and len(node.args) > 2:
                 node.target, node.args = math.prod, (node.args,)
         self.contract = traced.contract(self.graph, inputs, {}, is_first_trace=True)

@@ -113,6 +113,8 @@ def size_at(expr: Expr | None, shapes: Shapes) -> int:
 def _fits_at_any_size(target: Any, args: Any, kwargs: Any, results: Any) -> bool:
     """Whether the traced shapes show that by themselves. These are the slowest to replay."""
     shapes = [each[1] for each in (*args, *dict(kwargs).values()) if each[0] == "tensor"]
+    if any(None in shape for shape in shapes):  # two unknown sizes need not be equal
+        return False
     if target is torch.ops.aten.layer_norm.default:
         return bool(results == tuple(shapes[:1]))
     if target is torch.ops.aten.linear.default:

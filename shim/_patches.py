@@ -95,12 +95,14 @@ PATCHES = (
             ),
             *_OLD_ENTRIES,
         ),
+        upstream="https://github.com/pytorch/pytorch/pull/138490",
     ),
     Patch(
         "hint-bounds",
         Releases("2.5", "2.7"),
         "A hint takes no bounds, as in `Dim.AUTO(max=64)`.",
         (Add(f"{_DIMS}:_DimHint.__call__", "_export.hints:with_bounds"), *_OLD_ENTRIES),
+        upstream="https://github.com/pytorch/pytorch/issues/147483",
     ),
     Patch(
         "small-examples",
@@ -140,12 +142,14 @@ PATCHES = (
         Releases("2.5"),
         "Export rewrites dynamo's marks on the caller's tensors, which changes later exports.",
         _EXPORT,
+        upstream="https://github.com/pytorch/pytorch/pull/137230",
     ),
     Patch(
         "mutated-containers",
         Releases("2.3", "2.7"),
         "Strict export replays the model's changes on the caller's containers, with fake tensors.",
         (*_EXPORT, Wrap(f"{_TRACE}:_export_to_torch_ir", "_export.tracer:keep_containers")),
+        upstream="https://github.com/pytorch/pytorch/issues/147213",
     ),
     Patch(
         "keyless-nodes",
@@ -176,6 +180,7 @@ PATCHES = (
         Releases("2.3", "2.9"),
         "After strict export of a `Sequential`, `unflatten` cannot read the paths of its modules.",
         _EXPORT,
+        upstream="https://github.com/pytorch/pytorch/issues/130931",
     ),
     Patch(
         "unknown-results",
@@ -233,6 +238,7 @@ PATCHES = (
         SUPPORTED,
         "A program forgets its model's signature, which a later call or export needs.",
         _EXPORT,
+        upstream="https://github.com/pytorch/pytorch/issues/171964",
     ),
     Patch(
         "model-lines",
@@ -457,12 +463,14 @@ PATCHES = (
         SUPPORTED,
         "What a file cannot hold fails without its name, or is saved and does not load.",
         (_SAVE,),
+        upstream="https://github.com/pytorch/pytorch/issues/131654",
     ),
     Patch(
         "damaged-files",
         Releases("2.8"),
         "A file with a flipped bit loads, since torch reads no checksum.",
         (_LOAD,),
+        upstream="https://github.com/pytorch/pytorch/issues/126952",
     ),
     Patch(
         "other-files",
@@ -501,6 +509,7 @@ PATCHES = (
         Releases("2.7", "2.8"),
         "`save` refuses a program that has a NaN among its numbers.",
         (Wrap(f"{_SERDE}:_dataclass_to_dict", "_files.arithmetic:write_nan"),),
+        upstream="https://github.com/pytorch/pytorch/pull/155359",
     ),
     Patch(
         "whole-files",
@@ -532,6 +541,7 @@ PATCHES = (
         Releases("2.3", "2.6"),
         "A loaded `while_loop` is given lists, and takes only tuples.",
         (_READ_GRAPH,),
+        upstream="https://github.com/pytorch/pytorch/issues/145785",
     ),
     Patch(
         "loaded-derived-dims",
@@ -588,18 +598,21 @@ PATCHES = (
         SUPPORTED,
         "Composite operators that IREE cannot take reach it whole.",
         (_IMPORT_PROGRAM,),
+        upstream="https://github.com/llvm/torch-mlir/pull/4099",
     ),
     Patch(
         "iree-spellings",
         SUPPORTED,
         "Turbine cannot import `tensor + size`, `&` and its kin, or a bool input.",
         (_IMPORT_PROGRAM,),
+        upstream="https://github.com/llvm/torch-mlir/pull/4552",
     ),
     Patch(
         "compiled-checks",
         SUPPORTED,
         "IREE cannot take some assertions on sizes, those in files of format version 1 among them.",
         (_IMPORT_PROGRAM,),
+        upstream="https://github.com/llvm/torch-mlir/pull/3943",
     ),
     Patch(
         "attention-masks",
@@ -749,12 +762,14 @@ PATCHES = (
                 "_backends.onnx:raise_refusal",
             ),
         ),
+        upstream="https://github.com/pytorch/pytorch/pull/148627",
     ),
     Patch(
         "onnx-axis-names",
         Releases("2.7"),
         "The ONNX exporter names axes in the order of the spec, not in that of the inputs.",
         (Wrap(f"{_ONNX}._compat:export_compat", "_backends.onnx:spell_out_spec"),),
+        upstream="https://github.com/pytorch/pytorch/pull/146321",
     ),
     Patch(
         "inductor-calls",

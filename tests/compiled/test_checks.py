@@ -21,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("error::shim.CompileWarning")
 def sine_is_wrong(monkeypatch):
     """A fault that every release of IREE has: it is given a cosine."""
 
-    def respell(node):
+    def respell(node, **_):
         if node.target is torch.ops.aten.sin.default:
             node.target = torch.ops.aten.cos.default
 

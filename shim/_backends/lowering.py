@@ -8,11 +8,13 @@ from __future__ import annotations
 import functools
 import warnings
 import weakref
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from iree.compiler.extras import fx_importer
 from iree.turbine.aot import compiled_module
 from torch.export import ExportedProgram
+from torch.fx import Node
 
 from .. import _torch
 from .._arguments.errors import CompileWarning, StructureError
@@ -107,7 +109,7 @@ def _lower(program: ExportedProgram, module_builder: Any) -> Lowered:
     copy = rewriting.editable(program)  # the importer itself rewrites nodes, too
     if mends("compiled-checks"):
         spellings.drop_size_assertions(copy)
-    rules = [
+    rules: list[Callable[[Node], None]] = [
         *[spellings.respell] * mends("iree-spellings"),
         functools.partial(attention.respell, mends_masks=mends_masks),
         *[attention.respell_softmax] * mends("dynamic-softmax"),

@@ -146,6 +146,7 @@ def hide_hooks(hooks: Iterable[object]) -> None:
             torch._dynamo.eval_frame.skip_code(code)
 
 
+@functools.lru_cache
 def is_users(filename: str) -> bool:
     """Whether the file is neither torch's nor the shim's, nor a wrapper's that they run through."""
     is_standard = os.path.dirname(filename) == os.path.dirname(os.__file__)

@@ -78,6 +78,8 @@ def _share_of(action: Callable[[], Any]) -> float:
     def sample(_: int, frame: FrameType | None) -> None:
         nonlocal last
         elapsed = time.perf_counter() - last
+        if frame and frame.f_lineno == frame.f_code.co_firstlineno:
+            frame = frame.f_back  # a signal that comes during C++ waits for the next Python call
         spent[_is_the_shims(frame)] += elapsed
         last = time.perf_counter()
         signal.setitimer(signal.ITIMER_REAL, 0.0005)

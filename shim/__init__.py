@@ -17,6 +17,7 @@ if _typing.TYPE_CHECKING:
 
     from ._hook.status import Status
     from ._iree.compiled import compile_iree
+    from ._parallel.link.linking import link
     from ._spec.normalize import normalize
     from ._tools.explain import explain
     from ._tools.infer import infer_shapes
@@ -32,6 +33,7 @@ __all__ = [
     "explain",
     "infer_shapes",
     "install",
+    "link",
     "normalize",
     "status",
     "uninstall",
@@ -40,6 +42,7 @@ __all__ = [
 
 _NEED_TORCH = {
     "compile_iree": "._iree.compiled",
+    "link": "._parallel.link.linking",
     "normalize": "._spec.normalize",
     "explain": "._tools.explain",
     "infer_shapes": "._tools.infer",

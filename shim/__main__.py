@@ -1,4 +1,4 @@
-"""The command line: `python -m shim status`, `explain`, `run` and `matrix`."""
+"""The command line: `python -m shim status`, `explain`, `link`, `run` and `matrix`."""
 
 from __future__ import annotations
 
@@ -20,6 +20,12 @@ def main(argv: list[str]) -> int:
     explain = commands.add_parser("explain", help="show what a saved program takes and gives")
     explain.add_argument("file")
     explain.add_argument("--json", action="store_true", help="the same as data")
+    link = commands.add_parser("link", help="join the saved programs of all ranks into one")
+    link.add_argument("files", nargs="+", metavar="FILE")
+    link.add_argument("-o", "--output", required=True, metavar="FILE")
+    for flag, example in ("--shard", "cache=1"), ("--shard-output", "output[1]=1"):
+        text = f"what is sharded over the ranks and along which axis, as in {example}"
+        link.add_argument(flag, action="append", default=[], metavar="PATH=AXIS", help=text)
     run = commands.add_parser(
         "run",
         help="run a script or a module with the shim active",
@@ -45,6 +51,8 @@ def main(argv: list[str]) -> int:
                 run.error("give a script, or -m and a module")
             if options.command == "explain":
                 return _explain(options.file, options.json)
+            if options.command == "link":
+                return _link(options)
             return _show_status()
     return 0
 
@@ -69,6 +77,25 @@ def _explain(file: str, as_json: bool) -> int:
         print(error, file=sys.stderr)
         return 1
     print(json.dumps(report.as_data(), indent=2) if as_json else report)
+    return 0
+
+
+def _link(options: argparse.Namespace) -> int:
+    import torch
+
+    from ._parallel.link.linking import link
+    from ._parallel.link.splits import ByPath
+
+    try:
+        program = link(
+            options.files,
+            placements=ByPath.parse(options.shard),
+            output_placements=ByPath.parse(options.shard_output),
+        )
+        torch.export.save(program, options.output)
+    except (StructureError, OSError) as error:
+        print(error, file=sys.stderr)
+        return 1
     return 0
 
 

@@ -6,7 +6,7 @@ export, whose steps then ask `mends`. No target has two mends, so the order of r
 
 from __future__ import annotations
 
-from ._hook.changes import Add, Hook, Patch, Redirect, Releases, Wrap
+from ._hook.changes import Add, Hook, HookInPlace, Patch, Redirect, Releases, Wrap
 from ._hook.patcher import Patcher
 
 VERSION = "0.2.0"  # the shim's own
@@ -29,6 +29,16 @@ _SHAPES = "torch.fx.experimental.symbolic_shapes"
 _PROXY = "torch.fx.experimental.proxy_tensor"
 _AOT = "iree.turbine.aot"
 _ONNX = "torch.onnx._internal.exporter"
+_C10D = "torch.distributed.distributed_c10d"
+_COLLECTIVES = (
+    "all_gather",
+    "all_gather_into_tensor",
+    "all_reduce",
+    "all_to_all_single",
+    "broadcast",
+    "reduce_scatter",
+    "reduce_scatter_tensor",
+)
 
 _EXPORT = (
     Wrap(f"{_TRACE}:_export", "_export.pipeline:export"),
@@ -231,6 +241,39 @@ PATCHES = (
         "A module from `parallelize_module` cannot be exported.",
         _EXPORT,
         upstream="https://github.com/pytorch/pytorch/issues/147172",
+    ),
+    Patch(
+        "plain-collectives",
+        Releases("2.5"),
+        "Without dynamo, `dist.broadcast` cannot be traced, nor up to 2.6 any plain collective.",
+        (
+            *(
+                HookInPlace(f"{_C10D}:{name}", f"_parallel.collectives:{name}")
+                for name in _COLLECTIVES
+            ),
+            HookInPlace(
+                f"{_C10D}:all_gather_single",
+                "_parallel.collectives:all_gather_into_tensor",
+                Releases("2.13"),
+            ),
+            HookInPlace(
+                f"{_C10D}:reduce_scatter_single",
+                "_parallel.collectives:reduce_scatter_tensor",
+                Releases("2.13"),
+            ),
+        ),
+    ),
+    Patch(
+        "rank-record",
+        SUPPORTED,
+        "A program with a collective runs on any rank, with wrong numbers.",
+        _EXPORT,
+    ),
+    Patch(
+        "data-parallel",
+        Releases("2.5"),
+        "An export of a model under `fully_shard` fails, and breaks the model.",
+        _EXPORT,
     ),
     # Calling a program.
     Patch(

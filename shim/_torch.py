@@ -270,18 +270,6 @@ def tracing_with(mode: Any) -> Iterator[None]:
         yield
 
 
-def members_of_group(name: str) -> list[int]:
-    """Empty if there is no such process group."""
-    from torch.distributed import distributed_c10d as c10d
-
-    found = (group for group, its_name in c10d._world.pg_names.items() if its_name == name)
-    return next(map(c10d.get_process_group_ranks, found), [])
-
-
-def default_store() -> Any:
-    return torch.distributed.distributed_c10d._get_default_store()
-
-
 def fake_mode_of(graph: torch.fx.Graph) -> Any:
     from torch._subclasses import FakeTensor
 

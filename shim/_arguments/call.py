@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from inspect import Parameter, Signature
 from typing import Any
 
 import torch
+from torch.utils._pytree import TreeSpec
 
 from .. import _torch
 from .errors import CallError, a
@@ -74,6 +75,13 @@ def bind(model: Any, args: Any, kwargs: Any = None) -> Call:
     paths = argument_paths(signatures[-1], len(args), kwargs)
     arguments = tuple(map(build, [*args, *kwargs.values()], paths))
     return Call(title, signatures, arguments, tuple(kwargs))
+
+
+def bind_like(call: Call, in_spec: TreeSpec) -> Call:
+    """A program's call with real containers, since only those tell the names of their fields."""
+    args, kwargs = in_spec.unflatten([leaf.value for leaf in call.leaves()])
+    paths = [node.path for node in call.arguments]
+    return replace(call, arguments=tuple(map(build, [*args, *kwargs.values()], paths)))
 
 
 def argument_paths(signature: Signature, count: int, keywords: Iterable[str]) -> list[str]:

@@ -6,7 +6,6 @@ That is after tracing, so their own wrappers look for a wrong name first.
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping
 from types import MethodType
@@ -15,12 +14,11 @@ from typing import Any
 import torch
 from iree.turbine.aot.tensor_traits import DeviceAffinity
 from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
 
-from .._arguments.call import Call, bind
+from .._arguments.call import Call, bind, bind_like
 from .._arguments.errors import Problems, StructureError, a, plural
 from .._arguments.match import match, match_keys
-from .._arguments.tree import Kind, Node, build
+from .._arguments.tree import Kind, Node
 from .._program.inputs import exported_call, has_call
 from .._program.record import record_of
 from .._spec.align import is_container
@@ -75,11 +73,7 @@ def _by_number(program: ExportedProgram, arg_device: Mapping[Any, Any]) -> dict[
     if len(devices) == len(arg_device):
         return devices
 
-    # Only an instance of a registered node tells the names of its fields.
-    values = [leaf.value for leaf in call.leaves()]
-    args, kwargs = pytree.tree_unflatten(values, program.call_spec.in_spec)
-    paths = [node.path for node in call.arguments]
-    call = dataclasses.replace(call, arguments=tuple(map(build, [*args, *kwargs.values()], paths)))
+    call = bind_like(call, program.call_spec.in_spec)
     named = _named_devices(call, arg_device)
     for number, leaf in enumerate(itertools.compress(call.leaves(), is_input)):
         if leaf in named and not _is_same(devices.setdefault(number, named[leaf]), named[leaf]):

@@ -19,10 +19,9 @@ from torch.fx import Node
 from .. import _torch
 from .._arguments.errors import CompileWarning, StructureError
 from .._hook.changes import Releases, iree_release
-from .._parallel.local import collectives_in
 from .._patches import mends
 from .._program import rewriting
-from .._program.record import record_of
+from .._program.groups import collectives_in
 from .._torch import Original
 from . import attention, dtypes, editing, operators, overwrites, spellings, weights, writes
 
@@ -85,10 +84,10 @@ def _lower(program: ExportedProgram, module_builder: Any) -> Lowered:
             module_builder.context.is_registered_operation(name)
         )
 
-    if record_of(program).ranks and any(collectives_in(program.graph_module)):
+    if any(collectives_in(program.graph_module)):
         raise StructureError(
-            "IREE takes no collectives, and this is one rank's program of a tensor-parallel model. "
-            "For IREE, shard the model with sharktank's sharded tensor types, or export it whole."
+            "IREE takes no collectives, and this is one rank's program of a sharded model. "
+            "Export it on each rank, and give IREE the result of shim.link(programs)."
         )
     spans_devices = editing.spans_devices(program.graph)
     if spans_devices and mends("lost-transfers"):

@@ -21,7 +21,7 @@ from torch.utils import _pytree as pytree
 
 from .. import _torch
 from .._patches import mends
-from .._program.rewriting import editable, nodes_of
+from .._program.rewriting import editable, is_block, nodes_of
 from .._torch import Original
 
 LIST = Path(__file__).with_name("refused-by-iree.txt")
@@ -36,7 +36,7 @@ def listed() -> frozenset[str]:
 def without_refused(program: ExportedProgram, is_known: Callable[[Any], bool]) -> ExportedProgram:
     """`is_known` says whether IREE has heard of an operator at all."""
     tried: set[Any] = set()
-    if any(_is_block(node) or _is_refused_write(node) for node in nodes_of(program)):
+    if any(is_block(node) or _is_refused_write(node) for node in nodes_of(program)):
         program = decomposed(program, ())
     while refused := {
         node.target
@@ -111,11 +111,6 @@ def _split_with_sizes(x: torch.Tensor, sizes: list[int], dim: int = 0) -> list[t
 
 def _is_refused_split(node: Node) -> bool:
     return _torch.name_of_function(node.target) in _SPLITS and mends("split-tensors")
-
-
-def _is_block(node: Node) -> bool:
-    """Turbine imports no `no_grad` or `autocast` block, and decomposing inlines them."""
-    return getattr(node.target, "__name__", "").startswith("wrap_with_")
 
 
 def _is_refused_write(node: Node) -> bool:

@@ -87,11 +87,10 @@ def _why_static(export: Export, axis: Axis, size: Any, fixed: int) -> str:
     if fixed < 2:
         return f"torch fixes an example of size {fixed}; use 2 or more"
     capture = export.capture
-    own = _torch.own_expr(size) if isinstance(size, torch.SymInt) else None
-    lines = [line for (_, value), line in capture.fixed.items() if value == fixed]
-    if not lines and type(axis.node.value) not in (torch.Tensor, torch.nn.Parameter):
+    is_by_model = any(value == fixed for _, value in capture.fixed)
+    if not is_by_model and type(axis.node.value) not in (torch.Tensor, torch.nn.Parameter):
         return f"this torch keeps the sizes of a {type(axis.node.value).__name__} static"
-    line = capture.replaced.get(own) or " or ".join(dict.fromkeys(filter(None, lines)))
+    line = capture.line_that_fixed(size, fixed)
     return f"the model fixes it at {fixed}" + (f", at {line}" if line else "")
 
 

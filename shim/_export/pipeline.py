@@ -15,7 +15,7 @@ from .. import _torch
 from .._arguments.call import bind
 from .._arguments.errors import CallError, StructureError, seconded
 from .._arguments.snapshot import preserved
-from .._parallel import local
+from .._parallel import collectives, local, place
 from .._patches import mends, patcher
 from .._program import registry
 from .._program.modules import check_of
@@ -58,8 +58,13 @@ def export(
             raise (
                 seconded(refusal, check) if _is_for_torch(refusal, dynamic_shapes) else refusal
             ) from None
+        if mends("data-parallel"):
+            sharded.refuse_data_parallel(request.model)
+        if mends("rank-record"):
+            place.bind_inner_programs(request.model)
         if mends("tensor-parallel") and local.is_parallel(request.model):
-            request = replace(request, model=local.Local.of(request.model), is_strict=False)
+            request = replace(request, model=sharded.as_local(request.model, options))
+            request.is_strict = False
             options["strict"] = False  # what it traces is a graph already
         errors = []
         for widened in widening.candidates(request):
@@ -70,7 +75,7 @@ def export(
                 call, spec = export.call.values(export.examples), write_spec(export)
                 if isinstance(export.model, local.Local):
                     with leaks.undone(mod):
-                        sharded.trace_first(export, export.model, *call)
+                        sharded.trace_first(export, export.model, call)
                 with in_progress(export):
                     traced = Traced(trace(export.model, *call, spec, **options), export.call)
                 dims.settle(export, traced)
@@ -125,6 +130,8 @@ def in_progress(export: Export) -> Iterator[None]:
         stack.enter_context(export.capture.active(has_empty_example=has_empty_example))
         stack.enter_context(leaks.undone(export.model))
         stack.enter_context(results.noted(export))
+        if not export.is_strict:
+            stack.enter_context(collectives.recorded())
         if mends("tensor-marks"):
             stack.enter_context(preserved(node.value for node in export.call.tensors()))
         yield

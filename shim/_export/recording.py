@@ -9,7 +9,6 @@ import torch
 
 from .. import _torch
 from .._arguments.errors import SizeError
-from .._parallel.local import Local
 from .._patches import mends
 from .._program.modules import check_of
 from .._program.record import Record, store
@@ -27,11 +26,9 @@ def record(export: Export, traced: Traced) -> str | None:
     signature = export.call.signatures[-1] if mends("parameter-names") else None
     has_nested = any(torch.is_tensor(each) and each.is_nested for each in traced.inputs)
     contract = _contract(export, traced) if mends("size-contract") and not has_nested else None
-    kept = Record(signature, contract)
-    if isinstance(export.model, Local):
-        _, contract, _ = kept = sharded.with_ranks(kept, export.model)
-    store(traced.program, kept)
-    return _try_example(export, traced, contract) if contract and contract.axes else None
+    warning = _try_example(export, traced, contract) if contract and contract.axes else None
+    store(traced.program, sharded.with_rank(Record(signature, contract), export, traced))
+    return warning
 
 
 def _contract(export: Export, traced: Traced) -> Contract:

@@ -1,21 +1,59 @@
-"""The steps of the pipeline for a tensor-parallel model."""
+"""The steps of the pipeline for a model that torch.distributed has sharded."""
 
 from __future__ import annotations
 
-from typing import Any
+import sys
+import warnings
+from collections.abc import Mapping
 
 import torch
+import torch.distributed as dist
 
 from .. import _torch
-from .._arguments.errors import Problems
-from .._parallel import local, peers
+from .._arguments.call import Arguments
+from .._arguments.errors import Problems, StructureError
+from .._parallel import collectives, local, peers, place
+from .._patches import mends
 from .._program.record import Record
+from .._sizes.lines import current_line
 from .._spec.dims import is_dynamic, must_be_dynamic
-from .state import Export
+from .state import Export, Traced
 
 
-def trace_first(export: Export, model: local.Local, args: Any, kwargs: Any) -> None:
-    problems, numbers = Problems(), {leaf: at for at, leaf in enumerate(export.call.leaves())}
+def refuse_data_parallel(model: torch.nn.Module) -> None:
+    """Refuse before anything runs, since a trace would leave fake tensors in FSDP's own state."""
+    fsdp = [sys.modules.get(f"torch.distributed.{x}") for x in ("fsdp", "_composable.fsdp")]
+    classes = tuple(each.FSDPModule for each in fsdp if hasattr(each, "FSDPModule"))
+    modules = model.named_modules() if classes and isinstance(model, torch.nn.Module) else ()
+    for path, module in modules:
+        if isinstance(module, classes) and local.is_parallel(module):
+            raise StructureError(
+                f"{path or 'the model'} is under fully_shard, which gathers its weights outside "
+                "of any graph. Export a model without it, loaded with the whole weights: "
+                "torch.distributed.checkpoint.state_dict.get_model_state_dict gives them, with "
+                "full_state_dict=True."
+            )
+
+
+def as_local(model: torch.nn.Module, options: Mapping[str, object]) -> local.Local:
+    if options.get("preserve_module_call_signature"):
+        raise StructureError(
+            f"{local.HEADLINE}\n  preserve_module_call_signature: the program of a rank is one "
+            "flat graph; leave it out"
+        )
+    if dist.get_backend() == "fake":
+        warnings.warn(
+            "under the fake process group no data moves between ranks, so this rank's shards may "
+            "be uninitialised. Shard with src_data_rank=None, or load each rank's own weights.",
+            RuntimeWarning,
+            stacklevel=_torch.frames_to_caller(),
+        )
+    return local.Local.of(model)
+
+
+def trace_first(export: Export, model: local.Local, call: Arguments) -> None:
+    problems = Problems()
+    numbers = {leaf: at for at, leaf in enumerate(export.call.leaves())}
     axes = {(numbers[x.node], x.index): x for x in export.axes if is_dynamic(x.dim)}
     if not _torch.TRACES_DTENSORS:
         problems.add("", f"torch {torch.__version__} cannot trace DTensors; use 2.5 or later")
@@ -30,17 +68,37 @@ def trace_first(export: Export, model: local.Local, args: Any, kwargs: Any) -> N
         problems.add(axis.node.path, f"axis {axis.index} is dynamic, which needs torch 2.9")
     problems.raise_any(local.HEADLINE)
 
-    dynamic = model.trace(args, kwargs, axes)
-    for place, axis in axes.items():
-        if place not in dynamic and must_be_dynamic(axis.dim):
-            problems.add(axis.node.path, f"axis {axis.index} is fixed by the model or a placement")
+    for position, line in model.trace(call, axes).items():
+        axis = axes[position]
+        if must_be_dynamic(axis.dim):
+            text = f"axis {axis.index} is fixed by the model or a placement"
+            problems.add(axis.node.path, f"{text}, at {line}" if line else text)
     problems.raise_any(local.HEADLINE)
 
 
-def with_ranks(record: Record, model: local.Local) -> Record:
-    ranks, contract = model.ranks(), record.contract
-    members = sorted({rank for each in ranks.groups.values() for rank in each})
-    if contract and contract.axes and members:
-        title = f"{type(model).__name__} {[each.name for each in contract.axes]}"
-        contract = peers.agreed(contract, members, title)
-    return record._replace(contract=contract, ranks=ranks)
+def with_rank(record: Record, export: Export, traced: Traced) -> Record:
+    """Add the program's place among its ranks, and refuse a collective that it has lost."""
+    if isinstance(export.model, local.Local):
+        return _with_peers(record._replace(rank=export.model.rank()))
+    if not mends("rank-record"):
+        return record
+    program = traced.program
+    constants = program.graph_signature.inputs_to_lifted_tensor_constants
+
+    def is_lost(node: torch.fx.Node) -> bool:
+        name = constants.get(node.name, "")
+        return name.startswith("lifted_tensor") and _torch.is_traced(program.constants[name])
+
+    collectives.refuse_unrecorded(program.graph_module, is_lost)
+    return record._replace(rank=place.rank_of(export.model, program))
+
+
+def _with_peers(record: Record) -> Record:
+    contract, rank = record.contract, record.rank
+    if not (contract and contract.axes and rank and rank.groups) or dist.get_backend() == "fake":
+        return record
+    members = sorted({each for group in rank.groups.values() for each in group})
+    dims = [(axis.place, axis.name) for axis in contract.axes]
+    line = current_line().rpartition(":")[2]  # of the call; its file may lie elsewhere on each host
+    title = f"{rank.model} {dims} {line}"
+    return record._replace(contract=peers.agreed(contract, members, title))

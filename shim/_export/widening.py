@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import operator
 import warnings
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 
 from .. import _torch
 from .._arguments.errors import SizeWarning
+from .._parallel.local import Local
 from .._patches import mends
 from .._spec.dims import admits, derivation, must_be_dynamic, name_of, root_of
 from .state import Axis, Export, Traced
@@ -30,7 +32,25 @@ class _Dim:
 
 def candidates(export: Export) -> list[dict[Axis, int]]:
     """The new sizes of axes, for each attempt in turn. For most calls that is one, with none."""
-    dims = _dims(export) if mends("small-examples") else []
+    usual = _candidates(export)
+    return _beyond_the_mesh(export) + usual if isinstance(export.model, Local) else usual
+
+
+def _beyond_the_mesh(export: Export) -> list[dict[Axis, int]]:
+    """DTensor fixes an axis that is shorter than its mesh, when it asks whether to shard it."""
+    assert isinstance(export.model, Local)
+    least = export.model.largest_mesh_axis()
+    dims = _dims(export) if least > 2 and mends("small-examples") else []
+    step = math.lcm(2, least)  # keeps the parity, and what is left over when it is sharded
+    short = [dim for dim in dims if dim.size < least]
+    sizes = {dim: dim.size + step if dim.takes(dim.size + step) else least for dim in short}
+    fallback = dict.fromkeys(short, least)
+    return _fitting(dims, [sizes, fallback]) if short else []
+
+
+def _candidates(export: Export) -> list[dict[Axis, int]]:
+    is_usual = all(x.example >= 2 and root_of(x.dim) is x.dim for x in export.axes)
+    dims = _dims(export) if mends("small-examples") and not is_usual else []
     small = [dim for dim in dims if _is_small(dim)]
     if not small or _torch.traces_small_sizes():
         return [{}]
@@ -38,12 +58,17 @@ def candidates(export: Export) -> list[dict[Axis, int]]:
     first = {dim: dim.size + (2 if dim.takes(dim.size + 2) else 1) for dim in small}
     second = {dim: size + (1 if size == 2 else -1) for dim, size in first.items()}
     second = {dim: size if dim.takes(size) else first[dim] for dim, size in second.items()}
+    return _fitting(dims, [first, second]) or [{}]
+
+
+def _fitting(dims: list[_Dim], guesses: list[dict[_Dim, int]]) -> list[dict[Axis, int]]:
+    """Each guess that the spec admits, followed by its variants for dims that the model ties."""
     found: list[dict[Axis, int]] = []
-    for sizes in [first, *_keeping_ties(dims, first), second, *_keeping_ties(dims, second)]:
+    for sizes in [each for guess in guesses for each in (guess, *_keeping_ties(dims, guess))]:
         widened = {axis: _derived(axis, size) for dim, size in sizes.items() for axis in dim.axes}
         if widened not in found and all(dim.takes(size) for dim, size in sizes.items()):
             found.append(widened)
-    return found[:_MOST_ATTEMPTS] or [{}]
+    return found[:_MOST_ATTEMPTS]
 
 
 def restore_example(export: Export, traced: Traced) -> None:
@@ -58,8 +83,6 @@ def warn(warning: str | None) -> None:
 
 
 def _dims(export: Export) -> list[_Dim]:
-    if all(axis.example >= 2 and root_of(axis.dim) is axis.dim for axis in export.axes):
-        return []
     dims: dict[object, _Dim] = {}
     for axis in export.axes:
         if must_be_dynamic(axis.dim):

@@ -20,7 +20,7 @@ from .._hook.changes import release_of
 from .._patches import VERSION, mends, patcher
 from .._program import record
 from .._torch import Original
-from . import arithmetic, container, graphs, migration, refusals, targets, weights
+from . import arithmetic, container, devices, graphs, migration, refusals, targets, weights
 from .container import MAIN, Archive, File
 
 Programs = Mapping[str, ExportedProgram]
@@ -113,6 +113,7 @@ def _rehearse(program: ExportedProgram) -> None:
 
 def _record_of(program: ExportedProgram) -> bytes:
     extra = {"shim": VERSION, "weights": weights.describe(program)}
+    extra["devices"] = devices.describe(program)
     text = record.as_text(record.record_of(program), **extra).encode()
     try:
         record.within_limits(text)
@@ -130,6 +131,8 @@ def _load(
     is_path = isinstance(f, str | os.PathLike)
     with container.opened(f) as archive, contextlib.ExitStack() as stack:
         texts = {name: archive.record_of(name) for name in archive.graphs()} if archive else {}
+        for text in texts.values():
+            devices.register_operators(text)
         if archive and texts and mends("damaged-files"):
             stack.enter_context(archive.checksums_checked(meanwhile=is_path))
         if not isinstance(f, str | os.PathLike) and archive:
@@ -167,8 +170,11 @@ def _why_unreadable(f: File, archive: Archive | None, error: Exception) -> str |
 def _restore_record(program: ExportedProgram, text: bytes, entry: str) -> None:
     try:
         found = record.read(text, program)
-        if mends("loaded-weights") and (described := json.loads(text).get("weights")):
-            weights.restore(program, described)
+        about = json.loads(text)
+        if mends("loaded-weights") and about.get("weights"):
+            weights.restore(program, about["weights"])
+        if about.get("devices"):
+            devices.restore(program, about["devices"])
     except StructureError as error:
         raise LoadError(f"the file's record, {entry}, is newer than this shim: {error}") from None
     except Exception as error:

@@ -69,6 +69,10 @@ class Redirect(Change):
     """Wrap a public function in place, so that a user's earlier `from ... import` is reached."""
 
 
+class HookInPlace(Hook, Redirect):
+    """A hook for a public function, which a user may have imported by name."""
+
+
 class Add(Change):
     """Set `target` to `mend`, unless it exists."""
 

@@ -1,1 +1,1 @@
-"""Export a module from `parallelize_module` as the program of one rank."""
+"""Export the program of one rank of a sharded model, and link the programs of all ranks."""

@@ -13,7 +13,7 @@ import inspect
 import math
 import operator
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -21,13 +21,15 @@ import torch.distributed as dist
 from torch.utils import _pytree as pytree
 
 from .. import _torch
+from .._arguments.call import Arguments
 from .._arguments.errors import Problems
 from .._arguments.tree import build
+from .._program.rank import Rank, Sharding
 from .._sizes import capture
 from .._sizes.contract import Contract
 from .._sizes.expressions import Place
 from .._sizes.shape_env import shape_env_of, sizes_of, static_size
-from .ranks import Ranks
+from . import collectives, place
 
 HEADLINE = "cannot export this tensor-parallel model"
 
@@ -44,12 +46,6 @@ def is_parallel(model: object) -> bool:
         and isinstance(model, torch.nn.Module)
         and any(map(is_dtensor, model.parameters()))
     )
-
-
-def collectives_in(module: torch.fx.GraphModule) -> Iterator[torch.fx.Node]:
-    for node in module.graph.nodes:
-        if "c10d" in getattr(node.target, "namespace", ""):
-            yield node
 
 
 class Local(torch.nn.Module):
@@ -86,53 +82,74 @@ class Local(torch.nn.Module):
         local: Local = type(type(model).__name__, (cls,), {"forward": forward})(model)
         return local
 
-    def trace(self, args: Any, kwargs: Any, dynamic: Collection[Place]) -> set[Place]:
-        """Returns those of the axes that stay dynamic."""
-        return self._trace.run(args, kwargs, dynamic)
+    def trace(self, call: Arguments, dynamic: Collection[Place]) -> dict[Place, str]:
+        """Trace the model. Return the axes that it has fixed, each with the line that did."""
+        return self._trace.run(call, dynamic)
 
-    def ranks(self) -> Ranks:
-        sharded = {name: each for name, each in self._trace.state.items() if is_dtensor(each)}
-        placements = {name: list(map(repr, each.placements)) for name, each in sharded.items()}
-        mesh = max((each.device_mesh for each in sharded.values()), key=lambda each: each.size())
-        calls = map(_torch.arguments_of, collectives_in(self._trace.graph))
-        names = (each["group_name"] for each in calls if "group_name" in each)
-        groups = {name: _torch.members_of_group(name) for name in names}
-        return Ranks(dist.get_rank(), dist.get_world_size(), list(mesh.shape), placements, groups)
+    def largest_mesh_axis(self) -> int:
+        return max(size for each in self._trace.weights.values() for size in each.mesh.shape)
+
+    def rank(self) -> Rank:
+        trace = self._trace
+        groups = place.groups_in(trace.graph)
+        outputs = trace.outputs if any(trace.outputs) else ()
+        model = place.fingerprint(trace.model)
+        return Rank(dist.get_rank(), dist.get_world_size(), model, groups, trace.weights, outputs)
 
 
 class _Trace:
     graph: torch.fx.GraphModule
     contract: Contract
     out_spec: pytree.TreeSpec
+    outputs: tuple[Sharding | None, ...]
 
     def __init__(self, model: torch.nn.Module) -> None:
         self.model = model
         self.state: dict[str, Any] = dict(model.named_parameters()) | dict(model.named_buffers())
+        self.weights = {
+            name: place.sharding_of(each)
+            for name, each in model.state_dict(keep_vars=True).items()
+            if is_dtensor(each)
+        }
 
-    def run(self, args: Any, kwargs: Any, dynamic: Collection[Place]) -> set[Place]:
+    def run(self, call: Arguments, dynamic: Collection[Place]) -> dict[Place, str]:
+        from torch._functorch.aot_autograd import _detect_attribute_assignment
         from torch.fx.experimental.proxy_tensor import make_fx
 
-        leaves, self.in_spec = pytree.tree_flatten((args, kwargs))
+        leaves, self.in_spec = pytree.tree_flatten(call)
         self.constants = [None if torch.is_tensor(each) else each for each in leaves]
-        self.tensors = [place for place, each in enumerate(leaves) if torch.is_tensor(each)]
+        self.tensors = [at for at, each in enumerate(leaves) if torch.is_tensor(each)]
         mode, traced = _torch.tracing_mode(), capture.Capture()
         shards = [_torch.as_fake(mode, _shard_of(each), ()) for each in self.state.values()]
         inputs = list(leaves)
         for leaf in self.tensors:
             axes = [axis for its_leaf, axis in dynamic if its_leaf == leaf]
             inputs[leaf] = _torch.as_fake(mode, leaves[leaf], axes, f"input{leaf}")
-        with traced.active(), _torch.tracing_with(mode), torch.no_grad():
+        with (
+            _detect_attribute_assignment(self.model),
+            traced.active(),
+            collectives.recorded(),
+            _torch.tracing_with(mode),
+            torch.no_grad(),
+        ):
             self.graph = make_fx(lambda shards, tensors: self._call_model(shards, tensors))(
                 shards, [inputs[at] for at in self.tensors]
             )
             _erase_dead_code(self.graph.graph)
+        collectives.refuse_unrecorded(self.graph, self._is_lost)
         for node in self.graph.graph.nodes:  # 2.13 and 2.14 record one `mul` of three sizes
             if node.target is operator.mul and len(node.args) > 2:
                 node.target, node.args = math.prod, (node.args,)
         self.contract = traced.contract(self.graph, inputs, {}, is_first_trace=True)
-        return {
-            (leaf, axis) for leaf, axis in dynamic if static_size(inputs[leaf].shape[axis]) is None
-        }
+        fixed = {}
+        for leaf, axis in dynamic:
+            size = inputs[leaf].shape[axis]
+            if (value := static_size(size)) is not None:
+                fixed[leaf, axis] = traced.line_that_fixed(size, value)
+        return fixed
+
+    def _is_lost(self, node: torch.fx.Node) -> bool:
+        return node.op == "get_attr" and _torch.is_traced(getattr(self.graph, str(node.target)))
 
     def replay(self, local: Local, args: Any, kwargs: Any) -> Any:
         leaves = pytree.tree_leaves((args, kwargs))
@@ -150,8 +167,8 @@ class _Trace:
 
     def _call_model(self, shards: list[torch.Tensor], tensors: list[torch.Tensor]) -> list[Any]:
         leaves = list(self.constants)
-        for place, tensor in zip(self.tensors, tensors, strict=True):
-            leaves[place] = tensor
+        for at, tensor in zip(self.tensors, tensors, strict=True):
+            leaves[at] = tensor
         before = dict(zip(self.state, map(_like, self.state.values(), shards), strict=True))
         state = dict(before)
         output = torch.func.functional_call(
@@ -162,6 +179,7 @@ class _Trace:
                 shard.copy_(_shard_of(state[name]))
         _refuse_partial(output)
         results, self.out_spec = pytree.tree_flatten(output)
+        self.outputs = tuple(place.sharding_of(x) if is_dtensor(x) else None for x in results)
         return [each.to_local() if is_dtensor(each) else each for each in results]
 
 

@@ -1,14 +1,17 @@
 """Give every rank the conditions of all, since one that refused a call would hang the others.
 
-The ranks meet in torch's store. A collective would hang a rank that exports alone.
+The ranks meet in torch's store, as a collective would hang a rank that exports alone. Keys outlive
+an export, and even a restart of the job. So each export announces itself under a new random
+ticket, and believes only what its peers have addressed to that ticket.
 """
 
 from __future__ import annotations
 
-import collections
-import datetime
 import json
+import time
+import uuid
 import warnings
+from collections.abc import Sequence
 
 import torch.distributed as dist
 
@@ -18,27 +21,22 @@ from .._sizes.contract import Contract
 from .._sizes.expressions import places
 from .._sizes.operations import is_pure
 
-PATIENCE = datetime.timedelta(minutes=2)
-_exports: collections.Counter[str] = collections.Counter()
+PATIENCE = 120.0  # seconds
 
 
-def agreed(contract: Contract, members: list[int], title: str) -> Contract:
-    """`title` tells this export from others, and is the same on each of the `members`."""
-    _exports[title] += 1
-    store, prefix = _torch.default_store(), f"shim/{title}/{_exports[title]}"
-    store.set(f"{prefix}/{dist.get_rank()}", json.dumps(contract._asdict()))
-    keys = [f"{prefix}/{rank}" for rank in members]
-    try:
-        store.wait(keys, PATIENCE)
-    except RuntimeError:
+def agreed(contract: Contract, members: Sequence[int], title: str) -> Contract:
+    """Add the conditions of the other `members`, whose exports have the same `title`."""
+    others = [rank for rank in members if rank != dist.get_rank()]
+    texts = _Meeting(title, json.dumps(contract._asdict())).exchange(others)
+    if len(texts) < len(others):
         warnings.warn(
-            f"not all of the ranks {members} have exported this model, so their programs may take "
-            "different sizes, and hang if only one refuses a call. Export on all at the same time.",
+            f"not all of the ranks {list(members)} have exported this model, so their programs may "
+            "take different sizes, and hang if only one refuses a call. Export on all at the same "
+            "time.",
             SizeWarning,
             stacklevel=_torch.frames_to_caller(),
         )
-        return contract
-    contracts = [Contract.from_json(json.loads(store.get(key))) for key in keys]
+    contracts = [contract, *(Contract.from_json(json.loads(text)) for text in texts)]
     own = set(contract.conditions())
     # A static size may differ by rank, as that of an uneven shard does.
     theirs = (x for each in contracts for x in each.conditions())
@@ -49,3 +47,52 @@ def agreed(contract: Contract, members: list[int], title: str) -> Contract:
         assumptions=tuple(dict.fromkeys(x for each in contracts for x in each.assumptions)),
         dropped=tuple(dict.fromkeys(x for each in contracts for x in each.dropped if is_pure(x))),
     )
+
+
+class _Meeting:
+    def __init__(self, title: str, text: str) -> None:
+        self._store = dist.distributed_c10d._get_default_store()
+        self._rank = dist.get_rank()
+        self._title = title
+        self._ticket = uuid.uuid4().hex
+        self._text = text
+        self._answered: set[str] = set()
+        self._patience = PATIENCE
+
+    def exchange(self, others: Sequence[int]) -> list[str]:
+        """The texts of those of the `others` that come in time."""
+        start = time.monotonic()
+        texts: dict[int, str] = {}
+        self._store.set(f"shim/export/{self._rank}", f"{self._ticket} {self._title}")
+        try:
+            while len(texts) < len(others) and time.monotonic() < start + self._patience:
+                for rank in others:
+                    if rank not in texts and (text := self._visit(rank)):
+                        texts[rank] = text
+                time.sleep(0.02)
+        finally:
+            self._store.set(f"shim/export/{self._rank}", " ")
+        return [texts[rank] for rank in sorted(texts)]
+
+    def _visit(self, rank: int) -> str | None:
+        """Answer a peer's export, and return its answer to ours if there is one yet."""
+        # Read in this order: a peer answers before it goes on to announce its next export.
+        ticket, _, title = self._read(f"shim/export/{rank}").partition(" ")
+        answer = self._read(f"shim/answer/{self._ticket}/{rank}")
+        if answer:
+            ticket, _, text = answer.partition(" ")
+            self._answer(ticket)
+            return text
+        if title == self._title:
+            self._answer(ticket)
+        elif title and rank < self._rank:  # it exports something alone, and gives up before we do
+            self._patience = 2 * PATIENCE
+        return None
+
+    def _answer(self, ticket: str) -> None:
+        if ticket not in self._answered:
+            self._answered.add(ticket)
+            self._store.set(f"shim/answer/{ticket}/{self._rank}", f"{self._ticket} {self._text}")
+
+    def _read(self, key: str) -> str:
+        return self._store.get(key).decode() if self._store.check([key]) else ""

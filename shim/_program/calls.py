@@ -20,6 +20,7 @@ from .._arguments.outline import Outline, collect
 from .._arguments.tree import Kind, Node, build
 from .._patches import mends
 from .._sizes.check import SizeCheck
+from . import groups
 from .aliases import Aliases
 from .inputs import exported_call, traced_inputs
 from .record import record_of
@@ -32,7 +33,7 @@ class CallCheck:
     def __init__(self, program: ExportedProgram, *, needs_contract: bool = False) -> None:
         """`needs_contract` is for a caller that torch's own size checks do not stand behind."""
         self.program = program = _torch.without_tensors(program)
-        self.signature, contract, self.ranks = record_of(program)
+        self.signature, contract, self.rank = record_of(program)
         inputs = traced_inputs(program)
         if contract is None and needs_contract:
             contract = SizeCheck.declared_by_torch(program, inputs)
@@ -63,14 +64,17 @@ class CallCheck:
         kwargs: dict[str, Any],
         sizes: bool = True,
         torch_check: Callable[..., object] | None = None,
-        module: object = None,
+        module: torch.nn.Module | None = None,
     ) -> Arguments:
         """The arguments as the program takes them.
 
         `torch_check(module, args, kwargs)` is asked only for its words, when ours refuses.
         """
-        if self.ranks:
-            self.ranks.check(pytree.tree_leaves((args, kwargs)))
+        if self.rank and not _is_being_traced(pytree.tree_leaves((args, kwargs))):
+            if module is None:
+                groups.find(self.rank)
+            else:
+                groups.bind(module, self.rank)
         leaves = self.leaves_of(args, kwargs)
         try:
             is_plain = leaves is not None and self._are_plain(leaves)
@@ -170,6 +174,11 @@ class CallCheck:
 
 def has_proxy(values: Sequence[Any]) -> bool:
     return any([issubclass(cls, torch.fx.Proxy) for cls in set(map(type, values))])  # noqa: C419
+
+
+def _is_being_traced(leaves: Sequence[object]) -> bool:
+    """Tracing a program starts no collective, and may be done anywhere."""
+    return any(map(_torch.is_traced, leaves)) or has_proxy(leaves)
 
 
 def _shape(node: Node, leaf: Any) -> Any:

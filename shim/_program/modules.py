@@ -75,12 +75,13 @@ def _attach_to_graph_module(
     """Fx gives each graph module a class, and writes its `forward` anew when it recompiles."""
     cls: Any = type(module)
     base, check = cls.__base__, traceable.check
+    latest: dict[str, Original] = {}  # the check recompiles a module whose groups it renames
     runs_torch_check = torch_check and not (wants_guards and check.replaces_torch_checks)
 
     def wrap_forward(module: torch.fx.GraphModule) -> None:
         if _torch.input_spec_of(module) != check.in_spec:  # a pass has given it other inputs
             return
-        forward = cls.forward
+        latest["forward"] = cls.forward
         is_guarded = any(node.target == _torch.GUARDS_FN for node in module.graph.nodes)
         sizes = wants_guards and not (is_guarded and check.sizes)
 
@@ -89,7 +90,7 @@ def _attach_to_graph_module(
                 args, kwargs = traceable(args, kwargs, sizes, torch_check, self)
                 if runs_torch_check and torch_check is not None:
                     torch_check(self, args, kwargs)
-            return forward(self, *args, **kwargs)
+            return latest["forward"](self, *args, **kwargs)
 
         _install(cls, check, checked)
 
@@ -119,6 +120,7 @@ def _attach_to_unflattened(module: Any, check: CallCheck, meta: dict[str, Any]) 
         members[switch] = property(
             lambda _: False, lambda self, on: vars(self).update({switch: on})
         )
+    vars(module).setdefault("meta", {})  # which the earlier releases lack
     module.__class__ = type(base.__name__, (base,), members)
     bridges, traceable = mends("adapter-signature"), TraceableCheck(check)
 
@@ -133,7 +135,7 @@ def _attach_to_unflattened(module: Any, check: CallCheck, meta: dict[str, Any]) 
         if self.flat_args_adapter is not None and _is_for_adapter(check, args, kwargs):
             if not bridges:
                 return forward(self, *args, **kwargs)
-            args, kwargs = _adapted(self, check, getattr(self, "meta", meta), args, kwargs)
+            args, kwargs = _adapted(self, check, self.meta or meta, args, kwargs)
         args, kwargs = traceable(args, kwargs, self.__dict__[switch], torch_check, self)
         return forward(self, *args, **kwargs)
 

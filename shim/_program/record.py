@@ -1,4 +1,4 @@
-"""The record that an export leaves with its program. Its text is format version 3.
+"""The record that an export leaves with its program. Its text is format version 4.
 
 It is kept as JSON in the graph module's `meta`, which torch carries into derived programs and
 modules. As text it can be copied, pickled and saved without the shim.
@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 from torch.export import ExportedProgram
 
 from .._arguments.errors import StructureError
-from .._parallel.ranks import Ranks
 from .._sizes.check import SizeCheck
 from .._sizes.contract import Contract
 from .inputs import has_call, traced_inputs
+from .rank import Rank
 
-VERSION = 3
+VERSION = 4
 MOST_BYTES = 16 * 2**20
 MOST_DEPTH = 200
 _KEY = "shim.record"
@@ -27,7 +27,7 @@ _KEY = "shim.record"
 class Record(NamedTuple):
     signature: Signature | None  # the model's, without defaults, which could hold anything
     contract: Contract | None  # None leaves sizes to torch's own checks
-    ranks: Ranks | None = None  # of a tensor-parallel program
+    rank: Rank | None = None  # of a program with a collective or a shard
 
 
 def record_of(program: ExportedProgram) -> Record:
@@ -44,11 +44,11 @@ def store(program: ExportedProgram, record: Record) -> None:
 
 
 def as_text(record: Record, **about_the_file: Any) -> str:
-    signature, contract, ranks = record
+    signature, contract, rank = record
     parameters = signature and [[p.name, p.kind.name] for p in signature.parameters.values()]
     sizes = contract and contract._asdict()
     data = {"version": VERSION, "signature": parameters, "sizes": sizes}
-    return json.dumps(data | ({"ranks": ranks._asdict()} if ranks else {}) | about_the_file)
+    return json.dumps(data | ({"ranks": rank._asdict()} if rank else {}) | about_the_file)
 
 
 def parse(text: str | bytes) -> Record:
@@ -82,8 +82,9 @@ def _from_json(data: Any) -> Record:
         parameters = Signature([Parameter(name, getattr(Parameter, k)) for name, k in parameters])
     if sizes is not None and data["version"] == 2:
         sizes |= {"guards": sizes["decisions"], "is_outdated": True, "needs_torch_guards": False}
-    ranks = Ranks(**data["ranks"]) if "ranks" in data else None
-    return Record(parameters, None if sizes is None else Contract.from_json(sizes), ranks)
+    read_rank = Rank.from_version_3 if data["version"] == 3 else Rank.from_json
+    rank = read_rank(data["ranks"]) if "ranks" in data else None
+    return Record(parameters, None if sizes is None else Contract.from_json(sizes), rank)
 
 
 def _nests_deeper(data: Any, most: int) -> bool:

@@ -21,7 +21,7 @@ Call = tuple[Any, ...]  # a function, then its arguments
 
 def editable(program: ExportedProgram) -> ExportedProgram:
     """A copy with graphs of its own, which shares the weights."""
-    return _torch.with_graph_module(program, _copied(program.graph_module))
+    return _torch.with_graph_module(program, copied(program.graph_module))
 
 
 def nodes_of(program: ExportedProgram) -> Iterator[Node]:
@@ -74,6 +74,11 @@ def erase_unused_arithmetic(program: ExportedProgram) -> None:
             node.graph.erase_node(node)
 
 
+def is_block(node: Node) -> bool:
+    """Whether it runs a subgraph under `no_grad` or `autocast`. Decomposing inlines those."""
+    return getattr(node.target, "__name__", "").startswith("wrap_with_")
+
+
 def is_arithmetic(node: Node) -> bool:
     """In a loaded program, a test that always holds has a plain `True` for its value."""
     numbers = torch.SymInt | torch.SymFloat | torch.SymBool | bool
@@ -107,13 +112,14 @@ def _as_int(number: Any) -> Any:
     return number if isinstance(number.meta.get("val"), torch.SymInt) else None
 
 
-def _copied(module: GraphModule) -> GraphModule:
+def copied(module: GraphModule) -> GraphModule:
+    """A module with graphs of its own, whose nodes keep their names."""
     graph = copy.deepcopy(module.graph)
     for old, new in zip(module.graph.nodes, graph.nodes, strict=True):
         new.name = old.name  # a copy renames one that hides a builtin, such as `input`
-    copied = GraphModule(module, graph)
-    copied.meta = dict(module.meta)
-    for name, child in copied.named_children():
+    result = GraphModule(module, graph)
+    result.meta = dict(module.meta)
+    for name, child in result.named_children():
         if isinstance(child, GraphModule):
-            setattr(copied, name, _copied(child))
-    return copied
+            setattr(result, name, copied(child))
+    return result

@@ -111,6 +111,12 @@ class Capture:
             if storage in map(_torch.storage_of, view.tensors):
                 view.versions.append(None)
 
+    def line_that_fixed(self, size: int | torch.SymInt, value: int) -> str:
+        """Where a dynamic size became `value`. Empty if that is not known."""
+        symbol = _torch.own_expr(size) if isinstance(size, torch.SymInt) else None
+        lines = [line for (_, each), line in self.fixed.items() if each == value and line]
+        return self.replaced.get(symbol) or " or ".join(dict.fromkeys(lines))
+
     def contract(
         self,
         module: torch.fx.GraphModule,

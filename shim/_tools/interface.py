@@ -14,6 +14,7 @@ from torch.export.graph_signature import ConstantArgument, OutputKind
 
 from .._arguments.tree import leaf_paths
 from .._program.inputs import exported_call
+from .._program.rank import Rank
 from .._program.record import Record, record_of
 from .._sizes.shape_env import settled_size, sizes_of
 from .._sizes.wording import Wording, root_of_name
@@ -51,13 +52,17 @@ class Interface:
         ]
         ranks = dict(self.ranks or {})
         placements = ranks.pop("placements", {})
+        shapes = ranks.pop("whole_shapes", {})
         sections: dict[str, Sequence[Sequence[str]]] = {
             "inputs": list(map(_cells, self.inputs)),
             "outputs": list(map(_cells, self.outputs)),
             "ranges": [(name, _range(*each)) for name, each in self.ranges.items()],
             "conditions": conditions,
             "tensor parallel": [(key.replace("_", " "), str(each)) for key, each in ranks.items()],
-            "placements": [(name, ", ".join(each)) for name, each in placements.items()],
+            "placements": [
+                (name, ", ".join(each), f"of {shapes[name]}" if name in shapes else "")
+                for name, each in placements.items()
+            ],
             "notes": [(each,) for each in self.notes],
         }
         return "\n".join(f"{title}\n{table(rows)}" for title, rows in sections.items() if rows)
@@ -107,7 +112,7 @@ def in_users_names(
     )
     if any(re.search(r"\bu\d+\b", str(each.shape)) for each in outputs):
         notes.append("A size such as u0 depends on the values of the inputs.")
-    ranks = record.ranks and record.ranks._asdict()
+    ranks = _rank_as_data(record.rank) if record.rank else None
     if not (contract and wording):
         notes.append(
             "It has no record of sizes, so the names of its dims and its conditions are unknown."
@@ -126,6 +131,19 @@ def table(rows: Sequence[Sequence[str]]) -> str:
     rows = [[x if x.isprintable() else repr(x)[1:-1] for x in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _rank_as_data(rank: Rank) -> dict[str, Any]:
+    mesh = rank.mesh()
+    shardings = rank.weights | {f"result {at}": x for at, x in enumerate(rank.outputs) if x}
+    return {
+        "rank": rank.rank,
+        "world_size": rank.world_size,
+        "mesh_shape": list(mesh.shape) if mesh else [],
+        "groups": {name: list(members) for name, members in rank.groups.items()},
+        "placements": {name: list(map(str, x.placements)) for name, x in shardings.items()},
+        "whole_shapes": {name: list(x.shape) for name, x in shardings.items() if x.shape},
+    }
 
 
 def _conditions(record: Record, wording: Wording) -> Iterator[dict[str, Any]]:

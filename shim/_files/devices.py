@@ -1,0 +1,44 @@
+"""Keep what a program that spans IREE's devices needs beside its graph: turbine, and its marks."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import json
+from collections.abc import Mapping
+
+from torch.export import ExportedProgram
+
+from .. import _torch
+from .._program.rewriting import nodes_of
+
+
+def describe(program: ExportedProgram) -> dict[str, int] | None:
+    """The device of each weight that has one. None if the graph has no operator of turbine's."""
+    if not any(getattr(node.target, "namespace", None) == "iree" for node in nodes_of(program)):
+        return None
+    from iree.turbine.aot import DeviceTensorTrait
+
+    traits = {name: DeviceTensorTrait.get(x) for name, x in _torch.tensors_of(program).items()}
+    return {name: int(trait.ordinal) for name, trait in traits.items() if trait}
+
+
+def register_operators(record: bytes | None) -> None:
+    """Import turbine if the graph has its operators. A damaged record is refused later."""
+    with contextlib.suppress(ValueError, AttributeError, RecursionError):
+        if not record or b'"devices": {' not in record or json.loads(record).get("devices") is None:
+            return
+        try:
+            importlib.import_module("iree.turbine.ops")
+        except ImportError as error:
+            raise ImportError(
+                f"the program spans devices, and needs iree-turbine: {error}"
+            ) from error
+
+
+def restore(program: ExportedProgram, devices: Mapping[str, int]) -> None:
+    from iree.turbine.aot import DeviceTensorTrait
+
+    tensors = _torch.tensors_of(program)
+    for name, ordinal in devices.items():
+        DeviceTensorTrait(int(ordinal)).set(tensors[name])

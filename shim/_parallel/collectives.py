@@ -1,0 +1,127 @@
+"""Record the in-place collectives of torch.distributed as functional ones, or refuse them.
+
+`dist.all_reduce` and its kin end in operators that hold a live process group, and that do not
+declare what they write. A graph with one cannot be saved, and loses it when it is decomposed.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+import torch.distributed as dist
+from torch.utils import _pytree as pytree
+
+from .. import _torch
+from .._arguments.errors import Problems, StructureError
+from .._patches import patcher
+from .._program import groups
+from .._sizes.lines import current_line, line_of
+from .._torch import Original
+
+_HEADLINE = "cannot export this use of torch.distributed"
+_UNTRACKED = "is given a tensor that the trace has lost, such as `x.data`; use `x` or `x.detach()`"
+
+
+class _Done:
+    """What `async_op=True` returns. The graph waits for each collective at once."""
+
+    def wait(self, timeout: object = None) -> bool:
+        return True
+
+    def is_completed(self) -> bool:
+        return True
+
+
+def recorded() -> AbstractContextManager[None]:
+    """Make collectives functional during a trace without dynamo, which has its own way."""
+    return patcher.hooked("plain-collectives") if groups.is_initialized() else nullcontext()
+
+
+def refuse_unrecorded(module: torch.fx.GraphModule, lost: Callable[[torch.fx.Node], bool]) -> None:
+    """`lost` says whether a node is a constant that stands where the trace lost a tensor."""
+    problems = Problems()
+    for node in groups.collectives_in(module):
+        operator = _torch.target_of(node)
+        where = f"{operator} at {line}" if (line := line_of(node)) else str(operator)
+        if operator.namespace == "c10d" and _torch.name_of_function(operator) != "barrier":
+            problems.add(
+                where,
+                "cannot be recorded. A program holds all_reduce, all_gather, reduce_scatter, "
+                "all_to_all_single and broadcast, called as functions of torch.distributed",
+            )
+        elif any(map(lost, node.all_input_nodes)):
+            problems.add(where, _UNTRACKED)
+    problems.raise_any(_HEADLINE)
+
+
+def _record(name: str, original: Original, /, *args: object, **kwargs: object) -> _Done | None:
+    from torch.distributed import _functional_collectives as functional
+
+    # Up to 2.5 a traced tensor is inside a functional one.
+    traced = [
+        x for x in pytree.tree_leaves((args, kwargs)) if _torch.is_traced(getattr(x, "elem", x))
+    ]
+    if not traced:
+        result: _Done | None = original(*args, **kwargs)
+        return result
+    if any(map(_is_untracked, traced)):
+        raise StructureError(
+            f"{_HEADLINE}\n  {original.__name__} at {current_line()}: {_UNTRACKED}"
+        )
+    arguments = dict(inspect.signature(original).bind(*args, **kwargs).arguments)
+    is_async = arguments.pop("async_op", False)
+    if arguments.get("group") == dist.GroupMember.NON_GROUP_MEMBER:
+        return None
+    if "op" in arguments:
+        arguments["op"] = functional.REDUCE_OP_TO_STR[arguments["op"]]
+    function = _OURS.get(name) or getattr(functional, name)
+    function(**arguments)
+    return _Done() if is_async else None
+
+
+def _is_untracked(tensor: object) -> bool:
+    from torch.fx.experimental import proxy_tensor
+
+    mode = proxy_tensor.get_proxy_mode()
+    is_plain = type(tensor).__name__ == "FakeTensor"
+    return bool(mode and is_plain and not proxy_tensor.get_proxy_slot(tensor, mode.tracer, None))
+
+
+def _broadcast(
+    tensor: torch.Tensor,
+    src: int | None = None,
+    group: dist.ProcessGroup | None = None,
+    group_src: int | None = None,
+) -> None:
+    from torch.distributed import _functional_collectives as functional
+
+    group = group or dist.group.WORLD
+    source = dist.get_group_rank(group, src) if group_src is None else group_src
+    tensor.copy_(functional.broadcast(tensor, source, group))
+
+
+def _reduce_scatter(output: torch.Tensor, input_list: list[torch.Tensor], **options: str) -> None:
+    from torch.distributed import _functional_collectives as functional
+
+    if hasattr(functional, "reduce_scatter_inplace"):
+        functional.reduce_scatter_inplace(output, input_list, **options)
+    else:
+        functional.reduce_scatter_tensor_inplace(output[None], torch.stack(input_list), **options)
+
+
+_OURS: Mapping[str, Callable[..., None]] = {
+    "broadcast": _broadcast,
+    "reduce_scatter": _reduce_scatter,
+}
+
+all_reduce = functools.partial(_record, "all_reduce_inplace")
+all_gather = functools.partial(_record, "all_gather_inplace")
+all_gather_into_tensor = functools.partial(_record, "all_gather_tensor_inplace")
+all_to_all_single = functools.partial(_record, "all_to_all_inplace")
+broadcast = functools.partial(_record, "broadcast")
+reduce_scatter = functools.partial(_record, "reduce_scatter")
+reduce_scatter_tensor = functools.partial(_record, "reduce_scatter_tensor_inplace")

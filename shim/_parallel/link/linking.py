@@ -1,0 +1,95 @@
+"""`shim.link`: from the programs of all ranks to one program with a device for each."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch.export import Dim, ExportedProgram
+
+from ... import _torch
+from ..._arguments.errors import StructureError
+from ..._patches import mends
+from ..._program.record import record_of, store
+from ..._sizes.contract import Axis
+from ..._sizes.expressions import Place
+from ..._spec.dims import DimHint, HintType
+from ..._spec.emit import emit
+from . import parts, whole
+from .plan import Plan
+
+
+def link(
+    programs: Iterable[parts.Source],
+    *,
+    placements: object = None,
+    output_placements: object = None,
+) -> ExportedProgram:
+    """Join the programs or files of all ranks into one that is called like the whole model.
+
+    It needs no process group. Under IREE each rank has a device, which keeps its weights and
+    state. `placements` is read against the call as a spec is, and `output_placements` against the
+    result. A tensor that has none is replicated, unless it is a result that was a DTensor.
+
+    Raises:
+        StructureError: a rank is missing, the programs are of different models, or an input or a
+            result may differ between ranks and has no placement.
+    """
+    from iree.turbine.aot import DeviceTensorTrait
+
+    if not mends("size-contract"):
+        raise StructureError(f"{parts.HEADLINE}: the shim is off, or cannot check sizes here")
+    plan = Plan(parts.read(programs), placements, output_placements)
+    axes = {axis.place: axis for axis in _whole_axes(plan)}
+    in_spec = plan.parts[0].program.call_spec.in_spec
+    args, kwargs = in_spec.unflatten(plan.whole_examples(as_traced=True))
+    module, spec = whole.module_of(plan), _spec(plan, axes)
+    program = torch.export.export(module, args, kwargs, dynamic_shapes=spec, strict=False)
+
+    example = in_spec.unflatten(plan.whole_examples(as_traced=False))
+    _torch.set_example_inputs(program, example if plan.has_examples else None)
+    _declare(program, axes)
+    for name, tensor in _torch.tensors_of(program).items():
+        rank = name.partition(".")[0].removeprefix("rank")
+        if rank.isdecimal():
+            DeviceTensorTrait(plan.devices[int(rank)]).set(tensor)
+    return program
+
+
+def _whole_axes(plan: Plan) -> Iterator[Axis]:
+    """The dynamic axes of the whole inputs, within the bounds of all ranks."""
+    by_place: dict[Place, list[Axis]] = {}
+    for part in plan.parts:
+        for axis in part.contract.axes:
+            by_place.setdefault(axis.place, []).append(axis)
+    for (leaf, dim), axes in by_place.items():
+        first, count = axes[0], plan.inputs[leaf].count_along(dim)
+        name = first.name
+        if name and count > 1:  # the user's name is for a shard's size
+            name = f"{count}*{name}" if name.isidentifier() else f"{count}*({name})"
+        lower = count * max(axis.lower for axis in axes)
+        upper = min((count * x.upper for x in axes if x.upper is not None), default=None)
+        yield first._replace(name=name, lower=lower, upper=upper)
+
+
+def _spec(plan: Plan, axes: dict[Place, Axis]) -> object:
+    """Each axis is a hint. The ranks' contracts say all that is demanded of it."""
+    leaves = plan.call.leaves()
+    specs: dict[object, object] = {}
+    for leaf, dim in axes:
+        if isinstance(leaves[leaf].value, torch.Tensor):
+            specs.setdefault(leaves[leaf], {})[dim] = DimHint(HintType.AUTO)
+        else:
+            specs[leaves[leaf]] = Dim.AUTO
+    return emit(plan.call, specs) if specs else None
+
+
+def _declare(program: ExportedProgram, axes: dict[Place, Axis]) -> None:
+    """State the user's names and bounds as those of the axes, and not again as guards."""
+    record = record_of(program)
+    assert record.contract
+    declared = tuple(axes[x.place]._replace(equals=x.equals) for x in record.contract.axes)
+    contract = record.contract._replace(axes=declared, guards=())
+    stated = {each.holds for each in contract.conditions()}
+    guards = tuple(each for each in record.contract.guards if each.holds not in stated)
+    store(program, record._replace(contract=contract._replace(guards=guards)))

@@ -1,0 +1,164 @@
+"""Decide how each input and result is shared out, and refuse what could differ between ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+from torch.fx import Node as GraphNode
+
+from ..._arguments.call import bind_like
+from ..._arguments.errors import Problems
+from ..._arguments.tensors import resized
+from ..._arguments.tree import Node, build
+from . import splits
+from .parts import HEADLINE, Part, same_values
+from .sameness import Sameness
+from .schedule import schedule
+from .splits import Index, Split
+
+_NOT_THE_SAME = "cannot be shown to be the same on"
+
+
+class Plan:
+    def __init__(self, parts: Sequence[Part], placements: object, output_placements: object):
+        self.parts = parts
+        self.devices = {part.rank: device for device, part in enumerate(parts)}
+        self.steps = list(schedule(parts))
+        self.call = bind_like(parts[0].call, parts[0].program.call_spec.in_spec)
+        self._by_rank = {part.rank: part for part in parts}
+        self._examples = {part.rank: part.examples() for part in parts}
+        self.has_examples = None not in self._examples.values()
+        self._reader = splits.Reader(parts)
+
+        self.inputs = self._read_inputs(placements)
+        self.shard_shapes = [self._shapes(number) for number in range(len(self.inputs))]
+        self.outputs, paths = self._read_outputs(output_placements)
+        keys = {
+            node: (number, self.inputs[number].indices[part.rank])
+            for part in parts
+            for number, node in enumerate(part.inputs)
+        }
+        sameness = Sameness(parts, self.steps, keys)
+        self.written = sameness.written
+        self._refuse_what_may_differ(sameness, paths)
+
+    def is_written(self, number: int) -> bool:
+        return any(part.inputs[number] in self.written for part in self.parts)
+
+    def shards(self, number: int, *, as_traced: bool) -> dict[Index, object]:
+        """The examples of one input, as they were given or at the sizes that were traced."""
+        holders = self.inputs[number].holders()
+        return {x: self._example(ranks[0], number, as_traced) for x, ranks in holders.items()}
+
+    def whole_examples(self, *, as_traced: bool) -> list[object]:
+        numbered = enumerate(self.inputs)
+        return [split.join(self.shards(at, as_traced=as_traced)) for at, split in numbered]
+
+    def _shapes(self, number: int) -> dict[Index, tuple[int, ...]]:
+        holders = self.inputs[number].holders().items()
+        return {index: self._by_rank[ranks[0]].contract.example[number] for index, ranks in holders}
+
+    def _example(self, rank: int, number: int, as_traced: bool) -> object:
+        part, examples = self._by_rank[rank], self._examples[rank]
+        traced = part.call.leaves()[number].value
+        shape = part.contract.example[number]
+        if not isinstance(traced, Tensor):
+            return shape[0] if isinstance(traced, torch.SymInt) else traced
+        if examples is None:
+            return torch.zeros(shape, dtype=traced.dtype, device=traced.device)
+        return resized(examples[number], dict(enumerate(shape))) if as_traced else examples[number]
+
+    def _read_inputs(self, placements: object) -> list[Split]:
+        problems = Problems(theirs="placements has")
+        given = self._reader.of_call(self.call, placements, problems)
+        problems.raise_any("placements does not fit the arguments")
+        found = []
+        for number, leaf in enumerate(self.call.leaves()):
+            split = given.get(leaf, Split.replicated(list(self.devices)))
+            found.append(split)
+            if leaf not in given and (rank := self._rank_with_another_example(number)) is not None:
+                problems.add(
+                    leaf.path,
+                    f"has other examples on rank {self.parts[0].rank} and rank {rank}; give it a "
+                    "placement: Shard(dim), or Replicate() if all ranks are to get the same",
+                )
+            elif not self._fit_together(number, split):
+                problems.add(leaf.path, "the ranks take shapes that do not make up one tensor")
+        problems.raise_any(HEADLINE)
+        return found
+
+    def _rank_with_another_example(self, number: int) -> int | None:
+        first, *others = (self._example(rank, number, False) for rank in self.devices)
+        pairs = zip(self.parts[1:], others, strict=True)
+        return next((part.rank for part, each in pairs if not same_values(first, each)), None)
+
+    def _fit_together(self, number: int, split: Split) -> bool:
+        """Only a static axis that is sharded may differ in size, and only between shards."""
+        shapes = set()
+        for part in self.parts:
+            dynamic = {axis.place for axis in part.contract.axes}
+            sizes = enumerate(part.contract.example[number])
+            shapes.add(
+                tuple(
+                    ("dynamic", n if axis in split.dims else None)
+                    if (number, axis) in dynamic
+                    else (None if axis in split.dims else n)
+                    for axis, n in sizes
+                )
+            )
+        return len(shapes) == 1
+
+    def _read_outputs(self, placements: object) -> tuple[list[Split], list[str]]:
+        tree = _result_of(self.parts[0])
+        problems = Problems(ours="the result has", theirs="output_placements has")
+        given = self._reader.of_result(tree, placements, problems)
+        found = []
+        for number, leaf in enumerate(tree.leaves()):
+            shardings = {
+                x.rank: x.place.outputs[number] if x.place.outputs else None for x in self.parts
+            }
+            if split := given.get(leaf) or splits.recorded(shardings):
+                found.append(split)
+            else:
+                problems.add(
+                    leaf.path, "is neither sharded in blocks nor replicated; redistribute it"
+                )
+        problems.raise_any("output_placements does not fit the result")
+        return found, [leaf.path for leaf in tree.leaves()]
+
+    def _refuse_what_may_differ(self, sameness: Sameness, paths: Sequence[str]) -> None:
+        problems = Problems()
+        for number, (path, split) in enumerate(zip(paths, self.outputs, strict=True)):
+            values = {part.rank: part.results[number] for part in self.parts}
+            if ranks := _differing(split, values, sameness):
+                advice = "reduce it in the model, or give it a Shard in output_placements"
+                problems.add(path, f"{_NOT_THE_SAME} {ranks}; {advice}")
+        for number, (leaf, split) in enumerate(zip(self.call.leaves(), self.inputs, strict=True)):
+            values = {part.rank: part.inputs[number] for part in self.parts}
+            if ranks := _differing(split, values, sameness):
+                advice = "give it a Shard in placements"
+                problems.add(leaf.path, f"is written to, and {_NOT_THE_SAME} {ranks}; {advice}")
+        if problems and (name := self._unsharded_weight_that_differs()):
+            problems.add(name, "is not sharded, and has other values on each rank")
+        problems.raise_any(HEADLINE)
+
+    def _unsharded_weight_that_differs(self) -> str | None:
+        first, last = self.parts[0], self.parts[-1]
+        plain = (x for x in first.tensors if x in last.tensors and x not in first.place.weights)
+        differing = (x for x in plain if not same_values(first.tensors[x], last.tensors[x]))
+        return next(differing, None) if first.place.weights else None
+
+
+def _differing(split: Split, values: Mapping[int, object], sameness: Sameness) -> str | None:
+    for first, *others in split.holders().values():
+        for other in others:
+            if sameness.number_of(values[first]) != sameness.number_of(values[other]):
+                return f"rank {first} and rank {other}"
+    return None
+
+
+def _result_of(part: Part) -> Node:
+    values = [x.meta.get("val") if isinstance(x, GraphNode) else x for x in part.results]
+    return build(part.program.call_spec.out_spec.unflatten(values), "output")

@@ -1,0 +1,104 @@
+"""Each collective as transfers between devices, and arithmetic on the device that receives."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from ... import _torch
+
+# The arguments of one member's call, by their names in the operator's schema.
+Arguments = Mapping[str, Any]
+
+_REDUCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "sum": torch.add,
+    "avg": torch.add,
+    "product": torch.mul,
+    "min": torch.minimum,
+    "max": torch.maximum,
+    "band": torch.bitwise_and,
+    "bor": torch.bitwise_or,
+    "bxor": torch.bitwise_xor,
+}
+
+
+def transfer(tensor: Tensor, device: int) -> Tensor:
+    """A copy on one of IREE's devices. In eager it is a clone."""
+    from iree.turbine.ops.iree import transfer_to_logical_device
+
+    moved: Tensor = transfer_to_logical_device(str(device), tensor)
+    return moved
+
+
+def only_waits(node: Node) -> bool:
+    """Whether the operator gives its argument back, once the collective that made it is done."""
+    return _torch.name_of_function(node.target) in ("wait_tensor", "_wrap_tensor_autograd")
+
+
+def is_supported(node: Node) -> bool:
+    operation = _torch.arguments_of(node).get("reduce_op", "sum")
+    return _torch.name_of_function(node.target) in _SENT and operation in _REDUCTIONS
+
+
+def is_same_for_all(node: Node) -> bool:
+    """Whether all members of this collective get the same result."""
+    return _SENT[_torch.name_of_function(node.target)] is _whole
+
+
+def senders(node: Node, count: int) -> Sequence[int]:
+    """The members whose inputs make up the result."""
+    source = _torch.arguments_of(node).get("src")
+    return range(count) if source is None else [source]
+
+
+def result(node: Node, calls: Sequence[Arguments], devices: Sequence[int], receiver: int) -> Tensor:
+    """What one member gets. All add up in the same order, so that they round alike."""
+    sent, own = _SENT[_torch.name_of_function(node.target)], calls[receiver]
+    pieces = []
+    for sender in senders(node, len(calls)):
+        piece = sent(calls[sender], receiver, len(calls))
+        pieces.append(piece if sender == receiver else transfer(piece, devices[receiver]))
+    if len(pieces) == 1:
+        return pieces[0].clone(memory_format=torch.contiguous_format)
+    if "reduce_op" not in own:
+        return torch.cat(pieces, own.get("gather_dim", 0)).contiguous()
+    total = functools.reduce(_REDUCTIONS[own["reduce_op"]], pieces).contiguous()
+    if own["reduce_op"] != "avg":
+        return total
+    return torch.div(
+        total, len(calls), rounding_mode=None if total.is_floating_point() else "trunc"
+    )
+
+
+def _whole(call: Arguments, receiver: int, count: int) -> Tensor:
+    tensor: Tensor = call["input"]
+    return tensor if tensor.dim() or "group_size" not in call else tensor[None]
+
+
+def _equal_share(call: Arguments, receiver: int, count: int) -> Tensor:
+    tensor: Tensor = call["input"]
+    dim = call.get("shard_dim", 0)
+    size = tensor.shape[dim] // count
+    return tensor.narrow(dim, receiver * size, size)
+
+
+def _given_share(call: Arguments, receiver: int, count: int) -> Tensor:
+    tensor: Tensor = call["input"]
+    sizes = call["input_split_sizes"]
+    return tensor.narrow(0, sum(sizes[:receiver]), sizes[receiver])
+
+
+# What a member sends to another, in each collective.
+_SENT: dict[str, Callable[[Arguments, int, int], Tensor]] = {
+    "all_reduce": _whole,
+    "all_gather_into_tensor": _whole,
+    "broadcast": _whole,
+    "reduce_scatter_tensor": _equal_share,
+    "shard_dim_alltoall": _equal_share,
+    "all_to_all_single": _given_share,
+}

@@ -1,0 +1,107 @@
+"""Describe where the model that is being exported stands among its ranks."""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+from typing import TYPE_CHECKING
+
+import torch
+import torch.distributed as dist
+from torch.export import ExportedProgram
+
+from .._program import groups
+from .._program.modules import check_of
+from .._program.rank import Mesh, Placement, Rank, Sharding
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
+
+
+def rank_of(model: torch.nn.Module, program: ExportedProgram) -> Rank | None:
+    """The place of a program of plain tensors. None if it has no collective and no shard."""
+    check = check_of(model)
+    if check and check.rank:  # it is exported again, perhaps in another process
+        names = groups.names_in(model, check.rank)
+        return check.rank._replace(groups={names[x]: check.rank.groups[x] for x in names})
+    inner = inner_ranks(model)
+    if inner and not groups.is_initialized():
+        return _wrapping(model, inner)
+    used = groups_in(program.graph_module)
+    if not (used or inner):
+        return None
+    shift = {prefix: dist.get_rank() - each.rank for prefix, each in inner.items()}
+    weights = {
+        f"{prefix}.{name}": _shifted(sharding, shift[prefix])
+        for prefix, each in inner.items()
+        for name, sharding in each.weights.items()
+    }
+    return Rank(dist.get_rank(), dist.get_world_size(), fingerprint(model), used, weights)
+
+
+def inner_ranks(model: torch.nn.Module) -> dict[str, Rank]:
+    """The place of each submodule that was made from a rank's program, by its path."""
+    modules = model.named_modules() if isinstance(model, torch.nn.Module) else ()
+    checks = {path: check_of(module) for path, module in modules if path}
+    return {path: check.rank for path, check in checks.items() if check and check.rank}
+
+
+def bind_inner_programs(model: torch.nn.Module) -> None:
+    """Give them this process's names for groups, which the code around them uses too."""
+    for path, rank in inner_ranks(model).items() if groups.is_initialized() else ():
+        groups.bind(model.get_submodule(path), rank)
+
+
+def groups_in(module: torch.fx.GraphModule) -> dict[str, tuple[int, ...]]:
+    live = groups.live_groups()
+    names = map(groups.group_name_of, groups.collectives_in(module) if live else ())
+    return {name: live[name] for name in names if name in live}
+
+
+def sharding_of(tensor: DTensor) -> Sharding:
+    from torch._subclasses.fake_tensor import unset_fake_temporarily
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    with _disable_current_modes(), unset_fake_temporarily():  # a mesh is a tensor
+        ranks = tensor.device_mesh.mesh
+        mesh = Mesh(tuple(ranks.shape), tuple(ranks.flatten().tolist()))
+    placements = tuple(
+        Placement(type(each).__name__.strip("_").lower(), getattr(each, "dim", None))
+        for each in tensor.placements
+    )
+    shape = tuple(size if type(size) is int else None for size in tensor.shape)
+    return Sharding(mesh, placements, shape)
+
+
+def fingerprint(model: torch.nn.Module) -> str:
+    """The model's class, and a digest of the kinds of module in it, which all its ranks share."""
+    kinds = {_kind_of(module) for module in model.modules()}
+    digest = hashlib.sha256(repr(sorted(kinds)).encode()).hexdigest()
+    return f"{type(model).__name__} {digest[:12]}"
+
+
+def _kind_of(module: torch.nn.Module) -> str:
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    if code is None or type(module).__module__.startswith("torch."):
+        return type(module).__name__
+    return f"{type(module).__name__} {code.co_name} {code.co_names}"
+
+
+def _wrapping(model: torch.nn.Module, inner: dict[str, Rank]) -> Rank:
+    """Without a process group, every collective stems from the programs inside the model."""
+    first = next(iter(inner.values()))
+    members: dict[str, tuple[int, ...]] = {}
+    weights = {}
+    for path, each in inner.items():
+        names = groups.names_in(model.get_submodule(path), each)
+        named = {names[name]: ranks for name, ranks in each.groups.items()}
+        if each.rank != first.rank or any(members.get(x, named[x]) != named[x] for x in named):
+            raise groups.RankError(f"{path}: is for another rank or other groups than the rest")
+        members |= named
+        weights |= {f"{path}.{name}": sharding for name, sharding in each.weights.items()}
+    return Rank(first.rank, first.world_size, fingerprint(model), members, weights)
+
+
+def _shifted(sharding: Sharding, shift: int) -> Sharding:
+    ranks = tuple(rank + shift for rank in sharding.mesh.ranks)
+    return sharding._replace(mesh=sharding.mesh._replace(ranks=ranks))

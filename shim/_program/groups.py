@@ -1,0 +1,116 @@
+"""Find the process groups of a rank's program in this process, and point its collectives at them.
+
+A graph names a group as torch did at export, and those names differ between releases and between
+processes. So a group is found by its members.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+import torch.distributed as dist
+from torch.fx import GraphModule, Node
+
+from .. import _torch
+from .._arguments.errors import StructureError
+from .._sizes.operations import nodes_in
+from .rank import Rank
+from .rewriting import copied
+
+# In a module's `meta`: the name that its graph now has for each recorded group.
+_NAMES = "shim.group_names"
+_NAMESPACES = "c10d", "c10d_functional", "_c10d_functional", "_c10d_functional_autograd", "_dtensor"
+
+
+class RankError(StructureError, RuntimeError):
+    """Torch raises a `RuntimeError` for a missing process group."""
+
+
+def is_initialized() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def is_collective(node: Node) -> bool:
+    """Whether it is an operator of torch.distributed, which includes waiting for a result."""
+    return getattr(node.target, "namespace", None) in _NAMESPACES
+
+
+def collectives_in(module: GraphModule) -> Iterator[Node]:
+    return filter(is_collective, nodes_in(module))
+
+
+def group_name_of(node: Node) -> str | None:
+    name = _torch.arguments_of(node).get("group_name") if is_collective(node) else None
+    return name if isinstance(name, str) else None
+
+
+def live_groups() -> dict[str, tuple[int, ...]]:
+    """The members of each process group that this rank is in, by torch's name for it."""
+    if not is_initialized():
+        return {}
+    names = dist.distributed_c10d._world.pg_names
+    return {name: tuple(dist.get_process_group_ranks(group)) for group, name in names.items()}
+
+
+def find(rank: Rank) -> dict[str, str]:
+    """This process's name for each recorded group. Raises if the program cannot run here.
+
+    It runs on its own rank, and on the same place of a data-parallel replica.
+    """
+    wanted = f"this program is for rank {rank.rank} of a world size of {rank.world_size}"
+    if not is_initialized():
+        raise RankError(f"{wanted}, and there is no process group; call init_process_group")
+    wanted += f", and is called on rank {dist.get_rank()} of {dist.get_world_size()}"
+    shift = dist.get_rank() - rank.rank
+    for peers in rank.peers():
+        moved = {each + shift for each in peers}
+        is_in_world = min(moved) >= 0 and max(moved) < dist.get_world_size()
+        if not is_in_world or (shift and not moved.isdisjoint(peers)):
+            raise RankError(wanted)
+    live = live_groups()
+    names = {}
+    for name, members in rank.groups.items():
+        here = tuple(each + shift for each in members)
+        fitting = [each for each in (name, *live) if live.get(each) == here]
+        if not fitting:
+            raise RankError(
+                f"{wanted}, where it needs a process group of the ranks {list(here)}; make the "
+                "mesh or the group as at export"
+            )
+        names[name] = fitting[0]
+    return names
+
+
+def names_in(module: torch.nn.Module, rank: Rank) -> dict[str, str]:
+    """What the graph of a program's module now calls each recorded group."""
+    return dict(vars(module)["meta"].get(_NAMES) or {name: name for name in rank.groups})
+
+
+def bind(module: torch.nn.Module, rank: Rank) -> None:
+    """Make the collectives of a program's module use this process's groups."""
+    found = find(rank)
+    current = names_in(module, rank)
+    if found != current:
+        _rename(module, {current[name]: found[name] for name in found})
+        vars(module)["meta"] = vars(module)["meta"] | {_NAMES: found}
+
+
+def _rename(root: torch.nn.Module, names: dict[str, str]) -> None:
+    for module in list(root.modules()):  # the branches of `cond` are shared with the program
+        for name, child in module.named_children():
+            if isinstance(child, GraphModule):
+                setattr(module, name, copied(child))
+    owners = [each for each in root.modules() if hasattr(each, "graph")]
+    for node in {node for each in owners for node in each.graph.nodes}:
+        if name := group_name_of(node):
+            arguments = _torch.schema_of(node.target).arguments
+            position = [each.name for each in arguments].index("group_name")
+            if position < len(node.args):
+                node.update_arg(position, names.get(name, name))
+            else:
+                node.update_kwarg("group_name", names.get(name, name))
+    for each in owners:  # an unflattened module keeps its code in a graph module beside it
+        code = vars(each).get("graph_module", each)
+        if isinstance(code, GraphModule):
+            code.recompile()

@@ -1,0 +1,129 @@
+"""The place of a program among the ranks of a sharded model, as data. Saved records hold it."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+MOST_RANKS = 2**20
+
+
+class Placement(NamedTuple):
+    """How a tensor lies along one axis of a mesh."""
+
+    kind: str  # "shard", "replicate", or else the name of DTensor's class in lower case
+    dim: int | None = None
+
+    def __str__(self) -> str:
+        return f"{self.kind.capitalize()}({'' if self.dim is None else f'dim={self.dim}'})"
+
+
+class Mesh(NamedTuple):
+    shape: tuple[int, ...]
+    ranks: tuple[int, ...]  # row by row; empty where format version 3 did not tell
+
+    def coordinates(self, rank: int) -> tuple[int, ...]:
+        position = self.ranks.index(rank)
+        strides = [math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape))]
+        return tuple(position // step % n for step, n in zip(strides, self.shape, strict=True))
+
+    def row(self, rank: int, axis: int) -> tuple[int, ...]:
+        """The ranks that differ from this one only along `axis`."""
+        stride = math.prod(self.shape[axis + 1 :])
+        start = self.ranks.index(rank) - self.coordinates(rank)[axis] * stride
+        return self.ranks[start::stride][: self.shape[axis]]
+
+
+class Sharding(NamedTuple):
+    """What a DTensor said about its shard."""
+
+    mesh: Mesh
+    placements: tuple[Placement, ...]  # one for each axis of the mesh
+    shape: tuple[int | None, ...] | None  # of the whole; a dynamic size is None
+
+
+class Rank(NamedTuple):
+    rank: int
+    world_size: int
+    model: str  # equal on the ranks of one model; empty in format version 3
+    groups: dict[str, tuple[int, ...]]  # the members of each process group that the graph names
+    weights: dict[str, Sharding]
+    outputs: tuple[Sharding | None, ...] = ()  # for each leaf of the result, if any was a DTensor
+
+    def shardings(self) -> list[Sharding]:
+        return [*self.weights.values(), *filter(None, self.outputs)]
+
+    def mesh(self) -> Mesh | None:
+        """The largest that a DTensor of the model lay on."""
+        meshes = (each.mesh for each in self.shardings())
+        return max(meshes, key=lambda mesh: math.prod(mesh.shape), default=None)
+
+    def peers(self) -> set[tuple[int, ...]]:
+        """Each set of ranks that this one communicates with, or shares a tensor with."""
+        found = set(self.groups.values())
+        for mesh, placements in {each[:2] for each in self.shardings()}:
+            if self.rank not in mesh.ranks:
+                found.add(tuple(range(self.world_size)))
+                continue
+            axes = [axis for axis, each in enumerate(placements) if each.kind != "replicate"]
+            found.update(mesh.row(self.rank, axis) for axis in axes)
+        return found
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Rank:
+        return cls(
+            int(data["rank"]),
+            _world_size(data),
+            str(data["model"]),
+            {name: _ints(members) for name, members in data["groups"].items()},
+            {name: _sharding(*each) for name, each in data["weights"].items()},
+            tuple(each and _sharding(*each) for each in data["outputs"]),
+        )
+
+    @classmethod
+    def from_version_3(cls, data: Mapping[str, Any]) -> Rank:
+        """Read the record that has one shape for all meshes, and each placement as its `repr`."""
+        shape = _ints(data["mesh_shape"])
+        size = _world_size(data)
+        mesh = Mesh(shape, tuple(range(size)) if math.prod(shape) == size else ())
+        weights = {
+            name: Sharding(
+                mesh if len(texts) == len(shape) else Mesh((), ()), _placements(texts), None
+            )
+            for name, texts in data["placements"].items()
+        }
+        groups = {name: _ints(members) for name, members in data["groups"].items()}
+        return cls(int(data["rank"]), size, "", groups, weights)
+
+
+def _world_size(data: Mapping[str, Any]) -> int:
+    if not 0 <= data["rank"] < data["world_size"] <= MOST_RANKS:
+        raise ValueError(f"its rank is not within a world size of at most {MOST_RANKS}")
+    return int(data["world_size"])
+
+
+def _sharding(mesh: list[list[int]], placements: list[Any], shape: list[int] | None) -> Sharding:
+    found = Sharding(
+        Mesh(*map(_ints, mesh)),
+        tuple(Placement(str(kind), dim and int(dim)) for kind, dim in placements),
+        None if shape is None else tuple(shape),
+    )
+    sizes, ranks = found.mesh
+    if ranks and (len(ranks) != math.prod(sizes) or len(placements) != len(sizes)):
+        raise ValueError("a mesh does not fit its ranks or its placements")
+    return found
+
+
+def _placements(texts: list[str]) -> tuple[Placement, ...]:
+    found = []
+    for text in texts:
+        dim = re.search(r"dim=(-?\d+)", text)
+        kind = text.partition("(")[0].strip("_").lower()
+        found.append(Placement(kind, int(dim[1]) if dim else None))
+    return tuple(found)
+
+
+def _ints(values: list[int]) -> tuple[int, ...]:
+    return tuple(map(int, values))

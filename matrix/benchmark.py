@@ -14,6 +14,7 @@ import time
 import timeit
 import traceback
 import tracemalloc
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType
@@ -259,6 +260,55 @@ def _storing() -> Figures:
     ]
 
 
+class _ShardedLayer(_DecoderLayer):
+    """Has a Megatron-style MLP beside it, of which DTensor gives each rank a share."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__(width)
+        self.wide = torch.nn.Linear(width, 8 * width)
+        self.narrow = torch.nn.Linear(8 * width, width)
+
+    def forward(self, x: torch.Tensor) -> Any:
+        return super().forward(x) + self.narrow(self.wide(x).relu())
+
+
+def _linking() -> Figures:
+    """It needs turbine and torch 2.9. The ranks export in turn, under the fake process group."""
+    import torch.distributed as dist
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import parallel
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    def export(rank: int, layers: int) -> torch.export.ExportedProgram:
+        dist.init_process_group("fake", rank=rank, world_size=2, store=FakeStore())
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(*(_ShardedLayer(256) for _ in range(layers))).eval()
+        plan = {"*.wide": parallel.ColwiseParallel(), "*.narrow": parallel.RowwiseParallel()}
+        parallel.parallelize_module(model, init_device_mesh("cpu", (2,)), plan, src_data_rank=None)
+        shapes = {0: "batch", 1: "seq"}
+        program = torch.export.export(model, (torch.ones(2, 8, 256),), dynamic_shapes=shapes)
+        dist.destroy_process_group()
+        return program
+
+    warnings.filterwarnings("ignore", "under the fake process group")
+    shim.link([export(0, 1), export(1, 1)])  # imports all that either needs
+    programs: list[torch.export.ExportedProgram] = []
+    exporting = min(_best(lambda: programs.append(export(len(programs), 30)), 1) for _ in range(2))
+    linking = _best(lambda: shim.link(programs), 1)
+    weights = sum(x.nbytes for program in programs for x in program.state_dict.values())
+    memory = _peak_memory(lambda: shim.link(programs))
+    with tempfile.TemporaryDirectory() as folder:
+        torch.export.save(programs[0], path := os.path.join(folder, "0.pt2"))
+        loading = _best(lambda: torch.export.load(path), 2)
+        with shim.disabled():
+            stock = _best(lambda: torch.export.load(path), 2)
+    return [
+        ("loading a rank of 30 layers, to stock", f"{loading / stock:.2f}x", "0.5x"),
+        ("linking two such ranks, to exporting one", f"{linking / exporting:.2f}x", "1x"),
+        ("Python's peak memory in that, to the weights", f"{memory / weights:.2f}x", "no copy"),
+    ]
+
+
 # Timed within one process, because turbine's import varies by more than the shim adds to it.
 _IMPORT = """
 import time
@@ -299,7 +349,7 @@ def _refusing() -> Figures:
 
 
 _ALL = (_exporting, _scaling, _calling, _replaying, _decoding, _storing, _importing, _refusing)
-_MEASURES = {each.__name__.lstrip("_"): each for each in (*_ALL, _compiled)}
+_MEASURES = {each.__name__.lstrip("_"): each for each in (*_ALL, _compiled, _linking)}
 
 if __name__ == "__main__":
     main()

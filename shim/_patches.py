@@ -243,6 +243,17 @@ PATCHES = (
         upstream="https://github.com/pytorch/pytorch/issues/147172",
     ),
     Patch(
+        "short-axes",
+        Releases("2.9"),
+        "DTensor's search for a strategy rules out each size that is smaller than the mesh.",
+        (
+            Hook(
+                "torch.distributed.tensor._ops.utils:is_tensor_shardable",
+                "_sizes.hooks:keep_records",
+            ),
+        ),
+    ),
+    Patch(
         "plain-collectives",
         Releases("2.5"),
         "Without dynamo, `dist.broadcast` cannot be traced, nor up to 2.6 any plain collective.",
@@ -271,8 +282,8 @@ PATCHES = (
     ),
     Patch(
         "data-parallel",
-        Releases("2.5"),
-        "An export of a model under `fully_shard` fails, and breaks the model.",
+        SUPPORTED,
+        "`DistributedDataParallel` fails without a way out, and `fully_shard` breaks the model.",
         _EXPORT,
     ),
     # Calling a program.
@@ -343,6 +354,10 @@ PATCHES = (
                 f"{_PROXY}:TorchFunctionMetadataMode.__torch_function__",
                 "_sizes.hooks:call_function",
                 Releases("2.4"),
+            ),
+            Hook(
+                "torch._subclasses.functional_tensor:FunctionalTensorMode.__torch_dispatch__",
+                "_sizes.hooks:functionalize",
             ),
             Hook(
                 "torch._dynamo.variables.tensor:TensorVariable.call_method",
@@ -578,6 +593,16 @@ PATCHES = (
         Releases("2.3", "2.6"),
         "A new process cannot load a program with a loop, or with a `no_grad` or `autocast` block.",
         (_LOAD,),
+    ),
+    Patch(
+        "slow-loading",
+        SUPPORTED,
+        "`load` parses the same sizes and resolves the same type hints for each node.",
+        (
+            _LOAD,
+            Hook("typing:get_type_hints", "_files.parsing:type_hints"),
+            Wrap(f"{_READER}._parse_sym_expr", "_files.parsing:size_expression", Releases("2.6")),
+        ),
     ),
     Patch(
         "loaded-loops",

@@ -19,6 +19,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from inspect import Parameter, Signature
+from types import FrameType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -52,9 +53,9 @@ MAKES_UP_A_SPEC = RELEASE == (2, 5)
 HINTS_MIX_WITH_DIMS = RELEASE >= (2, 6)
 TAKES_SIZE_AS_DIM = RELEASE >= (2, 4)
 HAS_DYNAMIC_INTS = RELEASE >= (2, 8)
-COUNTS_TRACED_WRITES = RELEASE >= (2, 6)  # in a tensor's version
 TRACES_DTENSORS = RELEASE >= (2, 5)
 TRACES_DYNAMIC_DTENSORS = RELEASE >= (2, 9)
+TRACES_UNSHARDED_FSDP = RELEASE >= (2, 12)
 # Programs and files.
 MODULE_HAS_GUARDS = RELEASE >= (2, 9)
 RESOLVES_STAR_ARGS_IN_GUARDS = RELEASE >= (2, 10)
@@ -70,13 +71,6 @@ CONSTANT_NODE: type | None = getattr(pytree, "ConstantNode", None)
 OpOverload: Any = torch._ops.OpOverload
 GUARDS_FN = "_guards_fn"  # the submodule of `module()` that checks its inputs, from 2.9
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-
-# Functions and operators, by name.
-_READS_LAYOUT = frozenset(
-    """is_contiguous stride storage_offset dim_order is_set_to sym_is_contiguous sym_stride
-    sym_storage_offset as_strided as_strided_ as_strided_copy as_strided_scatter""".split()  # noqa: SIM905
-)
-DETACHES_VERSION = ("data", "_get_data_attr")  # a write to their result is not counted
 
 _TURBINE = os.path.join("", "iree", "turbine", "")
 _BETWEEN = (TORCH_FOLDER, SHIM_FOLDER, "<eval_with_key")  # a caller and the check of its call
@@ -134,12 +128,13 @@ def model_stack() -> list[Any]:
     return list(TracingContext.extract_stack())
 
 
-def hide_hooks(hooks: Iterable[object]) -> None:
+def hide_hooks() -> None:
     """Torch blames the nearest frame outside its own files for a guard, and dynamo compiles any."""
     import torch._dynamo
     from torch.fx.experimental.symbolic_shapes import uninteresting_files
 
     uninteresting_files().update(HOOK_FILES)
+    hooks = vars(importlib.import_module("._sizes.hooks", __package__)).values()
     codes = [*swap.__code__.co_consts, *(getattr(each, "__code__", None) for each in hooks)]
     for code in filter(inspect.iscode, codes):
         if code.co_filename in HOOK_FILES:
@@ -170,6 +165,14 @@ def is_pointwise(name: str) -> bool:
     return any(torch.Tag.pointwise in getattr(packet, each).tags for each in overloads)
 
 
+def is_foreign(frame: FrameType) -> bool:
+    """Whether a frame runs other code than torch's, the shim's or Python's own."""
+    filename = frame.f_code.co_filename
+    if filename == "<string>":  # a method that a dataclass has generated, or `python -c`
+        return not str(frame.f_globals.get("__name__")).startswith(("torch.", "namedtuple_"))
+    return is_users(filename)
+
+
 def is_asked_by_dtensor() -> bool:
     """It copies the strides of a shard into its own records."""
     files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
@@ -177,22 +180,6 @@ def is_asked_by_dtensor() -> bool:
     return any(
         x.startswith(distributed) for x in itertools.takewhile(lambda x: not is_users(x), files)
     )
-
-
-def reads_layout(function: Any) -> bool:
-    return name_of_function(function) in _READS_LAYOUT
-
-
-def versions_of(tensors: Iterable[torch.Tensor]) -> list[int | None]:
-    """How often each has been written to, also through a view. None where torch does not count."""
-    with torch._C.DisableTorchFunction():
-        return [None if each.is_inference() else each._version for each in tensors]
-
-
-def storage_of(tensor: torch.Tensor) -> int:
-    """The same for a traced tensor and its views."""
-    with torch._C.DisableTorchFunction():
-        return int(getattr(tensor, "elem", tensor).untyped_storage()._cdata)
 
 
 def check_spec(model: Any, args: Any, kwargs: Any, spec: Any) -> None:
@@ -546,6 +533,8 @@ def target_of(node: torch.fx.Node) -> Any:
 
 def only_computes_tensors(operator: Any) -> bool:
     """Whether it is one of torch's tensor operators. Others print, seed, send or open files."""
+    if operator.namespace == "_c10d_functional":  # whose real kernels no fake tensor reaches
+        return bool(operator.has_kernel_for_dispatch_key(torch._C.DispatchKey.Meta))
     schema = operator._schema
     returns = [str(each.type) for each in schema.returns]
     takes = {str(each.type) for each in schema.arguments}

@@ -60,7 +60,12 @@ def replace(node: Node, *results: Node) -> None:
 
 
 def spans_devices(graph: torch.fx.Graph) -> bool:
-    return any("logical_device" in str(node.target) for node in graph.nodes)
+    return any(map(names_a_device, graph.nodes))
+
+
+def names_a_device(node: Node) -> bool:
+    """Whether it is one of turbine's transfers or barriers, which take a device and a tensor."""
+    return "logical_device" in str(node.target)
 
 
 def value_of(argument: Any) -> Any:

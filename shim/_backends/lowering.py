@@ -49,9 +49,13 @@ def import_program(
     known = _lower_all_programs(module_builder)
     lowered = known.get(exported_program) or _lower(exported_program, module_builder)
     function = import_it(module_builder, lowered.respelt, *args, **options)
+    may_race = mends("copied-inputs") and writes.may_race(lowered.respelt)
+    spans_devices = editing.spans_devices(lowered.respelt.graph)
+    if may_race and spans_devices:
+        overwrites.read_from_snapshots(function.entry_func_op)
     if mends("written-integers"):
         overwrites.read_integers_signless(function.entry_func_op)
-    if mends("copied-inputs") and writes.may_race(lowered.respelt):
+    if may_race and not spans_devices:
         overwrites.overwrite_last(function.entry_func_op)
     return function
 

@@ -39,6 +39,41 @@ def overwrite_last(function: Any) -> None:
         each.move_before(end)
 
 
+def read_from_snapshots(function: Any) -> None:
+    """Copy each written input first, and let all else read that copy.
+
+    This is for a function that spans devices, in which IREE cannot place a barrier on each result.
+    Each new value is made to depend on the copy, so that the write waits for it.
+    """
+    reads = {each.operands[0]: each for each in _operations(function, "torch.copy.to_vtensor")}
+    for overwrite in _operations(function, "torch.overwrite.tensor.contents"):
+        read = reads[overwrite.operands[1]]
+        old = read.results[0]
+        uses = [(use.owner, use.operand_number) for use in old.uses]
+        with ir.InsertionPoint(read), read.location:
+            true = _opaque_true()
+            zero = _constant("torch.constant.int", "!torch.int", "0 : i64")
+            copy = _call("torch.aten.where.ScalarOther", old.type, true, old, zero)
+            snapshot = _awaited(copy)
+        read.move_before(copy.owner)
+        for user, number in uses:
+            user.operands[number] = snapshot
+        with ir.InsertionPoint(overwrite), overwrite.location:
+            new = overwrite.operands[0]
+            overwrite.operands[0] = _call("torch.aten.where.self", new.type, true, new, snapshot)
+
+
+def _opaque_true() -> Any:
+    """A tensor that is true, which IREE cannot fold."""
+    tensor = _constant("torch.vtensor.literal", "!torch.vtensor<[],i1>", "dense<true> : tensor<i1>")
+    return _awaited(tensor)
+
+
+def _constant(name: str, result: str, value: str) -> Any:
+    attributes = {"value": ir.Attribute.parse(value)}
+    return ir.Operation.create(name, [ir.Type.parse(result)], attributes=attributes).result
+
+
 def _awaited(value: Any) -> Any:
     tensor = _call("torch_c.to_builtin_tensor", _builtin_type(value), value)
     done = _call("util.optimization_barrier", tensor.type, tensor)

@@ -20,7 +20,7 @@ from torch.fx import Node
 from .. import _torch
 from .._program import rewriting
 from .._torch import arguments_of
-from .editing import Before, aten, replace, spans_devices, value_of
+from .editing import Before, aten, replace, value_of
 
 _PUTS = (aten.index_put.default, aten._unsafe_index_put.default)
 
@@ -108,8 +108,6 @@ def _computed_copy(emit: Before, tensor: Node) -> Node:
 
 def may_race(program: ExportedProgram) -> bool:
     """False where each write is an update in place, as of a cache, and the input's only reader."""
-    if spans_devices(program.graph):
-        return False  # with barriers across devices, the code of IREE 3.14 fails to start
     nodes = {node.name: node for node in program.graph.nodes}
     for new, old in program.graph_signature.user_inputs_to_mutate.items():
         readers = [each for each in nodes[old].users if not rewriting.is_arithmetic(each)]

@@ -14,6 +14,7 @@ from .._arguments.call import Arguments
 from .._arguments.errors import Problems, StructureError
 from .._parallel import collectives, local, peers, place
 from .._patches import mends
+from .._program import groups
 from .._program.record import Record
 from .._sizes.lines import current_line
 from .._spec.dims import is_dynamic, must_be_dynamic
@@ -24,9 +25,20 @@ def refuse_data_parallel(model: torch.nn.Module) -> None:
     """Refuse before anything runs, since a trace would leave fake tensors in FSDP's own state."""
     fsdp = [sys.modules.get(f"torch.distributed.{x}") for x in ("fsdp", "_composable.fsdp")]
     classes = tuple(each.FSDPModule for each in fsdp if hasattr(each, "FSDPModule"))
-    modules = model.named_modules() if classes and isinstance(model, torch.nn.Module) else ()
+    modules = (
+        model.named_modules()
+        if groups.is_initialized() and isinstance(model, torch.nn.Module)
+        else ()
+    )
     for path, module in modules:
-        if isinstance(module, classes) and local.is_parallel(module):
+        if isinstance(module, torch.nn.parallel.DistributedDataParallel):
+            raise StructureError(
+                f"{path or 'the model'} is a DistributedDataParallel, which only serves training. "
+                "Export its `.module`, which is the whole model."
+            )
+        if not isinstance(module, classes):
+            continue
+        if local.is_parallel(module) or not _torch.TRACES_UNSHARDED_FSDP:
             raise StructureError(
                 f"{path or 'the model'} is under fully_shard, which gathers its weights outside "
                 "of any graph. Export a model without it, loaded with the whole weights: "

@@ -37,7 +37,7 @@ def candidates(export: Export) -> list[dict[Axis, int]]:
 
 
 def _beyond_the_mesh(export: Export) -> list[dict[Axis, int]]:
-    """DTensor fixes an axis that is shorter than its mesh, when it asks whether to shard it."""
+    """Widen an axis that is shorter than the mesh, which DTensor would fix or treat apart."""
     assert isinstance(export.model, Local)
     least = export.model.largest_mesh_axis()
     dims = _dims(export) if least > 2 and mends("small-examples") else []

@@ -138,7 +138,7 @@ def _load(
         if not isinstance(f, str | os.PathLike) and archive:
             f.seek(archive.position)
         try:
-            with _nested():
+            with _nested(), patcher.hooked("slow-loading"):
                 result = read()
         except Exception as error:
             if reason := _why_unreadable(f, archive, error):

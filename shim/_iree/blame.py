@@ -17,7 +17,7 @@ from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from .. import _torch
-from .._backends.editing import value_of
+from .._backends.editing import names_a_device, value_of
 from .._program.rewriting import editable
 from .._sizes.lines import line_of
 from .._tools import tolerance
@@ -58,7 +58,7 @@ def explain(
 
 
 def _exposed(program: ExportedProgram) -> tuple[ExportedProgram, list[Node]]:
-    """It takes its weights as inputs, and writes nothing."""
+    """A copy that gives every tensor, takes its weights as inputs, and runs on one device."""
     nodes = [
         node
         for node in program.graph.nodes
@@ -66,6 +66,8 @@ def _exposed(program: ExportedProgram) -> tuple[ExportedProgram, list[Node]]:
     ]
     copy = editable(program)
     copied, signature = {node.name: node for node in copy.graph.nodes}, copy.graph_signature
+    for node in filter(names_a_device, copy.graph.nodes):
+        node.target, node.args = torch.ops.aten.clone.default, node.args[1:]
     list(copy.graph.nodes)[-1].args = (tuple(copied[node.name] for node in nodes),)
     signature.input_specs = [
         signatures.InputSpec(signatures.InputKind.USER_INPUT, spec.arg, None)

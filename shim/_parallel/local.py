@@ -24,6 +24,7 @@ from .. import _torch
 from .._arguments.call import Arguments
 from .._arguments.errors import Problems
 from .._arguments.tree import build
+from .._patches import patcher
 from .._program.rank import Rank, Sharding
 from .._sizes import capture
 from .._sizes.contract import Contract
@@ -129,6 +130,7 @@ class _Trace:
             _detect_attribute_assignment(self.model),
             traced.active(),
             collectives.recorded(),
+            patcher.hooked("short-axes"),
             _torch.tracing_with(mode),
             torch.no_grad(),
         ):

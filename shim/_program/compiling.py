@@ -18,6 +18,7 @@ from .. import _torch
 from .._arguments.call import Arguments
 from .._arguments.errors import SizeWarning, StructureError, seconded
 from .._arguments.tree import Kind
+from .._sizes import capture
 from . import groups
 from .calls import CallCheck
 
@@ -68,7 +69,8 @@ def _check_traced_leaves(frame: Any) -> None:
         for each in frame.get_local("sized").as_proxy()
     ]
     try:
-        if check.rank and any(old != new for old, new in groups.find(check.rank).items()):
+        names = groups.find(check.rank) if check.rank and not capture.current.get() else {}
+        if any(old != new for old, new in names.items()):
             frame.graph_break("the program's process groups have other names here")
         check.check_aliases(leaves)
         check.check_leaves(leaves, is_plain=True)

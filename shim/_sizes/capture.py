@@ -7,8 +7,11 @@ guards are no substitute: they do not say who asked, and lack whatever torch kne
 from __future__ import annotations
 
 import contextlib
+import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -18,98 +21,137 @@ from .._patches import patcher
 from .._spec.dims import bounds_of, name_of
 from .contract import Axis, Contract, Guard, Operation
 from .expressions import Expr, Place, Shapes, places, size, substitute
+from .functions import reads_a_layout
+from .layouts import Layouts
 from .lines import current_line, line_of
 from .operations import Call, as_operation, nodes_in, operations_in
 from .shape_env import Answer, NotAnInputSize, Symbols, example_of, symbolic_axes
 
 current: ContextVar[Capture | None] = ContextVar("capture", default=None)
+# The captures of all threads. A thread that the model starts has no `current` one.
+running: list[Capture] = []
 
 
 class Mark(NamedTuple):
-    """How many answers and calls were open when a call began."""
+    """How many answers and calls were open when a call began, and how many calls around it."""
 
     answers: int
     calls: int
+    depth: int
 
 
-class _ViewOrCopy(NamedTuple):
-    tensors: list[torch.Tensor]
-    versions: list[int | None]
-    line: str
+class _Open(NamedTuple):
+    """An answer that may yet be forgiven."""
+
+    answer: Answer
+    outside: int  # how many of the open calls lie beyond code that is not torch's own
+
+
+def of_this_thread() -> Capture | None:
+    capture = current.get()
+    return capture if capture and capture.thread == threading.get_ident() else None
 
 
 class Capture:
     """One trace. Run it within `active`, and then ask for its `contract`."""
 
     def __init__(self) -> None:
-        self.depth = 0  # of calls that may yet be forgiven
-        self.is_answering = self.is_dispatching = False
-        self.open: list[Answer] = []  # given within those calls
+        self.thread = threading.get_ident()
+        self.is_answering = False
+        self.is_dispatching = False
         self.calls: list[Call] = []  # of operators, that no node of the graph stands for
         self.erased: dict[torch.fx.Node, Call] = {}
         self.dynamo_graphs: set[torch.fx.Graph] = set()
-        self.layout_read_at: str | None = None
-        self.hides_writes = False
-        self.last_recorded: Any = None
+        self.layouts = Layouts()
+        self.last_recorded: object = None
         self.replaced: dict[Any, str] = {}  # the line that made each symbol equal to something
         self.fixed: dict[tuple[str, int], str] = {}  # the same, by torch's name and the value
         self.called: list[tuple[Callable[[], Contract], Shapes]] = []  # programs in the model
+        self.forgiven: list[Answer] = []
+        self._frames: list[FrameType] = []  # of the calls that may yet be forgiven
+        self._open: list[_Open] = []  # given within those calls
         self._bound: dict[Answer, str] = {}
-        self._forgiven: list[Answer] = []
         self._of_nodes: list[tuple[torch.fx.Node, list[Answer], list[Call]]] = []
-        self._views: list[_ViewOrCopy] = []
+
+    @property
+    def depth(self) -> int:
+        return len(self._frames)
 
     @contextlib.contextmanager
     def active(self, *, has_empty_example: bool = False) -> Iterator[None]:
-        from . import hooks  # which imports this module
-
-        _torch.hide_hooks(vars(hooks).values())
+        patches = ["size-contract", "model-lines"]
+        if has_empty_example:
+            patches.append("empty-examples")
         token = current.set(self)
+        running.append(self)
         try:
-            with patcher.hooked(
-                "size-contract", "model-lines", *["empty-examples"] * has_empty_example
-            ):
+            with patcher.hooked(*patches):
+                _torch.hide_hooks()
                 yield
         finally:
+            running.remove(self)
             current.reset(token)
 
     def note(self, answer: Answer) -> None:
-        self.open.append(answer)
-        if not self.depth:
-            self._bind_open()
+        if self._frames:
+            self._open.append(_Open(answer, self._calls_beyond_foreign_code()))
+        else:
+            self.bind(answer)
+
+    def bind(self, answer: Answer) -> None:
+        if answer not in self._bound:
+            self._bound[answer] = current_line()
 
     def enter(self) -> Mark:
-        self.depth += 1
-        return Mark(len(self.open), len(self.calls))
+        """Begin a call that the caller may forgive. It must `leave` it in any case."""
+        self._frames.append(sys._getframe(1))
+        return Mark(len(self._open), len(self.calls), len(self._frames) - 1)
 
     def leave(self) -> None:
-        self.depth -= 1
-        if self.open and not self.depth:
-            self._bind_open()
+        self._frames.pop()
+        if not self._frames:
+            for each in self._open:
+                self.bind(each.answer)
+            self._open.clear()
+        elif self._open and self._open[-1].outside > self.depth:
+            self._open = [x._replace(outside=min(x.outside, self.depth)) for x in self._open]
 
-    def forgive(self, since: Mark) -> None:
-        self._forgiven += self.open[since.answers :]
-        del self.open[since.answers :], self.calls[since.calls :]
+    def forgive(self, since: Mark, is_safe: Callable[[Answer], bool] | None = None) -> None:
+        """Forgive what torch's own code asked, and not what a subclass, a mode or a kernel did."""
+        opened = self._open[since.answers :]
+        del self._open[since.answers :]
+        for each in opened:
+            if each.outside <= since.depth and (is_safe is None or is_safe(each.answer)):
+                self.forgiven.append(each.answer)
+            else:
+                self._open.append(each)
+        if is_safe is None:
+            del self.calls[since.calls :]
 
-    def forgive_some(self, since: Mark, is_safe: Callable[[Answer], bool]) -> None:
-        answers = self.open[since.answers :]
-        self._forgiven += filter(is_safe, answers)
-        self.open[since.answers :] = [each for each in answers if not is_safe(each)]
+    def forgive_all(self, since: Mark) -> None:
+        """Forgive a call on which nothing that is recorded depends, whoever asked within it."""
+        self.forgiven += self._take(since)[0]
 
-    def forgive_unless_erased(self, since: Mark, node: torch.fx.Node) -> None:
-        self._of_nodes.append((node, self.open[since.answers :], self.calls[since.calls :]))
-        del self.open[since.answers :], self.calls[since.calls :]
+    def forgive_unless_erased(self, since: Mark, node: torch.fx.Node) -> list[Answer]:
+        answers, calls = self._take(since)
+        self._of_nodes.append((node, answers, calls))
+        return answers
 
-    def note_view_or_copy(self, values: Iterable[Any]) -> None:
-        tensors = [each for each in values if isinstance(each, torch.Tensor)]
-        self._views.append(_ViewOrCopy(tensors, _torch.versions_of(tensors), current_line()))
+    def _take(self, since: Mark) -> tuple[list[Answer], list[Call]]:
+        taken = [each.answer for each in self._open[since.answers :]], self.calls[since.calls :]
+        del self._open[since.answers :], self.calls[since.calls :]
+        return taken
 
-    def note_write(self, tensor: torch.Tensor) -> None:
-        """For one that torch does not count."""
-        storage = _torch.storage_of(tensor)
-        for view in self._views:
-            if storage in map(_torch.storage_of, view.tensors):
-                view.versions.append(None)
+    def _calls_beyond_foreign_code(self) -> int:
+        remaining = len(self._frames)
+        frame: FrameType | None = sys._getframe()
+        while frame and remaining:
+            if frame is self._frames[remaining - 1]:
+                remaining -= 1
+            elif _torch.is_foreign(frame):
+                break
+            frame = frame.f_back
+        return remaining
 
     def line_that_fixed(self, size: int | torch.SymInt, value: int) -> str:
         """Where a dynamic size became `value`. Empty if that is not known."""
@@ -151,14 +193,9 @@ class Capture:
             contract = _inheriting(contract, inner(), shapes, symbols)
         return _without_repeats(contract)
 
-    def _bind_open(self) -> None:
-        if new := [each for each in self.open if each not in self._bound]:
-            self._bound |= dict.fromkeys(new, current_line())
-        self.open.clear()
-
     def _settle(self, nodes: Iterable[torch.fx.Node]) -> tuple[dict[Answer, str], list[Call]]:
         """The answers that bind, with their lines, and the calls that the graph lacks."""
-        bound, forgiven = dict(self._bound), list(self._forgiven)
+        bound, forgiven = dict(self._bound), list(self.forgiven)
         calls = [*self.calls, *self.erased.values()]
         for node, answers, inner_calls in self._of_nodes:
             if node in self.erased:
@@ -166,19 +203,13 @@ class Capture:
                 calls += [call._replace(line=line_of(node)) for call in inner_calls]
             else:
                 forgiven += answers
-        # A replay checks shapes and not strides, which any answer may have decided.
-        line = next(self._lines_where_layout_matters(nodes), None)
-        if line is not None:
-            bound |= {each: line for each in forgiven if each not in bound}
+        for answer, line in self.layouts.visible_answers():
+            bound.setdefault(answer, line)
+        # An operator such as `as_strided` holds traced strides, which any answer may have decided.
+        reader = next((node for node in nodes if reads_a_layout(node.target)), None)
+        if reader is not None:
+            bound = dict.fromkeys(forgiven, line_of(reader)) | bound
         return bound, calls
-
-    def _lines_where_layout_matters(self, nodes: Iterable[torch.fx.Node]) -> Iterator[str]:
-        if self.layout_read_at is not None:
-            yield self.layout_read_at
-        yield from (line_of(node) for node in nodes if _torch.reads_layout(node.target))
-        for tensors, before, line in self._views:
-            if self.hides_writes or None in before or before != _torch.versions_of(tensors):
-                yield line
 
 
 def axes_of(

@@ -8,10 +8,9 @@ from __future__ import annotations
 
 import functools
 import itertools
-import re
 import sys
-from collections.abc import Callable
-from types import FrameType
+from collections.abc import Callable, Iterator, Sequence
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -19,32 +18,24 @@ from torch.utils import _pytree as pytree
 
 from .. import _torch
 from .._torch import Original
-from . import shape_env
-from .capture import Capture, current
-from .lines import current_line
+from . import functions, shape_env
+from .capture import Capture, of_this_thread, running
+from .functions import INDEXING, SAME_VALUES, VIEW_OR_COPY
+from .lines import current_line, frames_of_the_model
 from .operations import Call
 from .shape_env import Answer
 
-# The layout decides whether these give a view or a copy, which only a write tells apart.
-_VIEW_OR_COPY = ("contiguous", "flatten", "ravel", "reshape", "reshape_as")
-# These ask about layout and broadcasting, to choose among ways that compute the same values.
-_SAME_VALUES = frozenset(
-    """to type_as unflatten view view_as dropout embedding
-    addmm baddbmm bmm einsum linear matmul __matmul__ conv1d conv2d conv3d
-    batch_norm group_norm layer_norm rms_norm softmax log_softmax
-    scaled_dot_product_attention multi_head_attention_forward""".split()  # noqa: SIM905
-)
-# These leave a slice out if it ends where its axis does. After a no, the slice is recorded.
-_INDEXING = ("__getitem__", "__setitem__")
-_IN_PLACE = re.compile(r"[a-z]\w*_|__setitem__|__i(add|sub|mul|\w*div|mod|pow|and|x?or|.shift)__")
+_RETURN_SELF = ("contiguous", "ravel", "to")  # if the layout is the right one already
 
 
 # Where answers are given.
 
 
 def evaluate(ask: Original, env: Any, orig_expr: Any, *args: Any, **kwargs: Any) -> Any:
-    capture = current.get()
-    if capture is None or capture.is_answering:
+    capture = of_this_thread()
+    if capture is None:
+        return _evaluate_in_another_thread(ask, env, orig_expr, *args, **kwargs)
+    if capture.is_answering:
         return ask(env, orig_expr, *args, **kwargs)
     capture.is_answering, known = True, len(env.replacements)
     try:
@@ -61,6 +52,17 @@ def evaluate(ask: Original, env: Any, orig_expr: Any, *args: Any, **kwargs: Any)
     return value
 
 
+def _evaluate_in_another_thread(
+    ask: Original, env: Any, question: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Nothing is forgiven there. A contract passes over answers about the sizes of other traces."""
+    value = ask(env, question, *args, **kwargs)
+    if shape_env.is_answer(question, value):
+        for capture in list(running):
+            capture.bind(Answer(env, question, value))
+    return value
+
+
 def evaluate_statically(ask: Original, env: Any, expr: Any, **options: Any) -> Any:
     if options.get("compute_hint"):  # the example's value, on which nothing may depend
         return ask(env, expr, **options)
@@ -70,7 +72,7 @@ def evaluate_statically(ask: Original, env: Any, expr: Any, **options: Any) -> A
 def guess(ask: Original, question: Any, default: bool) -> Any:
     """Under `backed_size_oblivious`, torch gives the default for whatever it cannot prove."""
     value = ask(question, default)
-    capture = current.get()
+    capture = of_this_thread()
     if capture and isinstance(question, torch.SymBool) and _torch.traces_small_sizes():
         capture.note(shape_env.guessed(question, value))
     return value
@@ -78,7 +80,9 @@ def guess(ask: Original, question: Any, default: bool) -> Any:
 
 def _compare(relation: str, compare: Original, left: torch.SymInt, right: Any) -> Any:
     result = compare(left, right)
-    if (capture := current.get()) and (answer := shape_env.folded(left, relation, right, result)):
+    if (capture := of_this_thread()) and (
+        answer := shape_env.folded(left, relation, right, result)
+    ):
         capture.note(answer)
     return result
 
@@ -92,10 +96,12 @@ compare_eq, compare_ne, compare_lt, compare_le, compare_gt, compare_ge = (
 
 
 def dispatch(run: Original, mode: Any, func: Any, types: Any, args: Any = (), *rest: Any) -> Any:
-    capture = current.get()
+    capture = of_this_thread()
     if capture is None or capture.is_dispatching:
         return run(mode, func, types, args, *rest)
-    capture.is_dispatching, mark = True, capture.enter()
+    _note_writes(capture, func, args, *rest)
+    capture.is_dispatching = True
+    mark = capture.enter()
     try:
         result = run(mode, func, types, args, *rest)
         if _has_only_tensors(result) and isinstance(func, _torch.OpOverload):
@@ -109,7 +115,7 @@ def dispatch(run: Original, mode: Any, func: Any, types: Any, args: Any = (), *r
 
 def record_operator(record: Original, mode: Any, func: Any, *rest: Any) -> Any:
     """Not one that the tracer decomposes, since its answers choose what is recorded."""
-    if (capture := current.get()) is None:
+    if (capture := of_this_thread()) is None:
         return record(mode, func, *rest)
     nodes, mark = mode.tracer.graph.nodes, capture.enter()
     try:
@@ -127,22 +133,32 @@ def record_operator(record: Original, mode: Any, func: Any, *rest: Any) -> Any:
 
 def run_dynamo_node(run: Original, tracer: Any, node: torch.fx.Node, *rest: Any) -> Any:
     """Export traces dynamo's graph again, and the answers of a node in it are judged then."""
-    if (capture := current.get()) is None:
+    if (capture := of_this_thread()) is None:
         return run(tracer, node, *rest)
-    _note_layout_read(capture, node.target)
+    arguments = node.args, node.kwargs
+    if functions.reads_a_layout(node.target):
+        capture.layouts.note_read(arguments, current_line())
     capture.dynamo_graphs.add(node.graph)
     mark = capture.enter()
     try:
         result = run(tracer, node, *rest)
         if _has_only_tensors(result):
-            capture.forgive_unless_erased(mark, node)
+            answers = capture.forgive_unless_erased(mark, node)
+            name = _torch.name_of_function(node.target)
+            name = name if node.op == "call_method" else functions.own_name(node.target)
+            may_be_self = name in _RETURN_SELF and _is_view_or_copy(name, arguments)
+            if may_be_self and functions.may_compare_identities(
+                _interpreted_code(tracer.current_tx)
+            ):
+                capture.layouts.note_read(arguments, current_line(), answers)
+            _note_call(capture, name, arguments, result, answers)
         return result
     finally:
         capture.leave()
 
 
 def erase_node(erase: Original, graph: torch.fx.Graph, to_erase: torch.fx.Node) -> Any:
-    if (capture := current.get()) and to_erase not in capture.erased:
+    if (capture := of_this_thread()) and to_erase not in capture.erased:
         capture.erased[to_erase] = Call.of(to_erase)  # erasing clears its arguments
     return erase(graph, to_erase)
 
@@ -155,14 +171,31 @@ def _has_only_tensors(result: Any) -> bool:
 
 
 def _computes_tensors(target: Any) -> bool:
-    return isinstance(target, _torch.OpOverload) and not target.__name__.startswith("sym_")
+    return isinstance(target, _torch.OpOverload) and not str(target).startswith("aten.sym_")
 
 
-# Layout.
+def functionalize(run: Original, mode: Any, func: Any, types: Any, *rest: Any, **named: Any) -> Any:
+    """Note a write before torch turns it into an operator that writes nothing."""
+    if capture := of_this_thread():
+        _note_writes(capture, func, *rest, **named)
+    return run(mode, func, types, *rest, **named)
+
+
+def _note_writes(capture: Capture, func: Any, args: Any = (), kwargs: Any = None) -> None:
+    if isinstance(func, _torch.OpOverload) and _torch.schema_of(func).is_mutable:
+        for position, each in enumerate(_torch.schema_of(func).arguments):
+            if each.alias_info and each.alias_info.is_write:
+                is_positional = position < len(args)
+                capture.layouts.note_write(
+                    args[position] if is_positional else kwargs.get(each.name)
+                )
+
+
+# Functions, and the layouts of their results.
 
 
 def call_function(run: Original, mode: Any, func: Any, types: Any, *rest: Any, **named: Any) -> Any:
-    if torch.compiler.is_dynamo_compiling() or (capture := current.get()) is None:
+    if torch.compiler.is_dynamo_compiling() or (capture := of_this_thread()) is None:
         return run(mode, func, types, *rest, **named)
     return _watcher()(capture, run, mode, func, types, *rest, **named)
 
@@ -176,28 +209,65 @@ def _watcher() -> Original:
 def _watch_function(
     capture: Capture, run: Original, mode: Any, func: Any, types: Any, /, *rest: Any, **named: Any
 ) -> Any:
-    name = _torch.name_of_function(func)
-    _note_layout_read(capture, name)
-    capture.hides_writes |= name in _torch.DETACHES_VERSION
-    if not _torch.COUNTS_TRACED_WRITES and _IN_PLACE.fullmatch(name):
-        for written in filter(torch.is_tensor, pytree.tree_leaves(rest)[:1]):
-            capture.note_write(written)
-    is_listed = name in _VIEW_OR_COPY or name in _SAME_VALUES or name in _INDEXING
-    if not (is_listed or _torch.is_pointwise(name)):
-        return run(mode, func, types, *rest, **named)
-    capture.last_recorded, mark = None, capture.enter()
-    try:
+    name = functions.own_name(func)
+    _note_layout_read(capture, func, (rest, named))
+    known = len(capture.forgiven)
+    capture.last_recorded = None
+    is_listed = name in VIEW_OR_COPY or name in SAME_VALUES or name in INDEXING
+    if is_listed or _torch.is_pointwise(name):
+        mark = capture.enter()
+        try:
+            result = run(mode, func, types, *rest, **named)
+            if name in INDEXING:
+                capture.forgive(mark, shape_env.leaves_no_slice_out)
+            elif _has_only_tensors(result):
+                capture.forgive(mark)
+        finally:
+            capture.leave()
+    else:
         result = run(mode, func, types, *rest, **named)
-        if name in _INDEXING:
-            capture.forgive_some(mark, shape_env.denies_an_equality)
-        elif _has_only_tensors(result):
-            capture.forgive(mark)
+    if isinstance(result, torch.Tensor | list | tuple) and type(result) is not torch.Size:
+        arguments, answers = (rest, named), capture.forgiven[known:]
+        if _is_view_or_copy(name, arguments):
             # If the function is itself in the graph, it chooses again at the call.
-            if name in _VIEW_OR_COPY and name != _torch.name_of_function(capture.last_recorded):
-                capture.note_view_or_copy(pytree.tree_leaves((rest, named, result)))
-        return result
-    finally:
-        capture.leave()
+            if name != _torch.name_of_function(capture.last_recorded):
+                capture.layouts.note_view_or_copy(arguments, result, answers, current_line())
+            if name in _RETURN_SELF and functions.may_compare_identities(_running_code()):
+                capture.layouts.note_read(arguments, current_line(), answers)
+        _note_call(capture, name, arguments, result, answers)
+    return result
+
+
+def _is_view_or_copy(name: str, arguments: object) -> bool:
+    return name in VIEW_OR_COPY or (name == "to" and _names_a_memory_format(arguments))
+
+
+def _names_a_memory_format(arguments: object) -> bool:
+    formats = [x for x in pytree.tree_leaves(arguments) if isinstance(x, torch.memory_format)]
+    return any(each is not torch.preserve_format for each in formats)
+
+
+def _note_call(
+    capture: Capture, name: str, arguments: object, result: object, answers: Sequence[Answer]
+) -> None:
+    is_packed = name == "contiguous" and not _names_a_memory_format(arguments)
+    capture.layouts.note_call(
+        arguments,
+        result,
+        answers,
+        chooses_a_layout=name in functions.CHOOSE_A_LAYOUT,
+        is_contiguous=is_packed or name in functions.GIVE_CONTIGUOUS,
+    )
+
+
+def _running_code() -> Iterator[tuple[CodeType, dict[str, object]]]:
+    return ((frame.f_code, frame.f_globals) for frame in frames_of_the_model())
+
+
+def _interpreted_code(tx: Any) -> Iterator[tuple[CodeType, dict[str, object]]]:
+    while tx is not None:
+        yield tx.f_code, tx.f_globals
+        tx = getattr(tx, "parent", None)
 
 
 class _FunctionMode(torch.overrides.TorchFunctionMode):
@@ -211,7 +281,7 @@ def _pass_on(mode: Any, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
 
 def add_function_mode(trace: Original, /, *args: Any, **kwargs: Any) -> Any:
     """For a release whose tracer has none to hook."""
-    if current.get() is None:
+    if of_this_thread() is None:
         return trace(*args, **kwargs)
     with _FunctionMode():
         return trace(*args, **kwargs)
@@ -221,27 +291,30 @@ def interpret_method(
     call: Original, self: Any, tx: Any, name: str, *rest: Any, **named: Any
 ) -> Any:
     """Dynamo answers `is_contiguous` and `stride` itself, and leaves no node for them."""
-    if capture := current.get():
-        _note_layout_read(capture, name)
+    if (capture := of_this_thread()) and functions.reads_a_layout(name):
+        capture.layouts.note_read(self.as_proxy().node, current_line())
     return call(self, tx, name, *rest, **named)
 
 
-def _note_layout_read(capture: Capture, function: Any) -> None:
-    is_first = not capture.depth and capture.layout_read_at is None
-    if is_first and _torch.reads_layout(function) and not _torch.is_asked_by_dtensor():
-        capture.layout_read_at = current_line()
+def _note_layout_read(capture: Capture, function: object, arguments: object) -> None:
+    if (
+        not capture.depth
+        and functions.reads_a_layout(function)
+        and not _torch.is_asked_by_dtensor()
+    ):
+        capture.layouts.note_read(arguments, current_line())
 
 
 # The tracer's own work, on which no recorded operator depends.
 
 
 def keep_records(function: Original, /, *args: Any, **kwargs: Any) -> Any:
-    if (capture := current.get()) is None:
+    if (capture := of_this_thread()) is None:
         return function(*args, **kwargs)
     mark = capture.enter()
     try:
         result = function(*args, **kwargs)
-        capture.forgive(mark)
+        capture.forgive_all(mark)
         return result
     finally:
         capture.leave()
@@ -254,7 +327,7 @@ def make_dry_run(make: Original, /, *args: Any, **kwargs: Any) -> Callable[..., 
 
 def call_module(call: Original, module: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Dynamo's export runs its finished graph once, to match the results with the model's."""
-    capture = current.get()
+    capture = of_this_thread()
     if (
         capture
         and isinstance(module, torch.fx.GraphModule)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 import re
 import sys
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from types import FrameType
 from typing import Any
 
 import torch
@@ -38,14 +38,21 @@ def note_line(create: Original, /, *args: Any, **kwargs: Any) -> Any:
         and isinstance(node.target, _torch.OpOverload)
         and not line_of(node)
     ):
-        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-        inside = itertools.takewhile(lambda each: _PIPELINE not in each.f_code.co_filename, frames)
-        own = [each for each in inside if _torch.is_users(each.f_code.co_filename)]
+        own = list(frames_of_the_model())
         if own and not any(each.f_code.co_name == "forward" for each in own):
             code = own[0].f_code
             line = f'File "{code.co_filename}", line {own[0].f_lineno}, in {code.co_name}\n'
             node.meta["stack_trace"] = line
     return node
+
+
+def frames_of_the_model() -> Iterator[FrameType]:
+    """The user's frames within the trace, from the innermost."""
+    frame: FrameType | None = sys._getframe()
+    while frame and not frame.f_code.co_filename.startswith(_PIPELINE):
+        if _torch.is_users(frame.f_code.co_filename):
+            yield frame
+        frame = frame.f_back
 
 
 def _frames_in(stack_trace: str | None) -> list[tuple[str, str]]:

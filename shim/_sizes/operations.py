@@ -120,7 +120,8 @@ def _fits_at_any_size(target: Any, args: Any, kwargs: Any, results: Any) -> bool
     if target is torch.ops.aten.linear.default:
         (*rows, width), (outputs, *inputs), *bias = shapes
         return inputs == [width] and bias in ([], [(outputs,)]) and results == ((*rows, outputs),)
-    return torch.Tag.pointwise in target.tags and bool(shapes) and len({*shapes, *results}) == 1
+    is_pointwise = target.namespace == "aten" and torch.Tag.pointwise in target.tags
+    return is_pointwise and bool(shapes) and len({*shapes, *results}) == 1
 
 
 def _key(node: torch.fx.Node) -> object:

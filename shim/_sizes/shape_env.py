@@ -51,6 +51,7 @@ _CLASSES = {
 }
 _OPERATION = {cls: name for name, classes in _CLASSES.items() for cls in classes.split()}
 _LARGEST_SIZE = 2**48
+_AT_LEAST_2 = [("<", 2, False), (">", 1, True)]
 
 
 class NotAnInputSize(LookupError):
@@ -70,8 +71,12 @@ def is_answer(question: sympy.Basic, value: Any) -> bool:
     return is_question and value is not None and not getattr(value, "free_symbols", None)
 
 
-def denies_an_equality(answer: Answer) -> bool:
-    return getattr(answer.expr, "rel_op", None) == "==" and not answer.value
+def leaves_no_slice_out(answer: Answer) -> bool:
+    """Whether it denies an equality, or is the test for a size below 2 that a layout needs."""
+    relation, value = getattr(answer.expr, "rel_op", None), bool(answer.value)
+    if relation in ("==", "!="):
+        return value == (relation == "!=")
+    return relation is not None and (relation, answer.expr.rhs, value) in _AT_LEAST_2
 
 
 def guessed(question: torch.SymBool, value: bool) -> Answer:

@@ -1,5 +1,6 @@
-"""Run a function on two real ranks, over gloo on the loopback device."""
+"""Run a function on two real ranks over gloo on the loopback device, or on fake ones."""
 
+import contextlib
 import importlib
 import os
 import subprocess
@@ -16,6 +17,29 @@ from torch.distributed.device_mesh import init_device_mesh
 import shim
 
 ROOT = Path(__file__).parents[2]
+
+
+@contextlib.contextmanager
+def as_rank(rank, world_size):
+    """Under torch's fake process group, in which nothing is sent."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", rank=rank, world_size=world_size, store=FakeStore())
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+def on_each_rank(function, world_size=2):
+    """What `function(rank)` returns on each rank in turn."""
+    results = []
+    for rank in range(world_size):
+        with as_rank(rank, world_size), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "under the fake process group")
+            torch.manual_seed(0)
+            results.append(function(rank))
+    return results
 
 
 def on_two_ranks(function, folder="", *, without=""):

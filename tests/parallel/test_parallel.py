@@ -1,8 +1,8 @@
 """A module from `parallelize_module` exports as one program for each rank."""
 
 import copy
-import datetime
 import socket
+import warnings
 
 import pytest
 import torch
@@ -10,7 +10,7 @@ import torch.distributed as dist
 from iree.turbine import aot
 from torch import nn
 from torch.distributed.tensor import parallel
-from torch.export import Dim, export
+from torch.export import Dim, export, unflatten
 
 import shim
 from shim._parallel import peers
@@ -72,7 +72,7 @@ def exports_each_style(mesh, folder):
         for _ in range(2):
             assert_same(run(ids(2, 4), scale=3), whole(ids(2, 4), scale=3))
     assert "Shard(dim=0)" in str(shim.explain(program))
-    with pytest.raises(shim.StructureError, match="sharktank"):
+    with pytest.raises(shim.StructureError, match=r"shim\.link"):
         aot.export(program)
     if RELEASE < (2, 9):
         with pytest.raises(shim.StructureError, match=r"ids: axis 0 is dynamic, .* torch 2\.9"):
@@ -123,15 +123,70 @@ def exports_with_dynamic_dims(mesh, folder):
     run = export(model, (t(3, 2),), dynamic_shapes={0: "rows"}).module()
     assert [takes(run, t(rows, 2)) for rows in (4, 6, 9)] == [True, False, False]
 
-    if dist.get_rank() == 0:
-        peers.PATIENCE = datetime.timedelta(seconds=1)
-        with pytest.warns(shim.SizeWarning, match=r"not all of the ranks \[0, 1\]"):
-            export(model, (t(3, 2),), dynamic_shapes={0: "alone"})
+    for limit in (4, 7):  # rank 0 makes the first export alone, and the second is not upset
+        if dist.get_rank() == 0 or limit == 7:
+            peers.PATIENCE = 1 if limit == 4 else 60
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always", shim.SizeWarning)
+                run = export(model, (t(3, 2),), dynamic_shapes={0: "rows"}).module()
+            assert any("not all of the ranks [0, 1]" in str(x.message) for x in caught) == (
+                limit == 4
+            )
+        dist.barrier()
+    assert [takes(run, t(rows, 2)) for rows in (5, 7)] == [True, False]
 
 
 @DYNAMIC
 def test_dims_are_dynamic_and_all_ranks_take_the_same_calls():
     on_two_ranks(exports_with_dynamic_dims)
+
+
+def finds_groups_by_their_members(mesh, folder):
+    def forward(self, x):
+        y = x * (1 + dist.get_rank())
+        dist.all_reduce(y, group=group)
+        return y
+
+    alone = [dist.new_group([rank]) for rank in (0, 1)][dist.get_rank()]
+    group, x = dist.new_group([0, 1]), t(3)
+    program = reloaded(export(module(forward), (x,), strict=False))
+    made_before = program.module(), unflatten(program)
+    made_before[0](x)
+    dist.destroy_process_group(group)
+    for run in *made_before, copy.deepcopy(made_before[0]), program.module():
+        assert_same(run(x), x * 3)
+    again = export(made_before[0], (x,), strict=False)
+    assert_same(again.module()(x), x * 3)
+
+    group = alone  # so each rank is a replica of the other
+    torch.export.save(
+        export(module(forward), (x,), strict=False), folder / f"{dist.get_rank()}.pt2"
+    )
+    dist.barrier()
+    assert_same(torch.export.load(folder / "0.pt2").module()(x), x)
+
+
+@STATIC
+def test_groups_are_found_by_their_members(tmp_path):
+    on_two_ranks(finds_groups_by_their_members, tmp_path)
+
+
+def refuses_data_parallel_models(mesh, folder):
+    whole, x = nn.Linear(4, 4), t(2, 4)
+    models = {"DistributedDataParallel": nn.parallel.DistributedDataParallel(copy.deepcopy(whole))}
+    if RELEASE >= (2, 6):
+        from torch.distributed.fsdp import fully_shard
+
+        models["fully_shard"] = fully_shard(copy.deepcopy(whole), mesh=mesh)
+    for word, model in models.items():
+        with pytest.raises(shim.StructureError, match=word):
+            export(model, (x,), strict=False)
+        with torch.no_grad():
+            assert_same(model(x), whole(x))
+
+
+def test_data_parallel_models_work_after_their_refusal():
+    on_two_ranks(refuses_data_parallel_models)
 
 
 def is_refused(mesh, folder):

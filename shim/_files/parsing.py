@@ -1,0 +1,35 @@
+"""Remember what `load` would work out again for each node, which is most of its time."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Hashable
+
+from .._torch import Original
+
+_SCHEMA = "torch._export.serde.schema"
+_type_hints: dict[type, dict[str, object]] = {}
+# For each graph that is being read: its `ShapeEnv`, and the sizes parsed for that.
+_sizes: weakref.WeakKeyDictionary[object, tuple[object, dict[Hashable, object]]]
+_sizes = weakref.WeakKeyDictionary()
+
+
+def type_hints(resolve: Original, obj: object, /, *args: object, **kwargs: object) -> object:
+    """`typing.get_type_hints`, once for each class of torch's schema."""
+    if not (isinstance(obj, type) and obj.__module__ == _SCHEMA):
+        return resolve(obj, *args, **kwargs)
+    if obj not in _type_hints:
+        _type_hints[obj] = resolve(obj, *args, **kwargs)
+    return dict(_type_hints[obj])
+
+
+def size_expression(parse: Original, reader: object, expr_str: str, hint: object = None) -> object:
+    """Parse each text once for each graph. A second time would only repeat what it notes."""
+    shape_env = vars(reader)["shape_env"]
+    if reader not in _sizes or _sizes[reader][0] is not shape_env:
+        _sizes[reader] = shape_env, {}
+    known = _sizes[reader][1]
+    key = expr_str, type(hint), hint
+    if key not in known:
+        known[key] = parse(reader, expr_str, hint)
+    return known[key]

@@ -26,7 +26,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree as pytree
 
 import shim
-from shim._backends import operators
+from shim._iree.lower import operators
 
 BASELINE = Path(__file__).with_name("operators-2.5.txt")
 LOST_BY_IREE = ("linalg.det", "view_as_complex")  # 3.1 takes them, and 3.9 does not even on 2.5

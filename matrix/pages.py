@@ -62,12 +62,12 @@ def totals(results: grid.Grid) -> str:
 
 
 def patches_page() -> str:
-    from shim._patches import PATCHES  # only here, so that a run needs nothing but tox
+    from shim._patches import PATCHES
 
     lines = [
         "# Patches",
         "",
-        "`python -m matrix.pages` writes this page from the table in `shim/_patches.py`.",
+        "`python -m matrix.pages` writes this page from the table in `shim/_patches/`.",
         "`python -m shim status` shows which of them apply to the installed torch.",
         "",
         "| Patch | Releases | The fault | What is patched |",
@@ -97,7 +97,7 @@ def record(results: grid.Grid) -> None:
 
     newest = RELEASES[-1]
     if newest.torch in results and results[newest.torch].outcome == "passed":
-        table = ROOT / "shim" / "_patches.py"
+        table = ROOT / "shim" / "_patches" / "__init__.py"
         table.write_text(_NEWEST_TESTED.sub(newest.minor, table.read_text()))
 
 

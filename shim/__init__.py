@@ -10,18 +10,18 @@ import os as _os
 import typing as _typing
 
 from . import _patches
-from ._arguments.errors import CompileWarning, SizeWarning, StructureError
+from ._errors import CompileWarning, SizeWarning, StructureError
 
 if _typing.TYPE_CHECKING:
     from contextlib import AbstractContextManager
 
-    from ._hook.status import Status
+    from ._explain.explain import explain
+    from ._explain.infer import infer_shapes
     from ._iree.compiled import compile_iree
     from ._parallel.link.linking import link
+    from ._patching.status import Status
     from ._spec.normalize import normalize
-    from ._tools.explain import explain
-    from ._tools.infer import infer_shapes
-    from ._tools.verify import verify
+    from ._verify.verify import verify
 
 __version__ = _patches.VERSION
 __all__ = [
@@ -44,9 +44,9 @@ _NEED_TORCH = {
     "compile_iree": "._iree.compiled",
     "link": "._parallel.link.linking",
     "normalize": "._spec.normalize",
-    "explain": "._tools.explain",
-    "infer_shapes": "._tools.infer",
-    "verify": "._tools.verify",
+    "explain": "._explain.explain",
+    "infer_shapes": "._explain.infer",
+    "verify": "._verify.verify",
 }
 
 
@@ -67,7 +67,7 @@ def disabled() -> AbstractContextManager[None]:
 
 def status() -> Status:
     """The versions found and the state of each patch. Print it, or read its fields."""
-    from ._hook.status import report
+    from ._patching.status import report
 
     return report(_patches.patcher, _patches.NOTES, __version__)
 

@@ -18,7 +18,7 @@ from torch.export import Dim, unflatten
 from torch.utils import _pytree as pytree
 
 import shim
-from shim._hook.changes import Releases, iree_release, release_of
+from shim._patching.changes import Releases, iree_release, release_of
 
 ROOT = Path(__file__).parent.parent
 RELEASE = release_of(torch.__version__)

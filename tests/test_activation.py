@@ -20,7 +20,7 @@ def test_import_loads_neither_torch_nor_the_tools():
     code = """
         import sys, shim
         shim.status(), shim.StructureError
-        print([name for name in sys.modules if name.startswith(("torch", "iree", "shim._tools"))])
+        print([name for name in sys.modules if name.startswith(("torch", "iree", "shim._verify"))])
     """
     assert output_of(code) == "[]\n"
 

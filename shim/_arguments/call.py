@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import TreeSpec
 
-from .. import _torch
-from .errors import CallError, a
+from .. import _compat
+from .._errors import CallError, a
 from .tree import Kind, Node, build, is_sequence
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -109,7 +109,7 @@ def _describe(model: Any) -> tuple[str, tuple[Signature, ...]]:
         signature = inspect.signature(model.forward)
     except ValueError:  # TorchScript
         signature = inspect.signature(lambda *args, **kwargs: None)
-    if _torch.is_compiled(model):
+    if _compat.is_compiled(model):
         title, inner = _describe(model._orig_mod)
         return title, (signature, inner[-1])
     title, recorded = f"{type(model).__name__}.forward", getattr(model.forward, "recorded", None)

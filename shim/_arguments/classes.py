@@ -7,8 +7,8 @@ from collections.abc import Iterable
 
 import torch
 
-from .. import _torch
-from .errors import Problems
+from .._errors import Problems
+from . import internals
 from .tree import Kind, Node
 
 
@@ -25,7 +25,7 @@ def _is_exportable(value: object) -> bool:
     if value is None or isinstance(value, int | float | str | torch.nn.Module):
         return True
     # Torch decides about its own classes.
-    return _library(type(value)) == "torch" or _torch.is_opaque_type(type(value))
+    return _library(type(value)) == "torch" or internals.is_opaque_type(type(value))
 
 
 def _how_to_register(cls: type) -> str:

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from .. import _torch
+from .. import _compat
+from .._errors import CallError, Problems, a
 from .call import Arguments, Call, argument_paths
-from .errors import CallError, Problems, a
 from .match import by_key, match, match_keys
 from .tree import Kind, Node, build
 
@@ -94,7 +94,7 @@ def _conform(node: Node, value: Any, problems: Problems) -> Any:
     if node.type is None:
         if was_none(node) and value is not None:
             problems.add(node.path, f"was None at export, so the program would ignore {a(value)}")
-        elif _torch.node_type(value) in pytree.SUPPORTED_NODES:
+        elif _compat.node_type(value) in pytree.SUPPORTED_NODES:
             problems.add(node.path, f"{problems.ours} 1 value, {problems.theirs} {a(value)}")
         return value
     if node.kind is Kind.REGISTERED and str(type(value)) != str(node.type):

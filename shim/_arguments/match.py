@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.utils import _pytree as pytree
 
-from .errors import Problems, a, listed, plural
+from .._errors import Problems, a, listed, plural
 from .tree import Kind, Node, is_sequence, open_container
 
 Pairs = list[tuple[Node, Any]]

@@ -7,12 +7,12 @@ from collections.abc import Mapping
 
 import torch
 
-from .. import _torch
+from . import internals
 
 
 def twin(tensor: torch.Tensor) -> torch.Tensor:
     """A tensor that a tracer tells from this one, but with its class, strides and attributes."""
-    with _torch.mode_for(tensor):
+    with internals.mode_for(tensor):
         data = tensor.detach()
         if type(data) is not torch.Tensor or data.layout is not torch.strided or data.is_nested:
             return _dressed_as(tensor, data.clone())
@@ -24,7 +24,7 @@ def twin(tensor: torch.Tensor) -> torch.Tensor:
 
 def resized(tensor: torch.Tensor, sizes: Mapping[int, int]) -> torch.Tensor:
     """Cut or repeat the tensor's own values, so that token ids and masks stay valid."""
-    with _torch.mode_for(tensor):
+    with internals.mode_for(tensor):
         data = tensor.detach()
         for axis, size in sizes.items():
             if data.shape[axis] == 0:

@@ -12,8 +12,8 @@ import torch
 from torch.fx.immutable_collections import immutable_dict, immutable_list
 from torch.utils import _pytree as pytree
 
-from .. import _torch
-from .errors import Problems, StructureError
+from .. import _compat
+from .._errors import Problems, StructureError
 
 MAX_DEPTH = 100
 
@@ -81,7 +81,7 @@ class Node:
 
 def build(value: Any, path: str, above: tuple[int, ...] = ()) -> Node:
     """The tree of a Python value."""
-    node_type = _torch.node_type(value)
+    node_type = _compat.node_type(value)
     if node_type not in pytree.SUPPORTED_NODES:
         return Node(path, Kind.TENSOR if isinstance(value, torch.Tensor) else Kind.CONSTANT, value)
     if id(value) in above or len(above) >= MAX_DEPTH:
@@ -102,7 +102,7 @@ def build_from_spec(spec: pytree.TreeSpec, path: str, leaf: Callable[[str], Node
     """The tree of an exported program's input. Only its leaves have values."""
     if spec.is_leaf():
         return leaf(path)
-    specs = _torch.child_specs(spec)
+    specs = _compat.child_specs(spec)
     kind = _THAWED.get(spec.type) or _KINDS.get(spec.type, Kind.REGISTERED)
     keys = _keys_in_context(spec.type, spec.context, len(specs))
     paths = _child_paths(path, spec.type, keys, len(specs))
@@ -112,7 +112,7 @@ def build_from_spec(spec: pytree.TreeSpec, path: str, leaf: Callable[[str], Node
 
 def open_container(value: Any) -> tuple[list[Any], tuple[Any, ...], Any]:
     """One level of a pytree node: its children, their keys if they have any, and its context."""
-    node_type = _torch.node_type(value)
+    node_type = _compat.node_type(value)
     entry = pytree.SUPPORTED_NODES[node_type]
     children, context = entry.flatten_fn(value)
     children = list(children)

@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from .. import _torch
+from .. import _compat
 from .._arguments.snapshot import preserved
-from .._torch import Original
+from .._compat import Original
 from .state import current
 
 
@@ -37,7 +37,7 @@ def watch(detect_assignment: Original, mod: torch.nn.Module) -> Iterator[None]:
 
 
 def _is_node(value: Any) -> bool:
-    node_type = _torch.node_type(value)
+    node_type = _compat.node_type(value)
     return node_type in pytree.SUPPORTED_NODES and node_type not in pytree.BUILTIN_TYPES
 
 

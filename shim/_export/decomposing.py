@@ -6,13 +6,12 @@ from typing import Any
 
 from torch.export import ExportedProgram
 
-from .. import _torch
+from .._compat import Original
 from .._patches import mends
 from .._program.inputs import traced_inputs
 from .._program.record import record_of, store
 from .._sizes.capture import Capture
-from .._torch import Original
-from . import leaks
+from . import internals, leaks
 from .state import one_at_a_time
 
 
@@ -30,5 +29,5 @@ def decompose(run: Original, self: ExportedProgram, /, *args: Any, **options: An
             needs_torch_guards=again.needs_torch_guards or not mends("size-contract")
         )
         store(program, record._replace(contract=record.contract.traced_again(again)))
-        _torch.keep_guards(program, self)
+        internals.keep_guards(program, self)
         return program

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from .. import _torch
-from .._arguments.errors import Problems
+from .. import _compat
+from .._errors import Problems
 from .._patches import mends
 from .._sizes.constraints import Constraints
 from .._sizes.shape_env import static_size
@@ -30,17 +30,17 @@ from .hints import unconstrained_dim
 from .state import Axis, Export, Traced
 
 
-def stand_ins(export: Export, reads_auto: bool = _torch.HAS_AUTO) -> dict[Axis, Any]:
+def stand_ins(export: Export, reads_auto: bool = _compat.HAS_AUTO) -> dict[Axis, Any]:
     """What to give torch for each dim that it cannot read."""
     dims = [axis.dim for axis in export.axes if is_named(axis.dim)]
     named = {dim.__name__: dim for dim in [*map(root_of, dims), *dims]}
-    auto_works = _torch.HINTS_MIX_WITH_DIMS or (reads_auto and not named)
+    auto_works = _compat.HINTS_MIX_WITH_DIMS or (reads_auto and not named)
 
     found: dict[Axis, Any] = {}
     for axis in export.axes if mends("named-axes") else ():
         dim = axis.dim
         if type(dim) is int:
-            if not _torch.TAKES_SIZE_AS_DIM:
+            if not _compat.TAKES_SIZE_AS_DIM:
                 found[axis] = None
         elif isinstance(dim, str) and dim in named:
             found[axis] = named[dim]

@@ -9,8 +9,8 @@ from torch.export import Dim, ExportedProgram
 from torch.utils import _pytree as pytree
 
 from .._arguments.tree import Node
+from .._compat import Original
 from .._spec.dims import DimHint, as_hint, axes_of, is_dynamic
-from .._torch import Original
 from . import dims
 from .pipeline import in_progress, read_call, write_spec
 from .state import one_at_a_time

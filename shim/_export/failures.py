@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import suppress
 
-from .. import _torch
 from .._arguments.classes import refuse_unregistered
-from .._arguments.errors import Problems, StructureError, joined
 from .._arguments.tree import build
+from .._errors import Problems, StructureError, joined
+from .._sizes.internals import HOOK_FILES
+from . import internals
 from .state import Export
 
 
@@ -40,7 +41,7 @@ def _shorten_traceback(error: Exception) -> None:
     """Drop the wrappers that only pass a call on, and the pipeline, which raises it again."""
     entry = first = error.__traceback__
     while entry and (following := entry.tb_next):
-        if following.tb_frame.f_code.co_filename in _torch.HOOK_FILES:
+        if following.tb_frame.f_code.co_filename in HOOK_FILES:
             entry.tb_next = following.tb_next
         else:
             entry = following
@@ -48,7 +49,7 @@ def _shorten_traceback(error: Exception) -> None:
 
 
 def _fixed_sizes(export: Export, error: Exception) -> Iterator[str]:
-    if isinstance(error, _torch.constraint_errors()) and not isinstance(error, StructureError):
+    if isinstance(error, internals.constraint_errors()) and not isinstance(error, StructureError):
         for (name, size), line in export.capture.fixed.items():
             yield f"The model fixes {name} at {size}" + (f", at {line}" if line else "")
 

@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 from torch.utils import _pytree as pytree
 
-from .. import _torch
+from .. import _compat
 from .._sizes.constraints import Constraints
 from .._sizes.shape_env import sizes_of
+from . import internals
 from .state import Export, Traced
 
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ def _unresolved_sources(
     export: Export, traced: Traced, constraints: Constraints
 ) -> dict[Source, Source]:
     """The right source for each input whose own would not be resolved."""
-    names = _torch.stored_argument_names(traced.program)
+    names = _compat.stored_argument_names(traced.program)
     paths = [
         (pytree.MappingKey(name), *path)
         for name, argument in zip(names, export.call.arguments, strict=True)
@@ -47,8 +48,8 @@ def _unresolved_sources(
 
     # What torch resolves stays as it is.
     wanted = {source: f"L{pytree.keystr(path)}" for source, path in found.items()}
-    odd = [source for source in found if _torch.source_name(source) != wanted[source]]
-    resolved = _torch.as_module_resolves(list(map(_torch.source_name, odd)), paths, names)
+    odd = [source for source in found if _compat.source_name(source) != wanted[source]]
+    resolved = internals.as_module_resolves(list(map(_compat.source_name, odd)), paths, names)
     return {
         source: _source_at(found[source])
         for source, name in zip(odd, resolved, strict=True)

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.export import Dim
 
-from .. import _torch
+from .. import _compat
+from .._compat import Original
 from .._spec.dims import DimHint, HintType
-from .._torch import Original
 from .state import current
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ def relax(produce_guards: Original, shape_env: ShapeEnv, *args: Any, **options: 
         congruences = getattr(shape_env.dim_constraints, "_congruences", {})
         for symbol in list(congruences):
             if not any(
-                _torch.source_name(source) in names for source in shape_env.var_to_sources[symbol]
+                _compat.source_name(source) in names for source in shape_env.var_to_sources[symbol]
             ):
                 del congruences[symbol]
 
@@ -100,4 +100,4 @@ class _Equalities:
         return self._either_is_free(one, other) or self.declared.is_derived(one, other, relation)
 
     def _either_is_free(self, one: Source, other: Source) -> bool:
-        return any(_torch.source_name(each) in self.free for each in (one, other))
+        return any(_compat.source_name(each) in self.free for each in (one, other))

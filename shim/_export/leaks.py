@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from .. import _torch
+from .. import _compat
 from .._arguments.snapshot import contents_of, preserved
 from .._patches import mends
+from . import internals
 
 
 @contextmanager
@@ -21,7 +22,7 @@ def undone(model: object) -> Iterator[None]:
     if not mends("leaked-tracing"):
         yield
         return
-    hooks = _torch.buffer_registration_hooks()
+    hooks = internals.buffer_registration_hooks()
     before = set(hooks)
     modules = list(model.modules()) if isinstance(model, torch.nn.Module) else []
     leaks: list[Any] = []
@@ -53,7 +54,7 @@ def _plain_objects_in(modules: list[torch.nn.Module]) -> list[Any]:
 
 def _is_fake(value: Any) -> bool:
     leaves = [each for leaf in pytree.tree_leaves(value) for each in _with_attributes(leaf)]
-    return any(map(_torch.is_traced, leaves))
+    return any(map(_compat.is_traced, leaves))
 
 
 def _with_attributes(value: Any) -> list[Any]:

@@ -10,7 +10,7 @@ import re
 import torch
 from torch.export import ExportedProgram
 
-from .._program.rewriting import nodes_of
+from .._graph.rewriting import nodes_of
 
 
 def normalise(program: ExportedProgram, model: torch.nn.Module) -> None:

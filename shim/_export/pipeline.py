@@ -11,22 +11,23 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from .. import _torch
+from .. import _compat
 from .._arguments.call import bind
-from .._arguments.errors import CallError, StructureError, seconded
 from .._arguments.snapshot import preserved
+from .._compat import Original
+from .._errors import CallError, StructureError, seconded
 from .._parallel import collectives, local, place
 from .._patches import mends, patcher
 from .._program import registry
 from .._program.modules import check_of
 from .._sizes.capture import Capture
 from .._spec.normalize import read, resolve, respell, spell_out_default
-from .._torch import Original
 from . import (
     dims,
     examples,
     failures,
     guards,
+    internals,
     leaks,
     module_paths,
     recording,
@@ -54,7 +55,7 @@ def export(
         try:
             request = read_call(mod, args, kwargs, dynamic_shapes, options.get("strict", True))
         except StructureError as refusal:
-            check = functools.partial(_torch.check_spec, mod, args, kwargs, dynamic_shapes)
+            check = functools.partial(internals.check_spec, mod, args, kwargs, dynamic_shapes)
             raise (
                 seconded(refusal, check) if _is_for_torch(refusal, dynamic_shapes) else refusal
             ) from None
@@ -98,14 +99,14 @@ def read_call(model: torch.nn.Module, args: Any, kwargs: Any, spec: Any, is_stri
     call = bind(model, args, kwargs)
     if (check := check_of(model)) and isinstance(model, torch.fx.GraphModule):
         if is_strict:
-            _torch.show_graph_to_dynamo(model)
+            internals.show_graph_to_dynamo(model)
         with suppress(StructureError):  # torch runs its graph directly, without our repairs
             call = bind(model, *check.check(*call.values(), sizes=False))
     specs = {}
     if mends("spec-structure"):
         spec = resolve(model, call, spec)
         specs = read(call, spec)
-    if mends("compiled-module") and _torch.is_compiled(model) and not is_strict:
+    if mends("compiled-module") and _compat.is_compiled(model) and not is_strict:
         model = examples.uncompiled(model)
     return Export(model, call, spec, specs, is_strict)
 

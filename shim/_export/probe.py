@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from .._arguments.errors import SizeError
+from .._errors import SizeError
 
 
 class _Asking(torch.nn.Module):

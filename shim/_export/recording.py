@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from .. import _torch
-from .._arguments.errors import SizeError
+from .. import _compat
+from .._errors import SizeError
 from .._patches import mends
 from .._program.modules import check_of
 from .._program.record import Record, store
@@ -39,7 +39,7 @@ def _contract(export: Export, traced: Traced) -> Contract:
                 check.check_leaves(traced.inputs, is_plain=True)
             except SizeError as refusal:
                 leaves = [leaf.value for leaf in export.call.leaves()]
-                torch_check = functools.partial(_torch.check_sizes, check.program, leaves)
+                torch_check = functools.partial(_compat.check_sizes, check.program, leaves)
                 raise check.seconded(refusal, torch_check, leaves) from None
     return export.capture.contract(
         traced.program.graph_module, traced.inputs, _declared(export, traced)

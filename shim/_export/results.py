@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from .. import _torch
+from .. import _compat
+from .._compat import Original
 from .._patches import mends, patcher
-from .._torch import Original
 from .state import Export, current
 
 
@@ -60,5 +60,5 @@ def _outline(variable: Any) -> Any:
     if isinstance(variable, variables.BaseListVariable):
         return list(map(_outline, variable.items))
     is_object = isinstance(variable, variables.UserDefinedObjectVariable)
-    is_node = is_object and _torch.node_type(variable.value) in pytree.SUPPORTED_NODES
+    is_node = is_object and _compat.node_type(variable.value) in pytree.SUPPORTED_NODES
     return variable.value if is_object and not is_node else None

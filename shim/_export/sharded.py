@@ -9,9 +9,9 @@ from collections.abc import Mapping
 import torch
 import torch.distributed as dist
 
-from .. import _torch
+from .. import _compat
 from .._arguments.call import Arguments
-from .._arguments.errors import Problems, StructureError
+from .._errors import Problems, StructureError
 from .._parallel import collectives, local, peers, place
 from .._patches import mends
 from .._program import groups
@@ -38,7 +38,7 @@ def refuse_data_parallel(model: torch.nn.Module) -> None:
             )
         if not isinstance(module, classes):
             continue
-        if local.is_parallel(module) or not _torch.TRACES_UNSHARDED_FSDP:
+        if local.is_parallel(module) or not _compat.TRACES_UNSHARDED_FSDP:
             raise StructureError(
                 f"{path or 'the model'} is under fully_shard, which gathers its weights outside "
                 "of any graph. Export a model without it, loaded with the whole weights: "
@@ -58,7 +58,7 @@ def as_local(model: torch.nn.Module, options: Mapping[str, object]) -> local.Loc
             "under the fake process group no data moves between ranks, so this rank's shards may "
             "be uninitialised. Shard with src_data_rank=None, or load each rank's own weights.",
             RuntimeWarning,
-            stacklevel=_torch.frames_to_caller(),
+            stacklevel=_compat.frames_to_caller(),
         )
     return local.Local.of(model)
 
@@ -67,7 +67,7 @@ def trace_first(export: Export, model: local.Local, call: Arguments) -> None:
     problems = Problems()
     numbers = {leaf: at for at, leaf in enumerate(export.call.leaves())}
     axes = {(numbers[x.node], x.index): x for x in export.axes if is_dynamic(x.dim)}
-    if not _torch.TRACES_DTENSORS:
+    if not _compat.TRACES_DTENSORS:
         problems.add("", f"torch {torch.__version__} cannot trace DTensors; use 2.5 or later")
     for leaf in numbers:
         if local.is_dtensor(leaf.value):
@@ -76,7 +76,7 @@ def trace_first(export: Export, model: local.Local, call: Arguments) -> None:
             )
         elif not torch.is_tensor(leaf.value) and is_dynamic(export.specs.get(leaf)):
             problems.add(leaf.path, "is a dynamic int; pass a tensor")
-    for axis in () if _torch.TRACES_DYNAMIC_DTENSORS else axes.values():
+    for axis in () if _compat.TRACES_DYNAMIC_DTENSORS else axes.values():
         problems.add(axis.node.path, f"axis {axis.index} is dynamic, which needs torch 2.9")
     problems.raise_any(local.HEADLINE)
 
@@ -99,7 +99,7 @@ def with_rank(record: Record, export: Export, traced: Traced) -> Record:
 
     def is_lost(node: torch.fx.Node) -> bool:
         name = constants.get(node.name, "")
-        return name.startswith("lifted_tensor") and _torch.is_traced(program.constants[name])
+        return name.startswith("lifted_tensor") and _compat.is_traced(program.constants[name])
 
     collectives.refuse_unrecorded(program.graph_module, is_lost)
     return record._replace(rank=place.rank_of(export.model, program))

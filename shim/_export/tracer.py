@@ -7,9 +7,9 @@ from typing import Any
 
 from .._arguments.snapshot import preserved
 from .._arguments.tree import build
+from .._compat import Original
 from .._spec.dims import is_dynamic
 from .._spec.emit import emit_node
-from .._torch import Original
 from .state import current
 
 

@@ -9,8 +9,8 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from .. import _torch
-from .._arguments.errors import SizeWarning
+from .. import _compat
+from .._errors import SizeWarning
 from .._parallel.local import Local
 from .._patches import mends
 from .._spec.dims import admits, derivation, must_be_dynamic, name_of, root_of
@@ -52,7 +52,7 @@ def _candidates(export: Export) -> list[dict[Axis, int]]:
     is_usual = all(x.example >= 2 and root_of(x.dim) is x.dim for x in export.axes)
     dims = _dims(export) if mends("small-examples") and not is_usual else []
     small = [dim for dim in dims if _is_small(dim)]
-    if not small or _torch.traces_small_sizes():
+    if not small or _compat.traces_small_sizes():
         return [{}]
     # Adding 2 keeps the example's parity. The model may need the other, or the spec allow no more.
     first = {dim: dim.size + (2 if dim.takes(dim.size + 2) else 1) for dim in small}
@@ -74,12 +74,12 @@ def _fitting(dims: list[_Dim], guesses: list[dict[_Dim, int]]) -> list[dict[Axis
 def restore_example(export: Export, traced: Traced) -> None:
     if export.widened:
         own = export.examples | {axis.node: axis.node.value for axis in export.widened}
-        _torch.set_example_inputs(traced.program, export.call.values(own))
+        _compat.set_example_inputs(traced.program, export.call.values(own))
 
 
 def warn(warning: str | None) -> None:
     if warning:
-        warnings.warn(warning, SizeWarning, stacklevel=_torch.frames_to_caller())
+        warnings.warn(warning, SizeWarning, stacklevel=_compat.frames_to_caller())
 
 
 def _dims(export: Export) -> list[_Dim]:

@@ -14,13 +14,23 @@ from typing import Any, TypeVar
 import torch
 from torch.export import ExportedProgram
 
-from .. import _torch
-from .._arguments.errors import LoadError, StructureError, joined
-from .._hook.changes import release_of
+from .. import _compat
+from .._compat import Original
+from .._errors import LoadError, StructureError, joined
 from .._patches import VERSION, mends, patcher
+from .._patching.changes import release_of
 from .._program import record
-from .._torch import Original
-from . import arithmetic, container, devices, graphs, migration, refusals, targets, weights
+from . import (
+    arithmetic,
+    container,
+    devices,
+    graphs,
+    internals,
+    migration,
+    refusals,
+    targets,
+    weights,
+)
 from .container import MAIN, Archive, File
 
 Programs = Mapping[str, ExportedProgram]
@@ -100,13 +110,13 @@ def _storable(program: ExportedProgram) -> ExportedProgram:
 def _rehearse(program: ExportedProgram) -> None:
     """Refuse a graph that torch writes and cannot read. One that it cannot write fails later."""
     try:
-        artifact = _torch.serialize(weights.without_values(program))
+        artifact = internals.serialize(weights.without_values(program))
     except Exception as error:
         if isinstance(error, AssertionError):  # from the check of its own result
             raise joined(refusals.for_reading_back(program, error), error) from error
         return
     try:
-        _torch.deserialize_artifact(artifact)
+        internals.deserialize_artifact(artifact)
     except Exception as error:
         raise refusals.for_reading_back(program, error) from error
 
@@ -127,7 +137,7 @@ def _load(
 ) -> _Result:
     patcher.run_probes()
     if mends("loaded-blocks"):
-        _torch.register_higher_order_operators()
+        internals.register_higher_order_operators()
     is_path = isinstance(f, str | os.PathLike)
     with container.opened(f) as archive, contextlib.ExitStack() as stack:
         texts = {name: archive.record_of(name) for name in archive.graphs()} if archive else {}
@@ -188,7 +198,7 @@ def _later_writer(archive: Archive) -> str | None:
     with contextlib.suppress(ValueError, KeyError, TypeError):
         for entry in archive.graphs().values():
             writer = migration.writer_of(json.loads(archive.read(entry)))
-            return writer if release_of(writer) > _torch.RELEASE else None
+            return writer if release_of(writer) > _compat.RELEASE else None
     return None
 
 

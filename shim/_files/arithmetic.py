@@ -13,11 +13,11 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from .. import _torch
-from .._arguments.errors import Problems
-from .._program import rewriting
-from .._program.rewriting import before
-from .._torch import Original
+from .. import _compat
+from .._compat import Original
+from .._errors import Problems
+from .._graph import rewriting
+from .._graph.rewriting import before
 
 _NEVER_SAVED = (math.ceil, math.floor, round, operator.abs, getattr(torch, "sym_sum", ...))
 
@@ -33,10 +33,8 @@ def storable(program: ExportedProgram) -> ExportedProgram:
 
     problems = Problems()
     for node in filter(_is_unsaved, rewriting.nodes_of(program)):
-        problems.add(
-            node.name,
-            f"is {_torch.name_of_function(node.target)} of a size; use // and other int arithmetic",
-        )
+        function = _compat.name_of_function(node.target)
+        problems.add(node.name, f"is {function} of a size; use // and other int arithmetic")
     problems.raise_any(f"the files of torch {torch.__version__} cannot hold this program")
     return program
 
@@ -49,17 +47,17 @@ def write_nan(to_json: Original, obj: Any) -> Any:
 def _is_unsaved(node: Node) -> bool:
     return rewriting.is_arithmetic(node) and (
         node.target in _NEVER_SAVED
-        or (node.target is operator.neg and not _torch.SAVES_NEGATION)
-        or (node.target is operator.pow and not _torch.SAVES_POWERS)
-        or (node.target is math.trunc and not _torch.LOADS_TRUNCATION)
-        or (isinstance(node.meta["val"], torch.SymFloat) and not _torch.SAVES_FLOAT_SIZES)
+        or (node.target is operator.neg and not _compat.SAVES_NEGATION)
+        or (node.target is operator.pow and not _compat.SAVES_POWERS)
+        or (node.target is math.trunc and not _compat.LOADS_TRUNCATION)
+        or (isinstance(node.meta["val"], torch.SymFloat) and not _compat.SAVES_FLOAT_SIZES)
     )
 
 
 def _by_truncating(node: Node) -> rewriting.Call | None:
     if node.target is math.trunc:
         return torch.sym_int, *node.args
-    if node.target not in (math.ceil, math.floor) or not _torch.SAVES_FLOAT_SIZES:
+    if node.target not in (math.ceil, math.floor) or not _compat.SAVES_FLOAT_SIZES:
         return None
     test, step = (operator.gt, 1) if node.target is math.ceil else (operator.lt, -1)
     whole = before(node, torch.sym_int, node.args[0])

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any
 
-from .._arguments.errors import LoadError
+from .._errors import LoadError
 from .._program import record
 
 File = str | os.PathLike[str] | IO[bytes]

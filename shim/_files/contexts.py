@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from .. import _torch
-from .._arguments.errors import StructureError, a
+from .. import _compat
+from .._errors import StructureError, a
 
 PREFIX = "shim.v1:"
 ANY_VERSION = "shim.v"
@@ -62,7 +62,7 @@ def encode(value: Any) -> Any:
         return {"enum": [name_of(cls), value.name]}
     if is_namedtuple(cls):
         return {"namedtuple": [name_of(cls), list(map(encode, value))]}
-    if cls is _torch.CONSTANT_NODE:
+    if cls is _compat.CONSTANT_NODE:
         return {"constant": encode(value.value)}
     if isinstance(value, type):
         return {"class": name_of(value)}
@@ -90,8 +90,8 @@ def decode(data: Any) -> Any:
             return cls[member]
         case [("namedtuple", [name, items])] if is_namedtuple(cls := class_named(name)):
             return cls._make(decode(items))
-        case [("constant", value)] if _torch.CONSTANT_NODE:
-            return _torch.CONSTANT_NODE(decode(value))
+        case [("constant", value)] if _compat.CONSTANT_NODE:
+            return _compat.CONSTANT_NODE(decode(value))
         case [("class", name)]:
             return class_named(name)
     raise StructureError(f"the saved program holds a context that cannot be read: {data!r}")

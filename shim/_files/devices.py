@@ -9,8 +9,8 @@ from collections.abc import Mapping
 
 from torch.export import ExportedProgram
 
-from .. import _torch
-from .._program.rewriting import nodes_of
+from .. import _compat
+from .._graph.rewriting import nodes_of
 
 
 def describe(program: ExportedProgram) -> dict[str, int] | None:
@@ -19,7 +19,7 @@ def describe(program: ExportedProgram) -> dict[str, int] | None:
         return None
     from iree.turbine.aot import DeviceTensorTrait
 
-    traits = {name: DeviceTensorTrait.get(x) for name, x in _torch.tensors_of(program).items()}
+    traits = {name: DeviceTensorTrait.get(x) for name, x in _compat.tensors_of(program).items()}
     return {name: int(trait.ordinal) for name, trait in traits.items() if trait}
 
 
@@ -39,6 +39,6 @@ def register_operators(record: bytes | None) -> None:
 def restore(program: ExportedProgram, devices: Mapping[str, int]) -> None:
     from iree.turbine.aot import DeviceTensorTrait
 
-    tensors = _torch.tensors_of(program)
+    tensors = _compat.tensors_of(program)
     for name, ordinal in devices.items():
         DeviceTensorTrait(int(ordinal)).set(tensors[name])

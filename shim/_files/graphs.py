@@ -20,8 +20,8 @@ from torch.export.graph_signature import ConstantArgument, InputKind
 from torch.utils import _pytree as pytree
 from torch.utils._pytree import TreeSpec
 
+from .._compat import Original, child_specs
 from .._patches import mends
-from .._torch import Original, child_specs
 from . import contexts, structures
 
 _EXACT_STACK = "shim.v3:nn_module_stack"

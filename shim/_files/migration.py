@@ -22,8 +22,9 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from .. import _torch
-from .._arguments.errors import LoadError
+from .. import _compat
+from .._errors import LoadError
+from . import internals
 
 Json = dict[str, Any]
 
@@ -40,7 +41,7 @@ def is_needed(archive: zipfile.ZipFile) -> bool:
     if not {_GRAPH, "version"}.issubset(archive.namelist()):
         return False
     version = tuple(int(each) for each in archive.read("version").split(b".") if each.isdigit())
-    steps = [step for step in _STEPS if (5, 1) <= version < step <= _torch.schema_version()]
+    steps = [step for step in _STEPS if (5, 1) <= version < step <= internals.schema_version()]
     if steps == [(8, 7)]:  # torch itself reads the other files of 2.6
         return _HIGHER_ORDER.encode() in archive.read(_GRAPH)
     return bool(steps)
@@ -56,7 +57,7 @@ def load(
     expected_opset_version: dict[str, int] | None = None,
 ) -> ExportedProgram:
     program, names = json.loads(archive.read(_GRAPH)), archive.namelist()
-    written, writer, current = _version_of(program), writer_of(program), _torch.schema_version()
+    written, writer, current = _version_of(program), writer_of(program), internals.schema_version()
     try:
         for version, step in _STEPS.items():
             if written < version <= current:
@@ -66,7 +67,7 @@ def load(
         entries = [f"serialized_{each}.pt" for each in _PICKLES]
         weights, constants, examples = (archive.read(n) if n in names else b"" for n in entries)
         graph = json.dumps(program).encode()
-        loaded = _torch.deserialize(graph, weights, constants, examples, expected_opset_version)
+        loaded = internals.deserialize(graph, weights, constants, examples, expected_opset_version)
     except zipfile.BadZipFile:
         raise
     except Exception as error:
@@ -163,8 +164,8 @@ def _refuse_lost_operators(program: Json) -> None:
         for part in name.split(".")[2:]:
             if (operator := getattr(operator, part, None)) is None:
                 raise LookupError(f"there is no operator {name}")
-        if isinstance(operator, _torch.OpOverload):
-            known = {each.name for each in _torch.schema_of(operator).arguments}
+        if isinstance(operator, _compat.OpOverload):
+            known = {each.name for each in _compat.schema_of(operator).arguments}
             if lost := [each["name"] for each in node["inputs"] if each["name"] not in known]:
                 raise LookupError(f"{name} no longer takes {', '.join(lost)}")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Hashable
 
-from .._torch import Original
+from .._compat import Original
 
 _SCHEMA = "torch._export.serde.schema"
 _type_hints: dict[type, dict[str, object]] = {}

@@ -10,13 +10,14 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, OutputKind, TensorArgument
 from torch.utils import _pytree as pytree
 
-from .. import _torch
-from .._arguments.errors import Problems, StructureError, a, joined
+from .. import _compat
 from .._arguments.tree import leaf_paths
+from .._errors import Problems, StructureError, a, joined
+from .._graph.rewriting import is_arithmetic, nodes_of
 from .._program.inputs import exported_call, has_call
 from .._program.record import record_of
-from .._program.rewriting import is_arithmetic, nodes_of
 from .._sizes.lines import line_of
+from . import internals
 
 _HEADLINE = f"the files of torch {torch.__version__} cannot hold this program"
 _HELD = (int, float, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
@@ -33,7 +34,7 @@ def is_ordinary(program: ExportedProgram) -> bool:
         or (
             getattr(node.target, "namespace", None) == "aten"
             and {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}.isdisjoint(
-                _torch.target_of(node).tags
+                _compat.target_of(node).tags
             )
         )
         for node in nodes_of(program)
@@ -58,7 +59,7 @@ def for_reading_back(program: ExportedProgram, error: BaseException) -> Exceptio
     for path, spec in zip(paths, specs, strict=False):
         if isinstance(spec.arg, ConstantArgument) and type(spec.arg.value) is not int:
             problems.add(path, f"is the constant {spec.arg.value!r}; return a tensor")
-    if has_call(program) and not _torch.SAVES_BOOL_INPUTS:
+    if has_call(program) and not _compat.SAVES_BOOL_INPUTS:
         for leaf in exported_call(program, record_of(program).signature).leaves():
             if type(leaf.value) is bool:
                 problems.add(leaf.path, "is a bool; pass 0 or 1, or use torch 2.4 or later")
@@ -84,13 +85,13 @@ def _unheld(program: ExportedProgram) -> Iterator[tuple[str, str]]:
                 yield name, f"has the dtype {value.dtype}{at}"
         for value in pytree.tree_leaves((node.args, node.kwargs)):
             is_held = value is None or isinstance(value, (torch.fx.Node, *_HELD))
-            if not (is_held or _torch.holds_constant(value)):
+            if not (is_held or internals.holds_constant(value)):
                 yield name, f"takes {a(value)}{at}"
     owners: dict[int, tuple[str, torch.dtype]] = {}
-    for name, tensor in _torch.tensors_of(program).items():
+    for name, tensor in _compat.tensors_of(program).items():
         if tensor.layout is not torch.strided:
             yield name, f"has the layout {tensor.layout}"
-        elif _torch.address_of(tensor):
+        elif _compat.address_of(tensor):
             key = tensor.untyped_storage().data_ptr()
             owner, dtype = owners.setdefault(key, (name, tensor.dtype))
             if dtype != tensor.dtype:

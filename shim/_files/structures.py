@@ -15,8 +15,8 @@ from typing import Any
 from torch.utils import _pytree as pytree
 from torch.utils._pytree import TreeSpec
 
-from .._arguments.errors import StructureError
-from .._torch import Original, child_specs
+from .._compat import Original, child_specs
+from .._errors import StructureError
 from . import contexts
 
 Entry = dict[str, Any]  # a node in torch's JSON

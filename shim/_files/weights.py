@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from .. import _torch
-from .._torch import Original
+from .. import _compat
+from .._compat import Original
+from . import internals
 
 
 def with_plain_values(program: ExportedProgram) -> ExportedProgram:
@@ -21,7 +22,7 @@ def with_plain_values(program: ExportedProgram) -> ExportedProgram:
             return tensor
         return _like(tensor, tensor.detach().resolve_conj().resolve_neg())
 
-    return _torch.with_weights(program, resolved)
+    return internals.with_weights(program, resolved)
 
 
 def without_values(program: ExportedProgram) -> ExportedProgram:
@@ -33,12 +34,12 @@ def without_values(program: ExportedProgram) -> ExportedProgram:
             return tensor
         return _like(tensor, tensor.detach()[(0,) * tensor.dim()].clone().expand(tensor.shape))
 
-    return _torch.with_weights(program, shrunk)
+    return internals.with_weights(program, shrunk)
 
 
 def describe(program: ExportedProgram) -> dict[str, Any]:
     """For the record."""
-    tensors, names = _torch.tensors_of(program), dict[int, list[str]]()
+    tensors, names = _compat.tensors_of(program), dict[int, list[str]]()
     for name, tensor in tensors.items():
         names.setdefault(id(tensor), []).append(name)
     return {
@@ -48,7 +49,7 @@ def describe(program: ExportedProgram) -> dict[str, Any]:
 
 
 def restore(program: ExportedProgram, described: Mapping[str, Any]) -> None:
-    tensors, trained = _torch.tensors_of(program), set(described["trained"])
+    tensors, trained = _compat.tensors_of(program), set(described["trained"])
     for name, tensor in tensors.items():
         if tensor.requires_grad != (name in trained):
             is_parameter = isinstance(tensor, torch.nn.Parameter)

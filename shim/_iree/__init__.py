@@ -1,1 +1,1 @@
-"""`compile_iree`: compile for CPUs, check the result, and call it like the model."""
+"""The way from a program to code that IREE has compiled."""

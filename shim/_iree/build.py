@@ -11,15 +11,16 @@ import torch
 from iree.turbine import aot
 from torch.export import ExportedProgram
 
-from .. import _torch
-from .._arguments.errors import CompileWarning, SizeWarning, StructureError
-from .._backends import lowering
-from . import blame, checking, weights
-from .checking import CannotCheck
-from .compiler import CompileError, Source, Target
-from .entry import Entry, as_array, as_tensor
-from .machine import Array, Call, Crash, Setup, run_apart
-from .progress import log, phase
+from .. import _compat
+from .._errors import CompileWarning, SizeWarning, StructureError
+from .check import blame, checking
+from .check.checking import CannotCheck
+from .lower import lowering
+from .run import weights
+from .run.compiler import CompileError, Source, Target
+from .run.entry import Entry, as_array, as_tensor
+from .run.machine import Array, Call, Crash, Setup, run_apart
+from .run.progress import log, phase
 
 
 class Build:
@@ -62,7 +63,7 @@ class Build:
         for name, fault in faults.items():
             headline = f"the compiled {name} differs from its program, on the example"
             message = "\n  ".join([headline, *fault])
-            warnings.warn(message, CompileWarning, stacklevel=_torch.frames_to_caller())
+            warnings.warn(message, CompileWarning, stacklevel=_compat.frames_to_caller())
         return target, setup
 
     def _compile(self, target: Target) -> Setup:
@@ -91,7 +92,7 @@ class Build:
         with phase(f"checking {entry.name}"):
             answers = run_apart(setup, [*restore, *read, entry.call(leaves), *read])[len(restore) :]
             before, arrays, after = answers if read else ([], *answers, [])
-            tensors, archived = _torch.tensors_of(entry.program), self._archives.values()
+            tensors, archived = _compat.tensors_of(entry.program), self._archives.values()
             values = {name: archived.get(id(each), each) for name, each in tensors.items()}
             values |= self.named_state(entry, before)
             results = entry.results(arrays)
@@ -126,7 +127,7 @@ class Build:
         arrays = dict(zip(map(id, self._state), state, strict=True))
         return {
             name: as_tensor(arrays[id(each)], each.dtype)
-            for name, each in _torch.tensors_of(entry.program).items()
+            for name, each in _compat.tensors_of(entry.program).items()
             if id(each) in arrays
         }
 
@@ -141,6 +142,6 @@ class Build:
                 leaves = entry.leaves_of(*entry.program.example_inputs)
         except StructureError as refusal:
             raise CannotCheck(f"its example has changed: {refusal}") from refusal
-        if any(torch.is_tensor(x) and (x.is_meta or _torch.is_fake(x)) for x in leaves):
+        if any(torch.is_tensor(x) and (x.is_meta or _compat.is_fake(x)) for x in leaves):
             raise CannotCheck("its example has no values")
         return self.fault_in(entry, setup, target, leaves)

@@ -13,14 +13,14 @@ from iree.turbine import aot
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from .. import _torch
-from .._arguments.errors import SizeWarning
-from .._tools.comparing import CompiledFunction
-from . import compiler, weights
+from .. import _compat
+from .._errors import SizeWarning
+from .._verify.comparing import CompiledFunction
 from .build import Build
-from .checking import CannotCheck
-from .entry import Entry
-from .machine import Array, Machine
+from .check.checking import CannotCheck
+from .run import compiler, weights
+from .run.entry import Entry
+from .run.machine import Array, Machine
 
 
 def compile_iree(
@@ -86,7 +86,7 @@ class Function(CompiledFunction):
         return pytree.tree_unflatten(outputs, entry.program.call_spec.out_spec)
 
     def _state(self) -> dict[str, torch.Tensor]:
-        unwritten = _torch.tensors_of(self._entry.program)
+        unwritten = _compat.tensors_of(self._entry.program)
         return unwritten | self._build.named_state(self._entry, self._globals())
 
     @contextmanager

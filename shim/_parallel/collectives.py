@@ -15,12 +15,12 @@ import torch
 import torch.distributed as dist
 from torch.utils import _pytree as pytree
 
-from .. import _torch
-from .._arguments.errors import Problems, StructureError
+from .. import _compat
+from .._compat import Original
+from .._errors import Problems, StructureError
 from .._patches import patcher
 from .._program import groups
 from .._sizes.lines import current_line, line_of
-from .._torch import Original
 
 _HEADLINE = "cannot export this use of torch.distributed"
 _UNTRACKED = "is given a tensor that the trace has lost, such as `x.data`; use `x` or `x.detach()`"
@@ -45,9 +45,9 @@ def refuse_unrecorded(module: torch.fx.GraphModule, lost: Callable[[torch.fx.Nod
     """`lost` says whether a node is a constant that stands where the trace lost a tensor."""
     problems = Problems()
     for node in groups.collectives_in(module):
-        operator = _torch.target_of(node)
+        operator = _compat.target_of(node)
         where = f"{operator} at {line}" if (line := line_of(node)) else str(operator)
-        if operator.namespace == "c10d" and _torch.name_of_function(operator) != "barrier":
+        if operator.namespace == "c10d" and _compat.name_of_function(operator) != "barrier":
             problems.add(
                 where,
                 "cannot be recorded. A program holds all_reduce, all_gather, reduce_scatter, "
@@ -63,7 +63,7 @@ def _record(name: str, original: Original, /, *args: object, **kwargs: object) -
 
     # Up to 2.5 a traced tensor is inside a functional one.
     traced = [
-        x for x in pytree.tree_leaves((args, kwargs)) if _torch.is_traced(getattr(x, "elem", x))
+        x for x in pytree.tree_leaves((args, kwargs)) if _compat.is_traced(getattr(x, "elem", x))
     ]
     if not traced:
         result: _Done | None = original(*args, **kwargs)

@@ -20,17 +20,17 @@ import torch
 import torch.distributed as dist
 from torch.utils import _pytree as pytree
 
-from .. import _torch
+from .. import _compat
 from .._arguments.call import Arguments
-from .._arguments.errors import Problems
 from .._arguments.tree import build
+from .._errors import Problems
 from .._patches import patcher
 from .._program.rank import Rank, Sharding
 from .._sizes import capture
 from .._sizes.contract import Contract
 from .._sizes.expressions import Place
 from .._sizes.shape_env import shape_env_of, sizes_of, static_size
-from . import collectives, place
+from . import collectives, internals, place
 
 HEADLINE = "cannot export this tensor-parallel model"
 
@@ -120,18 +120,18 @@ class _Trace:
         leaves, self.in_spec = pytree.tree_flatten(call)
         self.constants = [None if torch.is_tensor(each) else each for each in leaves]
         self.tensors = [at for at, each in enumerate(leaves) if torch.is_tensor(each)]
-        mode, traced = _torch.tracing_mode(), capture.Capture()
-        shards = [_torch.as_fake(mode, _shard_of(each), ()) for each in self.state.values()]
+        mode, traced = internals.tracing_mode(), capture.Capture()
+        shards = [internals.as_fake(mode, _shard_of(each), ()) for each in self.state.values()]
         inputs = list(leaves)
         for leaf in self.tensors:
             axes = [axis for its_leaf, axis in dynamic if its_leaf == leaf]
-            inputs[leaf] = _torch.as_fake(mode, leaves[leaf], axes, f"input{leaf}")
+            inputs[leaf] = internals.as_fake(mode, leaves[leaf], axes, f"input{leaf}")
         with (
             _detect_attribute_assignment(self.model),
             traced.active(),
             collectives.recorded(),
             patcher.hooked("short-axes"),
-            _torch.tracing_with(mode),
+            internals.tracing_with(mode),
             torch.no_grad(),
         ):
             self.graph = make_fx(lambda shards, tensors: self._call_model(shards, tensors))(
@@ -151,7 +151,7 @@ class _Trace:
         return fixed
 
     def _is_lost(self, node: torch.fx.Node) -> bool:
-        return node.op == "get_attr" and _torch.is_traced(getattr(self.graph, str(node.target)))
+        return node.op == "get_attr" and _compat.is_traced(getattr(self.graph, str(node.target)))
 
     def replay(self, local: Local, args: Any, kwargs: Any) -> Any:
         leaves = pytree.tree_leaves((args, kwargs))
@@ -189,7 +189,7 @@ def _erase_dead_code(graph: torch.fx.Graph) -> None:
     """To learn a result's shape, DTensor calls each operator on empty tensors of the whole size."""
     for node in reversed(graph.nodes):
         if getattr(node.target, "namespace", None) == "aten":
-            schema = _torch.schema_of(node.target)
+            schema = _compat.schema_of(node.target)
             is_pure = bool(schema.returns) and not schema.is_mutable
         else:
             is_size = isinstance(node.meta.get("val"), torch.SymInt | torch.SymBool)

@@ -15,8 +15,8 @@ from collections.abc import Sequence
 
 import torch.distributed as dist
 
-from .. import _torch
-from .._arguments.errors import SizeWarning
+from .. import _compat
+from .._errors import SizeWarning
 from .._sizes.contract import Contract
 from .._sizes.expressions import places
 from .._sizes.operations import is_pure
@@ -34,7 +34,7 @@ def agreed(contract: Contract, members: Sequence[int], title: str) -> Contract:
             "take different sizes, and hang if only one refuses a call. Export on all at the same "
             "time.",
             SizeWarning,
-            stacklevel=_torch.frames_to_caller(),
+            stacklevel=_compat.frames_to_caller(),
         )
     contracts = [contract, *(Contract.from_json(json.loads(text)) for text in texts)]
     own = set(contract.conditions())

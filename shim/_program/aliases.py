@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from .. import _torch
+from .. import _compat
 from .inputs import user_inputs
 
 
@@ -58,4 +58,4 @@ class Aliases:
 
 
 def _address(leaf: Any) -> int:
-    return (isinstance(leaf, torch.Tensor) and _torch.address_of(leaf)) or id(leaf)
+    return (isinstance(leaf, torch.Tensor) and _compat.address_of(leaf)) or id(leaf)

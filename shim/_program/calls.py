@@ -12,15 +12,15 @@ import torch
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from .. import _torch
+from .. import _compat
 from .._arguments.call import Arguments
 from .._arguments.conform import conform_or_raise, is_opaque
-from .._arguments.errors import CallError, Problems, SizeError, StructureError, a, seconded
 from .._arguments.outline import Outline, collect
 from .._arguments.tree import Kind, Node, build
+from .._errors import CallError, Problems, SizeError, StructureError, a, seconded
 from .._patches import mends
 from .._sizes.check import SizeCheck
-from . import groups
+from . import groups, internals
 from .aliases import Aliases
 from .inputs import exported_call, traced_inputs
 from .record import record_of
@@ -32,7 +32,7 @@ _log = logging.getLogger("shim")
 class CallCheck:
     def __init__(self, program: ExportedProgram, *, needs_contract: bool = False) -> None:
         """`needs_contract` is for a caller that torch's own size checks do not stand behind."""
-        self.program = program = _torch.without_tensors(program)
+        self.program = program = internals.without_tensors(program)
         self.signature, contract, self.rank = record_of(program)
         inputs = traced_inputs(program)
         if contract is None and needs_contract:
@@ -146,7 +146,7 @@ class CallCheck:
         )
 
     def _check_kinds(self, leaves: Sequence[Any]) -> None:
-        problems, is_retraced = Problems(), any(map(_torch.is_traced, leaves))
+        problems, is_retraced = Problems(), any(map(_compat.is_traced, leaves))
         for node, leaf in zip(self.leaves, leaves, strict=False):
             if is_retraced and type(node.value) is bool and leaf in (0, 1):
                 leaf = bool(leaf)  # decomposing passes it as an int
@@ -178,7 +178,7 @@ def has_proxy(values: Sequence[Any]) -> bool:
 
 def _is_being_traced(leaves: Sequence[object]) -> bool:
     """Tracing a program starts no collective, and may be done anywhere."""
-    return any(map(_torch.is_traced, leaves)) or has_proxy(leaves)
+    return any(map(_compat.is_traced, leaves)) or has_proxy(leaves)
 
 
 def _shape(node: Node, leaf: Any) -> Any:

@@ -14,12 +14,12 @@ from typing import Any
 
 import torch
 
-from .. import _torch
+from .. import _compat
 from .._arguments.call import Arguments
-from .._arguments.errors import SizeWarning, StructureError, seconded
 from .._arguments.tree import Kind
+from .._errors import SizeWarning, StructureError, seconded
 from .._sizes import capture
-from . import groups
+from . import groups, internals
 from .calls import CallCheck
 
 _CHECKS: weakref.WeakValueDictionary[str, CallCheck] = weakref.WeakValueDictionary()
@@ -31,9 +31,9 @@ class TraceableCheck:
 
         self.check, self.key, self.comptime = check, uuid.uuid4().hex, comptime
         self.is_sized = [leaf.kind is Kind.TENSOR for leaf in check.leaves]
-        self.outside_dynamo = _torch.outside_dynamo(check.check)
+        self.outside_dynamo = _compat.outside_dynamo(check.check)
         _CHECKS[self.key] = check
-        _torch.only_inline(_call_passes, leaves_pass)
+        internals.only_inline(_call_passes, leaves_pass)
 
     def __call__(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], sizes: bool, *for_words: Any
@@ -75,5 +75,5 @@ def _check_traced_leaves(frame: Any) -> None:
         check.check_aliases(leaves)
         check.check_leaves(leaves, is_plain=True)
     except (StructureError, SizeWarning) as refusal:
-        torch_check = functools.partial(_torch.check_sizes, check.program, leaves)
+        torch_check = functools.partial(_compat.check_sizes, check.program, leaves)
         frame.graph_break(str(seconded(refusal, torch_check)))

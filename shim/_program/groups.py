@@ -12,11 +12,11 @@ import torch
 import torch.distributed as dist
 from torch.fx import GraphModule, Node
 
-from .. import _torch
-from .._arguments.errors import StructureError
+from .. import _compat
+from .._errors import StructureError
+from .._graph.rewriting import copied
 from .._sizes.operations import nodes_in
 from .rank import Rank
-from .rewriting import copied
 
 # In a module's `meta`: the name that its graph now has for each recorded group.
 _NAMES = "shim.group_names"
@@ -41,7 +41,7 @@ def collectives_in(module: GraphModule) -> Iterator[Node]:
 
 
 def group_name_of(node: Node) -> str | None:
-    name = _torch.arguments_of(node).get("group_name") if is_collective(node) else None
+    name = _compat.arguments_of(node).get("group_name") if is_collective(node) else None
     return name if isinstance(name, str) else None
 
 
@@ -104,7 +104,7 @@ def _rename(root: torch.nn.Module, names: dict[str, str]) -> None:
     owners = [each for each in root.modules() if hasattr(each, "graph")]
     for node in {node for each in owners for node in each.graph.nodes}:
         if name := group_name_of(node):
-            arguments = _torch.schema_of(node.target).arguments
+            arguments = _compat.schema_of(node.target).arguments
             position = [each.name for each in arguments].index("group_name")
             if position < len(node.args):
                 node.update_arg(position, names.get(name, name))

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from .. import _torch
-from .._arguments.errors import StructureError
-from .._torch import Original
+from .. import _compat
+from .._compat import Original
+from .._errors import StructureError
 from .calls import has_proxy
 from .compiling import TraceableCheck, leaves_pass
 
@@ -22,7 +22,7 @@ class GuardsFn(torch.nn.Module):
     def __init__(self, traceable: TraceableCheck, torch_guards: Original) -> None:
         super().__init__()
         self.traceable, self.torch_guards = traceable, torch_guards
-        self.outside_dynamo = _torch.outside_dynamo(_check)
+        self.outside_dynamo = _compat.outside_dynamo(_check)
 
     def forward(self, *leaves: Any) -> None:
         if not (torch.compiler.is_dynamo_compiling() and leaves_pass(self.traceable, leaves, True)):

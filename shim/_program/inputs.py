@@ -11,10 +11,10 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, SymIntArgument, TensorArgument
 from torch.utils._pytree import TreeSpec
 
-from .. import _torch
+from .. import _compat
 from .._arguments.call import Call, argument_paths
 from .._arguments.tree import Kind, Node, build_from_spec
-from .._torch import child_specs
+from .._compat import child_specs
 
 
 def user_inputs(program: ExportedProgram) -> list[torch.fx.Node]:
@@ -86,7 +86,7 @@ def stored_signature(names: list[str]) -> Signature:
 
 def _stored_names(program: ExportedProgram, args: TreeSpec) -> list[str]:
     """The names of the arguments that were passed by position, as far as they can be found."""
-    if stored := _torch.stored_argument_names(program):
+    if stored := _compat.stored_argument_names(program):
         return stored[: args.num_children]
     # A placeholder is named after its parameter, followed by the keys that lead down to it.
     placeholders, names = user_inputs(program), []

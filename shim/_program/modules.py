@@ -14,11 +14,12 @@ import torch
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from .. import _torch
+from .. import _compat
 from .._arguments.call import Arguments
-from .._arguments.errors import CallError
+from .._compat import Original
+from .._errors import CallError
 from .._patches import mends
-from .._torch import Original
+from . import internals
 from .calls import CallCheck, has_proxy
 from .compiling import TraceableCheck
 from .guard_node import GuardsFn
@@ -33,12 +34,12 @@ def module(make: Original, self: ExportedProgram, /, *args: Any, **options: Any)
     try:
         made = make(self, *args, **options)
     except Exception:
-        if not (check.check.replaces_torch_checks and _torch.MODULE_HAS_GUARDS):
+        if not (check.check.replaces_torch_checks and _compat.MODULE_HAS_GUARDS):
             raise
         made = make(self, check_guards=False)  # torch cannot print every guard
-    torch_check = _torch.take_input_check(made)
-    if check.check.sizes and hasattr(made, _torch.GUARDS_FN):
-        setattr(made, _torch.GUARDS_FN, GuardsFn(check, getattr(made, _torch.GUARDS_FN).forward))
+    torch_check = internals.take_input_check(made)
+    if check.check.sizes and hasattr(made, _compat.GUARDS_FN):
+        setattr(made, _compat.GUARDS_FN, GuardsFn(check, getattr(made, _compat.GUARDS_FN).forward))
     _attach_to_graph_module(made, check, wants_guards, torch_check)
     return made
 
@@ -79,10 +80,10 @@ def _attach_to_graph_module(
     runs_torch_check = torch_check and not (wants_guards and check.replaces_torch_checks)
 
     def wrap_forward(module: torch.fx.GraphModule) -> None:
-        if _torch.input_spec_of(module) != check.in_spec:  # a pass has given it other inputs
+        if _compat.input_spec_of(module) != check.in_spec:  # a pass has given it other inputs
             return
         latest["forward"] = cls.forward
-        is_guarded = any(node.target == _torch.GUARDS_FN for node in module.graph.nodes)
+        is_guarded = any(node.target == _compat.GUARDS_FN for node in module.graph.nodes)
         sizes = wants_guards and not (is_guarded and check.sizes)
 
         def checked(self: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -127,7 +128,7 @@ def _attach_to_unflattened(module: Any, check: CallCheck, meta: dict[str, Any]) 
     def torch_check(self: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if set(kwargs) != set(check.keywords) or _is_for_adapter(check, args, kwargs):
             forward(self, *args, **kwargs)  # which refuses before it runs anything
-        _torch.check_sizes_of_unflattened(self, args, kwargs)
+        internals.check_sizes_of_unflattened(self, args, kwargs)
 
     def checked(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_dynamo_compiling() and has_proxy(args):  # fx passes flat inputs

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from torch.export import ExportedProgram
 
-from .._arguments.errors import StructureError
+from .._errors import StructureError
 from .._sizes.check import SizeCheck
 from .._sizes.contract import Contract
 from .inputs import has_call, traced_inputs

@@ -10,8 +10,8 @@ from typing import Any
 from torch.fx import _pytree as fx_pytree
 from torch.utils import _pytree as pytree
 
+from .._compat import Original
 from .._patches import mends
-from .._torch import Original
 
 
 def complete() -> None:

@@ -12,9 +12,9 @@ import torch
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from .._torch import Original
+from .._compat import Original
+from .._graph.rewriting import is_arithmetic
 from .inputs import user_inputs
-from .rewriting import is_arithmetic
 
 
 def delimit_fields(

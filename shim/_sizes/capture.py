@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import _torch
 from .._patches import patcher
 from .._spec.dims import bounds_of, name_of
+from . import internals
 from .contract import Axis, Contract, Guard, Operation
 from .expressions import Expr, Place, Shapes, places, size, substitute
 from .functions import reads_a_layout
@@ -86,7 +86,7 @@ class Capture:
         running.append(self)
         try:
             with patcher.hooked(*patches):
-                _torch.hide_hooks()
+                internals.hide_hooks()
                 yield
         finally:
             running.remove(self)
@@ -148,14 +148,14 @@ class Capture:
         while frame and remaining:
             if frame is self._frames[remaining - 1]:
                 remaining -= 1
-            elif _torch.is_foreign(frame):
+            elif internals.is_foreign(frame):
                 break
             frame = frame.f_back
         return remaining
 
     def line_that_fixed(self, size: int | torch.SymInt, value: int) -> str:
         """Where a dynamic size became `value`. Empty if that is not known."""
-        symbol = _torch.own_expr(size) if isinstance(size, torch.SymInt) else None
+        symbol = internals.own_expr(size) if isinstance(size, torch.SymInt) else None
         lines = [line for (_, each), line in self.fixed.items() if each == value and line]
         return self.replaced.get(symbol) or " or ".join(dict.fromkeys(lines))
 
@@ -217,7 +217,7 @@ def axes_of(
 ) -> Iterator[Axis]:
     for place, traced in symbolic_axes(inputs):
         if not isinstance(equals := symbols.restate_or_none(traced), int):
-            dim, line = declared.get(place), lines.get(_torch.own_expr(traced), "")
+            dim, line = declared.get(place), lines.get(internals.own_expr(traced), "")
             tie = None if equals == size(place) else equals
             yield Axis(place, name_of(dim), *bounds_of(dim), tie, line)
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.export import ExportedProgram
 
-from .. import _torch
-from .._arguments.errors import Problems, SizeError, SizeWarning, plural
+from .. import _compat
+from .._errors import Problems, SizeError, SizeWarning, plural
 from . import capture
 from .contract import Contract, Guard
 from .expressions import Expr, Place, Shapes, evaluator, places
@@ -75,7 +75,7 @@ class SizeCheck:
         if refusal:
             raise SizeError(refusal)
         if warning:
-            warnings.warn(warning, SizeWarning, stacklevel=_torch.frames_to_caller())
+            warnings.warn(warning, SizeWarning, stacklevel=_compat.frames_to_caller())
 
     def _verdict_while_tracing(self, shapes: Shapes) -> Verdict:
         if outer := capture.current.get():

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.export import ExportedProgram
 
-from .. import _torch
 from .._spec.dims import DimHint
+from . import internals
 from .shape_env import settled, settled_size, shape_env_of, symbolic_axes
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ class Constraints:
         """An input that the model does not read may have none, and `load` needs one."""
         ranges, shape_env = self._program.range_constraints, self._shape_env
         for _, size in symbolic_axes(self._inputs):
-            symbol = _torch.own_expr(size)
+            symbol = internals.own_expr(size)
             if symbol.is_Symbol and symbol not in ranges and symbol not in shape_env.replacements:
                 ranges[symbol] = shape_env.var_to_range[symbol]
 
@@ -60,7 +60,7 @@ class Constraints:
                     compound.append((first[name], size))
         frozen, shape_env.frozen = shape_env.frozen, False
         if merged:
-            _torch.replace_symbols(shape_env, merged)
+            internals.replace_symbols(shape_env, merged)
         for one, other in compound:
             bool(one == other)
         shape_env.frozen = frozen
@@ -90,10 +90,10 @@ class Constraints:
 
     def source_of(self, size: int | torch.SymInt) -> Source | None:
         """What a printed guard calls the size."""
-        symbol = _torch.own_expr(size) if isinstance(size, torch.SymInt) else None
+        symbol = internals.own_expr(size) if isinstance(size, torch.SymInt) else None
         return next(iter(self._shape_env.var_to_sources.get(symbol, [])), None)
 
     def rename_sources(self, rename: Callable[[Source], Source]) -> None:
         for sources in self._shape_env.var_to_sources.values():
             sources[:] = map(rename, sources)
-        _torch.print_guards(self._program, self._shape_env)
+        internals.print_guards(self._program, self._shape_env)

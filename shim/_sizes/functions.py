@@ -11,7 +11,8 @@ from types import CodeType
 
 import torch
 
-from .. import _torch
+from .. import _compat
+from . import internals
 
 
 def _names(text: str) -> frozenset[str]:
@@ -44,13 +45,13 @@ _HOMES = torch, torch.Tensor, torch._C.TensorBase, torch.nn.functional, torch._C
 
 def own_name(function: object) -> str:
     """The name of one of torch's own functions or operators. Empty for a namesake."""
-    name = _torch.name_of_function(function)
+    name = _compat.name_of_function(function)
     if isinstance(function, torch._ops.OpOverloadPacket):
         return name if function._qualified_op_name.startswith("aten::") else ""
-    if isinstance(function, _torch.OpOverload):
+    if isinstance(function, _compat.OpOverload):
         return name if function.namespace == "aten" else ""
     if inspect.isfunction(function):
-        return name if function.__code__.co_filename.startswith(_torch.TORCH_FOLDER) else ""
+        return name if function.__code__.co_filename.startswith(_compat.TORCH_FOLDER) else ""
     return name if any(function is each for each in _functions_called(name)) else ""
 
 
@@ -61,7 +62,7 @@ def _functions_called(name: str) -> tuple[object, ...]:
 
 def reads_a_layout(function: object) -> bool:
     """By name, since a namesake only makes more answers bind."""
-    return _torch.name_of_function(function) in _READ_A_LAYOUT
+    return _compat.name_of_function(function) in _READ_A_LAYOUT
 
 
 def may_compare_identities(running: Iterable[tuple[CodeType, dict[str, object]]]) -> bool:
@@ -70,9 +71,11 @@ def may_compare_identities(running: Iterable[tuple[CodeType, dict[str, object]]]
     No hook sees that question, and `x.contiguous() is x` tells the layout.
     """
     for code, variables in running:
-        if _torch.is_users(code.co_filename):
+        if internals.is_users(code.co_filename):
             named = filter(inspect.isfunction, map(variables.get, code.co_names))
-            codes = [each.__code__ for each in named if _torch.is_users(each.__code__.co_filename)]
+            codes = [
+                each.__code__ for each in named if internals.is_users(each.__code__.co_filename)
+            ]
             if any(map(_compares_identities, [code, *codes])):
                 return True
     return False

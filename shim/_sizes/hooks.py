@@ -16,9 +16,9 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from .. import _torch
-from .._torch import Original
-from . import functions, shape_env
+from .. import _compat
+from .._compat import Original
+from . import functions, internals, shape_env
 from .capture import Capture, of_this_thread, running
 from .functions import INDEXING, SAME_VALUES, VIEW_OR_COPY
 from .lines import current_line, frames_of_the_model
@@ -73,7 +73,7 @@ def guess(ask: Original, question: Any, default: bool) -> Any:
     """Under `backed_size_oblivious`, torch gives the default for whatever it cannot prove."""
     value = ask(question, default)
     capture = of_this_thread()
-    if capture and isinstance(question, torch.SymBool) and _torch.traces_small_sizes():
+    if capture and isinstance(question, torch.SymBool) and _compat.traces_small_sizes():
         capture.note(shape_env.guessed(question, value))
     return value
 
@@ -104,7 +104,7 @@ def dispatch(run: Original, mode: Any, func: Any, types: Any, args: Any = (), *r
     mark = capture.enter()
     try:
         result = run(mode, func, types, args, *rest)
-        if _has_only_tensors(result) and isinstance(func, _torch.OpOverload):
+        if _has_only_tensors(result) and isinstance(func, _compat.OpOverload):
             capture.forgive(mark)
             capture.calls.append(Call(func, args, (rest and rest[0]) or {}, result, ""))
         return result
@@ -144,7 +144,7 @@ def run_dynamo_node(run: Original, tracer: Any, node: torch.fx.Node, *rest: Any)
         result = run(tracer, node, *rest)
         if _has_only_tensors(result):
             answers = capture.forgive_unless_erased(mark, node)
-            name = _torch.name_of_function(node.target)
+            name = _compat.name_of_function(node.target)
             name = name if node.op == "call_method" else functions.own_name(node.target)
             may_be_self = name in _RETURN_SELF and _is_view_or_copy(name, arguments)
             if may_be_self and functions.may_compare_identities(
@@ -171,7 +171,7 @@ def _has_only_tensors(result: Any) -> bool:
 
 
 def _computes_tensors(target: Any) -> bool:
-    return isinstance(target, _torch.OpOverload) and not str(target).startswith("aten.sym_")
+    return isinstance(target, _compat.OpOverload) and not str(target).startswith("aten.sym_")
 
 
 def functionalize(run: Original, mode: Any, func: Any, types: Any, *rest: Any, **named: Any) -> Any:
@@ -182,8 +182,8 @@ def functionalize(run: Original, mode: Any, func: Any, types: Any, *rest: Any, *
 
 
 def _note_writes(capture: Capture, func: Any, args: Any = (), kwargs: Any = None) -> None:
-    if isinstance(func, _torch.OpOverload) and _torch.schema_of(func).is_mutable:
-        for position, each in enumerate(_torch.schema_of(func).arguments):
+    if isinstance(func, _compat.OpOverload) and _compat.schema_of(func).is_mutable:
+        for position, each in enumerate(_compat.schema_of(func).arguments):
             if each.alias_info and each.alias_info.is_write:
                 is_positional = position < len(args)
                 capture.layouts.note_write(
@@ -203,7 +203,7 @@ def call_function(run: Original, mode: Any, func: Any, types: Any, *rest: Any, *
 @functools.cache
 def _watcher() -> Original:
     """Within `cond`, dynamo would compile it as if it were the model's."""
-    return _torch.outside_dynamo(_watch_function)
+    return _compat.outside_dynamo(_watch_function)
 
 
 def _watch_function(
@@ -214,7 +214,7 @@ def _watch_function(
     known = len(capture.forgiven)
     capture.last_recorded = None
     is_listed = name in VIEW_OR_COPY or name in SAME_VALUES or name in INDEXING
-    if is_listed or _torch.is_pointwise(name):
+    if is_listed or _compat.is_pointwise(name):
         mark = capture.enter()
         try:
             result = run(mode, func, types, *rest, **named)
@@ -230,7 +230,7 @@ def _watch_function(
         arguments, answers = (rest, named), capture.forgiven[known:]
         if _is_view_or_copy(name, arguments):
             # If the function is itself in the graph, it chooses again at the call.
-            if name != _torch.name_of_function(capture.last_recorded):
+            if name != _compat.name_of_function(capture.last_recorded):
                 capture.layouts.note_view_or_copy(arguments, result, answers, current_line())
             if name in _RETURN_SELF and functions.may_compare_identities(_running_code()):
                 capture.layouts.note_read(arguments, current_line(), answers)
@@ -300,7 +300,7 @@ def _note_layout_read(capture: Capture, function: object, arguments: object) -> 
     if (
         not capture.depth
         and functions.reads_a_layout(function)
-        and not _torch.is_asked_by_dtensor()
+        and not internals.is_asked_by_dtensor()
     ):
         capture.layouts.note_read(arguments, current_line())
 
@@ -340,6 +340,8 @@ def call_module(call: Original, module: Any, /, *args: Any, **kwargs: Any) -> An
 def find_user_frame(find: Original) -> FrameType | None:
     """Torch words its advice with the locals of the nearest frame that is not its own."""
     frame: FrameType | None = sys._getframe()
-    while frame and frame.f_code.co_filename.startswith((_torch.TORCH_FOLDER, _torch.SHIM_FOLDER)):
+    while frame and frame.f_code.co_filename.startswith(
+        (_compat.TORCH_FOLDER, _compat.SHIM_FOLDER)
+    ):
         frame = frame.f_back
     return frame

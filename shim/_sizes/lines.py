@@ -12,15 +12,16 @@ from typing import Any
 
 import torch
 
-from .. import _torch
-from .._torch import Original
+from .. import _compat
+from .._compat import Original
+from . import internals
 
-_PIPELINE = os.path.join(_torch.SHIM_FOLDER, "_export", "")  # where a trace begins
+_PIPELINE = os.path.join(_compat.SHIM_FOLDER, "_export", "")  # where a trace begins
 
 
 def current_line() -> str:
     """Of the code that is being interpreted, or else run. At worst it is the call of export."""
-    interpreted = [(each.filename, each.lineno) for each in reversed(_torch.model_stack())]
+    interpreted = [(each.filename, each.lineno) for each in reversed(internals.model_stack())]
     running = ((each.f_code.co_filename, n) for each, n in traceback.walk_stack(sys._getframe()))
     recorded = _frames_in(torch.fx.traceback.get_current_meta().get("stack_trace"))
     return _first_own(interpreted) or _first_own(recorded) or _first_own(running)
@@ -35,7 +36,7 @@ def note_line(create: Original, /, *args: Any, **kwargs: Any) -> Any:
     node = create(*args, **kwargs)
     if (
         node.op == "call_function"
-        and isinstance(node.target, _torch.OpOverload)
+        and isinstance(node.target, _compat.OpOverload)
         and not line_of(node)
     ):
         own = list(frames_of_the_model())
@@ -50,7 +51,7 @@ def frames_of_the_model() -> Iterator[FrameType]:
     """The user's frames within the trace, from the innermost."""
     frame: FrameType | None = sys._getframe()
     while frame and not frame.f_code.co_filename.startswith(_PIPELINE):
-        if _torch.is_users(frame.f_code.co_filename):
+        if internals.is_users(frame.f_code.co_filename):
             yield frame
         frame = frame.f_back
 
@@ -60,4 +61,4 @@ def _frames_in(stack_trace: str | None) -> list[tuple[str, str]]:
 
 
 def _first_own(frames: Iterable[tuple[str, object]]) -> str:
-    return next((f"{file}:{number}" for file, number in frames if _torch.is_users(file)), "")
+    return next((f"{file}:{number}" for file, number in frames if internals.is_users(file)), "")

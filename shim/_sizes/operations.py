@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils import _pytree as pytree
 
-from .. import _torch
+from .. import _compat
+from . import internals
 from .contract import Operation
 from .expressions import Expr, Shapes, evaluator, validate
 from .lines import line_of
@@ -51,7 +52,7 @@ def operations_in(root: torch.fx.GraphModule, symbols: Symbols) -> list[Operatio
 
 def as_operation(call: Call, symbols: Symbols) -> Operation | None:
     """None for a call that is no operator's, or whose shapes cannot vary."""
-    if not isinstance(call.target, _torch.OpOverload):
+    if not isinstance(call.target, _compat.OpOverload):
         return None
     varies = False
 
@@ -103,7 +104,7 @@ def is_pure(operation: Operation) -> bool:
         function = _function(operation)
     except (AttributeError, LookupError, RuntimeError):
         return False
-    return function is operator.getitem or _torch.only_computes_tensors(function)
+    return function is operator.getitem or internals.only_computes_tensors(function)
 
 
 def size_at(expr: Expr | None, shapes: Shapes) -> int:
@@ -131,10 +132,10 @@ def _key(node: torch.fx.Node) -> object:
         if isinstance(value := _value(value), torch.Tensor) and not value.is_nested:
             return value.dtype, *map(key, value.shape)
         if isinstance(value, _SYMBOLIC):
-            return _torch.own_expr(value)
+            return internals.own_expr(value)
         return tuple(map(key, value)) if isinstance(value, list | tuple) else repr(value)
 
-    if not isinstance(node.target, _torch.OpOverload):
+    if not isinstance(node.target, _compat.OpOverload):
         return None
     return node.target, key(node.args), key(list(node.kwargs.items())), key(node)
 
@@ -150,7 +151,7 @@ def _function(operation: Operation) -> Any:
     if operation.operator == "indexing":  # format version 2 has these
         return operator.getitem
     found = functools.reduce(getattr, operation.operator.split("."), torch.ops)
-    if not isinstance(found, _torch.OpOverload):
+    if not isinstance(found, _compat.OpOverload):
         raise LookupError(f"there is no operator {operation.operator}")
     return found
 

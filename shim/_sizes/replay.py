@@ -9,8 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Set
 from typing import NamedTuple
 
-from .. import _torch
-from . import operations
+from . import internals, operations
 from .contract import Contract, Operation
 from .expressions import Place, Shapes, places
 
@@ -41,7 +40,7 @@ class Replay:
         counts as a difference if it reads a size in `needs_proof`.
         """
         numbers = [at for at, read in enumerate(self._places) if not suspects.isdisjoint(read)]
-        with _torch.fake_mode():
+        with internals.fake_mode():
             for number in numbers:
                 if (found := self._difference(number, shapes)) is None:
                     continue

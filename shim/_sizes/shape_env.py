@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch.export import ExportedProgram
 
-from .. import _torch
+from .. import _compat
 from .._spec.dims import DimHint, HintType
+from . import internals
 from .contract import Guard
 from .expressions import COMPARISONS, Expr, Place, Shapes, places, size
 
@@ -80,26 +81,28 @@ def leaves_no_slice_out(answer: Answer) -> bool:
 
 
 def guessed(question: torch.SymBool, value: bool) -> Answer:
-    return Answer(_torch.shape_env_of(question), _torch.own_expr(question), value, is_guess=True)
+    return Answer(
+        internals.shape_env_of(question), internals.own_expr(question), value, is_guess=True
+    )
 
 
 def folded(left: torch.SymInt, relation: str, right: Any, result: Any) -> Answer | None:
     """A comparison that sympy decided alone, because it takes every symbol to be positive."""
     import sympy
 
-    outcome = _torch.own_expr(result) if isinstance(result, torch.SymBool) else result
+    outcome = internals.own_expr(result) if isinstance(result, torch.SymBool) else result
     if outcome not in (True, False) or not isinstance(right, int | torch.SymInt):
         return None
-    sides = [_torch.own_expr(n) if isinstance(n, torch.SymInt) else n for n in (left, right)]
+    sides = [internals.own_expr(n) if isinstance(n, torch.SymInt) else n for n in (left, right)]
     question = sympy.Rel(*map(sympy.sympify, sides), relation, evaluate=False)
-    return Answer(_torch.shape_env_of(left), question, bool(outcome))
+    return Answer(internals.shape_env_of(left), question, bool(outcome))
 
 
 def replacements_since(shape_env: ShapeEnv, known: int) -> Iterator[tuple[Any, list[Any]]]:
     """Each symbol that was replaced, with its source's name and value if that is a number."""
     for symbol, value in list(shape_env.replacements.items())[known:]:
         sources = shape_env.var_to_sources.get(symbol, [])[:1] if value.is_Integer else []
-        yield symbol, [(_torch.source_name(each), int(value)) for each in sources]
+        yield symbol, [(_compat.source_name(each), int(value)) for each in sources]
 
 
 def example_of(shapes: Shapes) -> tuple[tuple[Any, ...], ...]:
@@ -146,7 +149,7 @@ def settled(expr: sympy.Basic, shape_env: ShapeEnv) -> sympy.Basic:
 
 
 def settled_size(size: torch.SymInt) -> sympy.Expr:
-    return settled(_torch.own_expr(size), _torch.shape_env_of(size))
+    return settled(internals.own_expr(size), internals.shape_env_of(size))
 
 
 def static_size(size: int | torch.SymInt) -> int | None:
@@ -186,7 +189,7 @@ class Symbols:
         if isinstance(value, bool | int | float):
             return value
         if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
-            value = _torch.own_expr(value)
+            value = internals.own_expr(value)
         if value not in self._known:
             self._known[value] = self._translate(value)
         return self._known[value]

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils import _pytree as pytree
 
-from .. import _torch
+from .. import _compat
 from .._arguments.call import Call
 from .._arguments.classes import refuse_unregistered
-from .._arguments.errors import Problems, StructureError, a, plural
 from .._arguments.match import match
 from .._arguments.tree import Kind, Node, is_sequence
+from .._errors import Problems, StructureError, a, plural
 from .dims import as_hint, is_dim, is_dynamic, name_of
 from .emit import sketch, spec_container
 from .readings import readings
@@ -131,7 +131,7 @@ class Alignment:
         elif type(node.value) is int and (as_hint(spec) or type(spec) is int):
             if not is_dynamic(spec):
                 return
-            if _torch.HAS_DYNAMIC_INTS:
+            if _compat.HAS_DYNAMIC_INTS:
                 return self._set(node, spec)
             self.problems.add(node.path, "this torch cannot make an int dynamic; pass a tensor")
         elif not (is_container(spec) and len(spec) == 0):

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from .. import _torch
+from .. import _compat
 
 
 class HintType(enum.Enum):
@@ -45,16 +45,16 @@ def as_hint(dim: Any) -> DimHint | None:
 
 
 def is_torch_hint(dim: Any) -> bool:
-    return isinstance(dim, _torch.HINT_CLASSES)
+    return isinstance(dim, _compat.HINT_CLASSES)
 
 
 def is_named(dim: Any) -> bool:
     """A `Dim("batch")`, or a dim derived from one."""
-    return isinstance(dim, _torch.NamedDim)
+    return isinstance(dim, _compat.NamedDim)
 
 
 def is_dim(dim: Any) -> bool:
-    return isinstance(dim, (_torch.NamedDim, str)) or type(dim) is int or as_hint(dim) is not None
+    return isinstance(dim, (_compat.NamedDim, str)) or type(dim) is int or as_hint(dim) is not None
 
 
 def is_dynamic(dim: Any) -> bool:
@@ -66,7 +66,7 @@ def is_dynamic(dim: Any) -> bool:
 def must_be_dynamic(dim: Any) -> bool:
     """Unlike `Dim.AUTO`, which leaves that to the model."""
     hint = as_hint(dim)
-    return hint.type is HintType.DYNAMIC if hint else isinstance(dim, (_torch.NamedDim, str))
+    return hint.type is HintType.DYNAMIC if hint else isinstance(dim, (_compat.NamedDim, str))
 
 
 def name_of(dim: Any) -> str | None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.utils import _pytree as pytree
 
-from .. import _torch
+from .. import _compat
 from .._arguments.call import Call
 from .._arguments.tree import Kind, Node, is_sequence
 
@@ -42,7 +42,7 @@ def spec_container(node: Node) -> type:
     """The class of the container in which torch wants the specs of a node's children."""
     if node.kind is not Kind.REGISTERED:
         return type(node.value)
-    if isinstance(node.value, dict) and _torch.MATCHES_DICT_SUBCLASS_AS_DICT:
+    if isinstance(node.value, dict) and _compat.MATCHES_DICT_SUBCLASS_AS_DICT:
         return dict
     children, _ = pytree.SUPPORTED_NODES[node.type].flatten_fn(node.value)
     return type(children) if isinstance(children, tuple) else list

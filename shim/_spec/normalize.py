@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .. import _torch
+from .. import _compat
 from .._arguments.call import Call, bind
 from .._arguments.tree import Kind, Node
 from .align import align, is_container
@@ -29,12 +29,12 @@ def normalize(model: Any, args: Any, kwargs: Any = None, dynamic_shapes: Any = N
     call = bind(model, args, kwargs)
     spec = resolve(model, call, dynamic_shapes)
     spec = respell(call, read(call, spec), like=spec)
-    return spell_out_default(call, spec) if _torch.MAKES_UP_A_SPEC else spec
+    return spell_out_default(call, spec) if _compat.MAKES_UP_A_SPEC else spec
 
 
 def resolve(model: Any, call: Call, spec: Any) -> Any:
     """Turn a `ShapesCollection` into a plain spec, while the tensors are still the caller's."""
-    if _torch.HAS_SHAPES_COLLECTION and isinstance(spec, torch.export.ShapesCollection):
+    if _compat.HAS_SHAPES_COLLECTION and isinstance(spec, torch.export.ShapesCollection):
         return spec.dynamic_shapes(model, *call.values())
     return spec
 

@@ -7,9 +7,9 @@ from inspect import Parameter, Signature
 from typing import Any
 
 from .._arguments.call import Call
-from .._arguments.errors import Problems
 from .._arguments.match import Pairs, by_key, match_keys
 from .._arguments.tree import Kind, Node
+from .._errors import Problems
 
 
 def readings(

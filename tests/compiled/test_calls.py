@@ -11,7 +11,7 @@ from iree.turbine import aot
 from torch.export import Dim, export
 
 import shim
-from shim._iree import compiler, progress
+from shim._iree.run import compiler, progress
 
 from ..support import IREE, Pair, Split, assert_same, dim, module, only_on, t
 

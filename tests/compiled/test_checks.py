@@ -9,8 +9,8 @@ from torch import nn
 from torch.export import export
 
 import shim
-from shim._backends import attention, writes
-from shim._iree import compiler
+from shim._iree.lower import attention, writes
+from shim._iree.run import compiler
 
 from ..support import assert_same, module, only_on, reloaded, t
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import shim
-from shim._hook.changes import release_of
+from shim._patching.changes import release_of
 
 from ..support import RELEASE, assert_same, only_on
 from . import programs

@@ -7,7 +7,7 @@ import torch
 from iree.turbine import aot
 
 import shim
-from shim._hook.changes import release_of
+from shim._patching.changes import release_of
 
 from ..support import RELEASE, assert_same, reloaded, size_warnings_raised
 from .programs import Clipped, Even, Shards

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch.export import Dim, ExportedProgram
 
-from ... import _torch
-from ..._arguments.errors import StructureError
+from ... import _compat
+from ..._errors import StructureError
 from ..._patches import mends
 from ..._program.record import record_of, store
 from ..._sizes.contract import Axis
@@ -47,9 +47,9 @@ def link(
     program = torch.export.export(module, args, kwargs, dynamic_shapes=spec, strict=False)
 
     example = in_spec.unflatten(plan.whole_examples(as_traced=False))
-    _torch.set_example_inputs(program, example if plan.has_examples else None)
+    _compat.set_example_inputs(program, example if plan.has_examples else None)
     _declare(program, axes)
-    for name, tensor in _torch.tensors_of(program).items():
+    for name, tensor in _compat.tensors_of(program).items():
         rank = name.partition(".")[0].removeprefix("rank")
         if rank.isdecimal():
             DeviceTensorTrait(plan.devices[int(rank)]).set(tensor)

@@ -12,9 +12,10 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
-from ... import _torch
-from ..._arguments.errors import Problems, StructureError
-from ..._program import groups, rewriting
+from ... import _compat
+from ..._errors import Problems, StructureError
+from ..._graph import rewriting
+from ..._program import groups
 from ..._program.inputs import exported_call, user_inputs
 from ..._program.rank import Rank
 from ..._program.record import record_of
@@ -35,7 +36,7 @@ class Part:
         self.contract = contract
         self.call = exported_call(program, record_of(program).signature)
         self.inputs = user_inputs(program)
-        self.tensors = _torch.tensors_of(program)
+        self.tensors = _compat.tensors_of(program)
         self.nodes = list(program.graph.nodes)
         signature = program.graph_signature
         # The name of the weight, buffer or constant that each other placeholder stands for.
@@ -107,7 +108,7 @@ def same_values(one: object, other: object) -> bool:
 
 
 def _has_values(*tensors: torch.Tensor) -> bool:
-    return not any(each.is_meta or _torch.is_fake(each) for each in tensors)
+    return not any(each.is_meta or _compat.is_fake(each) for each in tensors)
 
 
 def _why_unlinkable(program: ExportedProgram) -> str | None:

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.fx import Node as GraphNode
 
 from ..._arguments.call import bind_like
-from ..._arguments.errors import Problems
 from ..._arguments.tensors import resized
 from ..._arguments.tree import Node, build
+from ..._errors import Problems
 from . import splits
 from .parts import HEADLINE, Part, same_values
 from .sameness import Sameness

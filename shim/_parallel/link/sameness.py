@@ -13,7 +13,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 import torch
 from torch.fx import Node
 
-from ... import _torch
+from ... import _compat
 from ..._program import groups
 from ..._sizes.operations import nodes_in
 from ..._sizes.shape_env import Symbols
@@ -93,7 +93,7 @@ class Sameness:
         self._aliases[self._storage[node]].append(node)
 
     def _collective(self, collective: Collective) -> None:
-        calls = [_torch.arguments_of(step.node) for step in collective.steps]
+        calls = [_compat.arguments_of(step.node) for step in collective.steps]
         for position, (_, node) in enumerate(collective.steps):
             sent = tuple(
                 self._numbers[calls[x]["input"]] for x in transfers.senders(node, len(calls))
@@ -119,7 +119,7 @@ class Sameness:
 
     def _arguments(self, part: Part, node: Node) -> str:
         args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), self._as_text)
-        position = _READS_NO_VALUES.get(_torch.name_of_function(node.target), len(args))
+        position = _READS_NO_VALUES.get(_compat.name_of_function(node.target), len(args))
         if position < len(args):
             like = node.args[position].meta["val"]
             if all(self._is_of_inputs(part, size) for size in like.shape):
@@ -187,7 +187,7 @@ def _chance_of(node: Node) -> Node | None:
     """The node itself if its result may differ from one run to the next."""
     if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
         return None
-    arguments = _torch.arguments_of(node)
+    arguments = _compat.arguments_of(node)
     return node if all(arguments.get(name) != 0 for name in _RANDOM_IF) else None
 
 
@@ -196,13 +196,13 @@ def _base_of(node: Node) -> Node | None:
     if node.target is operator.getitem:
         base = node.all_input_nodes[0]
         return base if _base_of(base) else None
-    if not isinstance(node.target, _torch.OpOverload):
+    if not isinstance(node.target, _compat.OpOverload):
         return None
-    schema = _torch.schema_of(node.target)
+    schema = _compat.schema_of(node.target)
     is_alias = any(each.alias_info for each in schema.returns)
     if not (is_alias or "dropout" in schema.name):  # which returns its input outside training
         return None
-    arguments = _torch.arguments_of(node)
+    arguments = _compat.arguments_of(node)
     aliased = [arguments[each.name] for each in schema.arguments if each.alias_info]
     return next((x for x in [*aliased, *node.args] if isinstance(x, Node)), None)
 
@@ -214,12 +214,12 @@ def _is_in_place(node: Node) -> bool:
 
 
 def _written_by(node: Node) -> Iterator[Node]:
-    if not isinstance(node.target, _torch.OpOverload):
+    if not isinstance(node.target, _compat.OpOverload):
         return
-    arguments = _torch.arguments_of(node)
+    arguments = _compat.arguments_of(node)
     names = [
         each.name
-        for each in _torch.schema_of(node.target).arguments
+        for each in _compat.schema_of(node.target).arguments
         if each.alias_info and each.alias_info.is_write
     ]
     if arguments.get("training") or arguments.get("use_input_stats"):  # the schema does not say

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 from torch.fx import Node
 
-from ... import _torch
-from ..._arguments.errors import StructureError
+from ... import _compat
+from ..._errors import StructureError
 from ..._program import groups
 from ..._sizes.lines import line_of
 from . import transfers
@@ -74,7 +74,7 @@ def _matched(steps: list[Step]) -> Collective:
 
 def _outline(node: Node) -> str:
     """What the members of one collective must have in common."""
-    arguments = _torch.arguments_of(node)
+    arguments = _compat.arguments_of(node)
     tensor = arguments["input"].meta["val"]
     sizes = [size if type(size) is int else "?" for size in tensor.shape]
     if node.target is torch.ops._c10d_functional.all_to_all_single.default:
@@ -82,7 +82,7 @@ def _outline(node: Node) -> str:
     options = [
         arguments[x] for x in ("reduce_op", "src", "gather_dim", "shard_dim") if x in arguments
     ]
-    return f"{_torch.name_of_function(node.target)}{options or ''} of {tensor.dtype}{sizes}"
+    return f"{_compat.name_of_function(node.target)}{options or ''} of {tensor.dtype}{sizes}"
 
 
 def _standing(nodes: Sequence[Node]) -> str:

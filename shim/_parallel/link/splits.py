@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from ..._arguments.call import Call
-from ..._arguments.errors import Problems, StructureError, a, plural
 from ..._arguments.match import Pairs, match
 from ..._arguments.tree import Kind, Node, is_sequence
+from ..._errors import Problems, StructureError, a, plural
 from ..._program.rank import Mesh, Placement, Sharding
 from ..._spec.align import is_container
 from ..._spec.readings import readings

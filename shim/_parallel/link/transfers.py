@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from ... import _torch
+from ... import _compat
 
 # The arguments of one member's call, by their names in the operator's schema.
 Arguments = Mapping[str, Any]
@@ -37,28 +37,28 @@ def transfer(tensor: Tensor, device: int) -> Tensor:
 
 def only_waits(node: Node) -> bool:
     """Whether the operator gives its argument back, once the collective that made it is done."""
-    return _torch.name_of_function(node.target) in ("wait_tensor", "_wrap_tensor_autograd")
+    return _compat.name_of_function(node.target) in ("wait_tensor", "_wrap_tensor_autograd")
 
 
 def is_supported(node: Node) -> bool:
-    operation = _torch.arguments_of(node).get("reduce_op", "sum")
-    return _torch.name_of_function(node.target) in _SENT and operation in _REDUCTIONS
+    operation = _compat.arguments_of(node).get("reduce_op", "sum")
+    return _compat.name_of_function(node.target) in _SENT and operation in _REDUCTIONS
 
 
 def is_same_for_all(node: Node) -> bool:
     """Whether all members of this collective get the same result."""
-    return _SENT[_torch.name_of_function(node.target)] is _whole
+    return _SENT[_compat.name_of_function(node.target)] is _whole
 
 
 def senders(node: Node, count: int) -> Sequence[int]:
     """The members whose inputs make up the result."""
-    source = _torch.arguments_of(node).get("src")
+    source = _compat.arguments_of(node).get("src")
     return range(count) if source is None else [source]
 
 
 def result(node: Node, calls: Sequence[Arguments], devices: Sequence[int], receiver: int) -> Tensor:
     """What one member gets. All add up in the same order, so that they round alike."""
-    sent, own = _SENT[_torch.name_of_function(node.target)], calls[receiver]
+    sent, own = _SENT[_compat.name_of_function(node.target)], calls[receiver]
     pieces = []
     for sender in senders(node, len(calls)):
         piece = sent(calls[sender], receiver, len(calls))

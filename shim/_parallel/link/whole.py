@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.fx import Node, traceback
 from torch.utils import _pytree as pytree
 
-from ... import _torch
+from ... import _compat
 from ..._program import groups
 from ..._sizes import capture
 from ..._sizes.expressions import evaluator
@@ -155,10 +155,10 @@ class _Run:
         else:
             args, kwargs = self._value_of((node.args, node.kwargs))
             with _line_of(node):
-                self._values[node] = _torch.target_of(node)(*args, **kwargs)
+                self._values[node] = _compat.target_of(node)(*args, **kwargs)
 
     def _collective(self, collective: Collective) -> None:
-        calls = [self._value_of(_torch.arguments_of(step.node)) for step in collective.steps]
+        calls = [self._value_of(_compat.arguments_of(step.node)) for step in collective.steps]
         devices = [self._plan.devices[step.part.rank] for step in collective.steps]
         for receiver, (_, node) in enumerate(collective.steps):
             with _line_of(node):

@@ -1,0 +1,36 @@
+"""Keep the ONNX exporter from losing a refusal or the names of axes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from .._arguments.call import bind
+from .._compat import Original
+from .._errors import StructureError
+from .._spec.align import align, is_container
+from .._spec.emit import emit
+
+
+def raise_refusal(capture: Original, /, *args: Any, **kwargs: Any) -> Any:
+    """After a failure the exporter tries other tracers, some of which ignore the spec."""
+    result = capture(*args, **kwargs)
+    if isinstance(result.exception, StructureError):
+        raise result.exception
+    return result
+
+
+def spell_out_spec(export: Original, model: Any, args: Any, *rest: Any, **options: Any) -> Any:
+    """The exporter pairs the flattened spec with the graph's inputs, so list it in their order."""
+    from torch.onnx._internal.exporter._compat import _get_torch_export_args
+
+    spec = options.get("dynamic_shapes")
+    is_eager = isinstance(model, torch.nn.Module) and not isinstance(model, torch.jit.ScriptModule)
+    if is_eager and is_container(spec) and spec and (args or options.get("kwargs")):
+        call = bind(model, *_get_torch_export_args(args, options.get("kwargs")))
+        by_name = emit(call, align(call, spec).specs)
+        order = {keyword: index for index, keyword in enumerate(call.keywords)}
+        in_order = sorted(by_name, key=lambda name: order.get(name, -1))
+        options["dynamic_shapes"] = {name: by_name[name] for name in in_order}
+    return export(model, args, *rest, **options)

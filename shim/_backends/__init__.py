@@ -1,1 +1,0 @@
-"""What follows an export: turbine and IREE, ONNX, AOTInductor."""

@@ -1,0 +1,183 @@
+"""What each release of torch can do, and the private names that several folders need.
+
+This module is imported while the tracer may be half loaded, so the functions import what they use.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+import torch
+from torch.export import ExportedProgram, dynamic_shapes
+from torch.utils import _pytree as pytree
+
+from ._patching.changes import release_of
+
+# What a mend wraps. Its signature differs between releases, so a mend forwards the rest.
+Original = Callable[..., Any]
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+RELEASE = release_of(torch.__version__)
+TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+SHIM_FOLDER = os.path.dirname(__file__) + os.sep
+
+# Specs.
+HAS_SHAPES_COLLECTION = RELEASE >= (2, 4)
+MATCHES_DICT_SUBCLASS_AS_DICT = RELEASE < (2, 4)
+HAS_AUTO = RELEASE >= (2, 5)
+MAKES_UP_A_SPEC = RELEASE == (2, 5)
+HINTS_MIX_WITH_DIMS = RELEASE >= (2, 6)
+TAKES_SIZE_AS_DIM = RELEASE >= (2, 4)
+HAS_DYNAMIC_INTS = RELEASE >= (2, 8)
+TRACES_DTENSORS = RELEASE >= (2, 5)
+TRACES_DYNAMIC_DTENSORS = RELEASE >= (2, 9)
+TRACES_UNSHARDED_FSDP = RELEASE >= (2, 12)
+# Programs and files.
+MODULE_HAS_GUARDS = RELEASE >= (2, 9)
+RESOLVES_STAR_ARGS_IN_GUARDS = RELEASE >= (2, 10)
+SAVES_BOOL_INPUTS = RELEASE >= (2, 4)
+SAVES_POWERS = RELEASE >= (2, 5)
+SAVES_NEGATION = RELEASE >= (2, 6)
+SAVES_FLOAT_SIZES = RELEASE >= (2, 6)
+LOADS_TRUNCATION = RELEASE >= (2, 8)
+
+NamedDim: type = dynamic_shapes.Dim if RELEASE >= (2, 8) else dynamic_shapes._Dim
+HINT_CLASSES: tuple[type, ...] = (dynamic_shapes._DimHint,) if HAS_AUTO else ()
+CONSTANT_NODE: type | None = getattr(pytree, "ConstantNode", None)
+OpOverload: Any = torch._ops.OpOverload
+GUARDS_FN = "_guards_fn"  # the submodule of `module()` that checks its inputs, from 2.9
+
+_BETWEEN = (TORCH_FOLDER, SHIM_FOLDER, "<eval_with_key")  # a caller and the check of its call
+
+
+def child_specs(spec: pytree.TreeSpec) -> list[pytree.TreeSpec]:
+    return list(spec.children() if RELEASE >= (2, 10) else spec.children_specs)
+
+
+def node_type(value: object) -> Any:
+    """The key of a value's class in the pytree registry; all namedtuples share one."""
+    return pytree._get_node_type(value)
+
+
+def is_compiled(model: object) -> bool:
+    eval_frame = sys.modules.get("torch._dynamo.eval_frame")
+    return isinstance(model, getattr(eval_frame, "OptimizedModule", ()))
+
+
+def traces_small_sizes() -> bool:
+    """Whether the user has told torch not to fix sizes of 0 and 1."""
+    from torch.fx.experimental import _config
+
+    return bool(getattr(_config, "backed_size_oblivious", False))
+
+
+def name_of_function(function: Any) -> str:
+    """`view` for the method, the operator and its overloads, and `data` for that attribute."""
+    name = function if isinstance(function, str) else getattr(function, "__name__", "")
+    if name == "__get__":
+        name = getattr(function.__self__, "__name__", "")
+    return str(name).partition(".")[0]
+
+
+@functools.cache
+def is_pointwise(name: str) -> bool:
+    """Whether a function of this name maps elements one by one, as `add` and `__radd__` do."""
+    name = re.sub(r"^__r?(\w+)__$", r"\1", name)
+    packet = getattr(torch.ops.aten, name, None) if name.isidentifier() else None
+    overloads = packet.overloads() if isinstance(packet, torch._ops.OpOverloadPacket) else []
+    return any(torch.Tag.pointwise in getattr(packet, each).tags for each in overloads)
+
+
+def is_traced(value: object) -> bool:
+    """Whether it is a tracer's stand-in for a tensor or a number."""
+    if isinstance(value, torch.Tensor):
+        return is_fake(value)
+    return isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool)
+
+
+def without_autocast() -> AbstractContextManager[Any]:
+    return torch._C._DisableAutocast()
+
+
+def address_of(tensor: torch.Tensor) -> int:
+    """0 for one without memory of its own, such as what `vmap` passes."""
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not is_fake(tensor)
+    try:
+        return tensor.data_ptr() if is_plain else 0
+    except RuntimeError:
+        return 0
+
+
+def is_fake(tensor: torch.Tensor) -> bool:
+    from torch._subclasses.fake_tensor import is_fake
+
+    return bool(is_fake(tensor))
+
+
+def outside_dynamo(function: _Function) -> _Function:
+    import torch._dynamo
+
+    disabled: _Function = torch._dynamo.disable(function)
+    return disabled
+
+
+def check_sizes(program: ExportedProgram, leaves: list[Any]) -> None:
+    """Torch's own check of a call's flat inputs."""
+    args, kwargs = pytree.tree_unflatten(leaves, program.call_spec.in_spec)
+    program._check_input_constraints(pytree.tree_leaves_with_path((args, kwargs)))
+
+
+def input_spec_of(module: torch.fx.GraphModule) -> pytree.TreeSpec | None:
+    """The structure that the generated `forward` flattens its arguments by."""
+    info = getattr(module.graph._codegen, "pytree_info", None)
+    return info and info.in_spec
+
+
+def source_name(source: Any) -> str:
+    """How a guard names an input: a method on earlier releases, and a property on later ones."""
+    return str(source.name() if callable(source.name) else source.name)
+
+
+def stored_argument_names(program: ExportedProgram) -> list[str]:
+    stored = getattr(program.module_call_graph[0].signature, "forward_arg_names", None)
+    return list(stored or program.graph_module.meta.get("forward_arg_names") or ())
+
+
+def frames_to_caller() -> int:
+    """The `stacklevel` that points a warning at the nearest code outside torch and the shim."""
+    frame, level = sys._getframe(1), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(_BETWEEN):
+        frame, level = frame.f_back, level + 1
+    return level
+
+
+def set_example_inputs(program: ExportedProgram, inputs: Any) -> None:
+    program._example_inputs = inputs
+
+
+def tensors_of(program: ExportedProgram) -> dict[str, torch.Tensor]:
+    found = program.state_dict | program.constants
+    return {name: each for name, each in found.items() if isinstance(each, torch.Tensor)}
+
+
+def schema_of(operator: Any) -> torch.FunctionSchema:
+    schema: torch.FunctionSchema = operator._schema
+    return schema
+
+
+def arguments_of(node: torch.fx.Node) -> dict[str, Any]:
+    """By the names in the operator's schema, with its defaults."""
+    schema = schema_of(node.target).arguments
+    given = {each.name: value for each, value in zip(schema, node.args, strict=False)}
+    return {each.name: each.default_value for each in schema} | given | dict(node.kwargs)
+
+
+def target_of(node: torch.fx.Node) -> Any:
+    """Fx types it as a string or any callable, and so knows nothing of an operator."""
+    return node.target

@@ -1,0 +1,137 @@
+"""How the shim words a refusal. Imports no torch."""
+
+from __future__ import annotations
+
+import difflib
+import functools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+_MOST_PROBLEMS = 30
+_MOST_NAMES = 5
+_LONGEST_PATH = 120
+
+
+class StructureError(ValueError):
+    """A spec, a call or a saved program does not fit the arguments that it describes."""
+
+    __module__ = __name__.rsplit(".", 1)[0]  # tracebacks show the public name
+
+
+class CallError(StructureError, TypeError):
+    """Arguments that a callable cannot take. Torch raises either base for that."""
+
+
+class SizeError(StructureError, RuntimeError, AssertionError):
+    """Sizes that a program does not take. Torch raises either of the last two for that."""
+
+
+class LoadError(StructureError, RuntimeError):
+    """A file that cannot be loaded here. Torch mostly raises a `RuntimeError` for that."""
+
+
+class SizeWarning(RuntimeWarning):
+    """A program runs at sizes where it may be wrong, such as 1, which tracing rules out."""
+
+    __module__ = StructureError.__module__
+
+
+class CompileWarning(RuntimeWarning):
+    """Compiled code may differ from its program, or does not run on the weights it was given."""
+
+    __module__ = StructureError.__module__
+
+
+@dataclass
+class Problems:
+    """Collects everything that is wrong with one call, so that one error can list it all."""
+
+    ours: str = "the argument has"
+    theirs: str = "the spec has"
+    count: int = 0
+    lines: list[str] = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return self.count > 0
+
+    def add(self, path: str, text: str) -> None:
+        self.count += 1
+        if self.count <= _MOST_PROBLEMS:
+            if len(path) > _LONGEST_PATH:
+                path = f"{path[: _LONGEST_PATH // 2]}...{path[-_LONGEST_PATH // 2 :]}"
+            line = f"{path}: {text}" if path else text
+            self.lines.append(" ".join(line.splitlines()))
+
+    def add_count(self, path: str, noun: str, ours: int, theirs: int, detail: str = "") -> None:
+        self.add(path, f"{self.ours} {plural(ours, noun)}, {self.theirs} {theirs}{detail}")
+
+    def add_unknown(self, path: str, noun: str, key: object, known: Iterable[object]) -> None:
+        # Looking for the nearest name is the one slow step, so only a shown fault pays for it.
+        advice = _advice(key, list(known)) if self.count < _MOST_PROBLEMS else ""
+        self.add(path, f"no {noun} {key!r}{advice}")
+
+    def message(self, headline: str, *footer: str) -> str:
+        hidden = self.count - len(self.lines)
+        lines = [*self.lines, f"... and {hidden} more"] if hidden else self.lines
+        return "\n".join([headline, *(f"  {line}" for line in lines), *footer])
+
+    def raise_any(self, headline: str, error: type[Exception] = StructureError) -> None:
+        if self:
+            raise error(self.message(headline))
+
+
+def seconded(ours: Exception, torch_check: Callable[[], object]) -> Exception:
+    """Our refusal, joined with torch's if its check refuses too."""
+    try:
+        torch_check()
+    except Exception as theirs:
+        return joined(ours, theirs)
+    return ours
+
+
+def joined(ours: Exception, theirs: Exception) -> Exception:
+    """An error of both classes with both messages, since users catch and match torch's."""
+    classes: list[type] = [type(ours), type(theirs)]
+    cls = _both(*classes)
+    error = cls.__new__(cls)
+    error.args = (f"{ours}\nTorch says: {theirs}",)
+    vars(error).update(vars(theirs))
+    return error
+
+
+@functools.cache
+def _both(ours: type[Exception], theirs: type[Exception]) -> type[Exception]:
+    if issubclass(ours, theirs):
+        return ours
+    members = {
+        "__module__": ours.__module__,
+        "__str__": Exception.__str__,
+        "__reduce__": lambda self: (ours, self.args),  # pickle finds a class by its name
+    }
+    return type(ours.__name__, (ours, theirs), members)
+
+
+def plural(count: int, noun: str) -> str:
+    if count == 1:
+        return f"1 {noun}"
+    return f"{count} {'axes' if noun == 'axis' else noun + 's'}"
+
+
+def listed(keys: list[object]) -> str:
+    shown = ", ".join(map(repr, keys[:_MOST_NAMES]))
+    return shown if len(keys) <= _MOST_NAMES else f"{shown} and {len(keys) - _MOST_NAMES} more"
+
+
+def a(value: object) -> str:
+    """The class of `value` with its article: "a list"."""
+    if value is None:
+        return "None"
+    name = type(value).__name__
+    return f"{'an' if name[0] in 'AEIOUaeiou' else 'a'} {name}"
+
+
+def _advice(key: object, known: list[object]) -> str:
+    by_text = {str(name): name for name in known}
+    if nearest := difflib.get_close_matches(str(key), by_text, n=1):
+        return f"; did you mean {by_text[nearest[0]]!r}?"
+    return f"; there is only {listed(known)}" if known else ""

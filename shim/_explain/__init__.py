@@ -1,0 +1,1 @@
+"""`explain` and `infer_shapes`. They are imported on first use."""

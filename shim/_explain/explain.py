@@ -1,0 +1,167 @@
+"""Show what a spec says about each input of the graph."""
+
+from __future__ import annotations
+
+import io
+import itertools
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from .._arguments.call import Call, bind
+from .._arguments.tree import Kind, Node
+from .._errors import StructureError, a
+from .._program.calls import CallCheck
+from .._program.modules import check_of
+from .._spec.align import Alignment, align, is_container
+from .._spec.dims import as_hint, axes_of, is_dynamic, must_be_dynamic
+from .._spec.normalize import resolve
+from . import file_report, interface
+from .source import as_source
+
+_FEWEST_TO_FOLD = 5
+_NUMBER = re.compile(r"\d+")
+
+
+@dataclass(frozen=True)
+class Row:
+    index: int  # the number of the MLIR function's argument
+    path: str
+    dtype: torch.dtype | type[int]
+    shape: tuple[int | str, ...]  # a size, or the name of a dynamic axis
+    repairs: tuple[str, ...]
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    title: str
+    rows: tuple[Row, ...]
+    source: str  # Python that sets `dynamic_shapes`
+
+    def __repr__(self) -> str:
+        table = [("index", "path", "dtype", "shape", "repaired"), *_folded(self.rows)]
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+        dynamic = sum(any(isinstance(size, str) for size in row.shape) for row in self.rows)
+        summary = f"{self.title}: {dynamic} of {len(self.rows)} inputs are dynamic"
+        return "\n".join([summary, "", *lines, "", self.source])
+
+
+def explain(model: Any, args: Any = None, kwargs: Any = None, dynamic_shapes: Any = None) -> Any:
+    """Report each input that the exported graph would have. Traces nothing.
+
+    Given only a program or the path of a saved one, report what it takes and gives.
+
+    Raises:
+        StructureError: the spec does not describe these arguments, or the file is no program.
+    """
+    if isinstance(model, str | os.PathLike | io.IOBase):
+        return file_report.of_file(model)  # type: ignore[arg-type]
+    check = CallCheck(model) if isinstance(model, ExportedProgram) else check_of(model)
+    if check and dynamic_shapes is None:
+        if args is None and kwargs is None:
+            return interface.of_program(check.program)
+        call = bind(
+            model,
+            *check.check(*bind(model, () if args is None else args, kwargs).values(), sizes=False),
+        )
+        specs = _dims_of(call, interface.of_program(check.program))
+        return Report(
+            call.title, tuple(_rows(call, Alignment(specs=specs))), as_source(call, specs)
+        )
+    call = bind(model, args, kwargs)
+    spec = resolve(model, call, dynamic_shapes)
+    if hasattr(spec, "dynamic_shapes"):  # AdditionalInputs
+        spec = spec.dynamic_shapes(model, *call.values())
+    alignment = align(call, spec)
+    if spec is not None and not is_container(spec):
+        raise StructureError(f"explain cannot read {a(spec)}; only torch knows what it means")
+    return Report(call.title, tuple(_rows(call, alignment)), as_source(call, alignment.specs))
+
+
+def _dims_of(call: Call, taken: interface.Interface) -> dict[Node, Any]:
+    specs: dict[Node, Any] = {}
+    for leaf, value in zip(call.leaves(), taken.inputs, strict=False):
+        dims = {axis: size for axis, size in enumerate(value.shape) if isinstance(size, str)}
+        specs[leaf] = dims if leaf.kind is Kind.TENSOR else dims.get(0)
+    return specs
+
+
+def _rows(call: Call, alignment: Alignment) -> Iterator[Row]:
+    numbers, seen = itertools.count(), set()
+
+    def visit(node: Node, repairs: tuple[str, ...]) -> Iterator[Row]:
+        if (repair := alignment.repairs.get(node)) and repair not in repairs:
+            repairs += (repair,)
+        spec = alignment.specs.get(node)
+        if node.kind is Kind.TENSOR:
+            if id(node.value) in seen:
+                repairs += ("copy of a tensor used twice",)
+            seen.add(id(node.value))
+            axes, shape = axes_of(spec), []
+            for axis, size in enumerate(node.value.shape):
+                dim = axes.get(axis)
+                if is_dynamic(dim) and size < 2:
+                    is_widened = must_be_dynamic(dim)
+                    repairs += (f"axis {axis} {'is widened' if is_widened else 'stays static'}",)
+                    dim = dim if is_widened else None
+                shape.append(_name(dim, size))
+            yield Row(next(numbers), node.path, node.value.dtype, tuple(shape), repairs)
+        elif node.kind is Kind.CONSTANT and is_dynamic(spec):
+            yield Row(next(numbers), node.path, int, (_name(spec, node.value),), repairs)
+        for child in node.children:
+            yield from visit(child, repairs)
+
+    # `*args` and `**kwargs` have nodes only while a spec is read, so find them by their children.
+    above = {
+        child: (repair,) for node, repair in alignment.repairs.items() for child in node.children
+    }
+    for argument in call.arguments:
+        yield from visit(argument, above.get(argument, ()))
+
+
+def _name(dim: Any, size: int) -> int | str:
+    if not is_dynamic(dim):
+        return size
+    return dim if isinstance(dim, str) else getattr(dim, "__name__", repr(as_hint(dim) or dim))
+
+
+def _folded(rows: Sequence[Row]) -> Iterator[tuple[str, ...]]:
+    """The table's lines, with one for all rows that differ only in the numbers in their paths."""
+    groups: dict[Any, list[Row]] = {}
+    for row in rows:
+        groups.setdefault(
+            (_NUMBER.sub("#", row.path), row.dtype, row.shape, row.repairs), []
+        ).append(row)
+    lines = [
+        line
+        for group in groups.values()
+        for line in ([group] if len(group) >= _FEWEST_TO_FOLD else [[row] for row in group])
+    ]
+    for line in sorted(lines, key=lambda line: line[0].index):
+        first = line[0]
+        columns = zip(*(_NUMBER.findall(row.path) for row in line), strict=True)
+        spans = [_span([int(number) for number in column]) for column in columns]
+        pieces = itertools.zip_longest(_NUMBER.split(first.path), spans, fillvalue="")
+        path = f"{''.join(map(''.join, pieces))} (x{len(line)})" if len(line) > 1 else first.path
+        dtype = "int" if first.dtype is int else str(first.dtype).removeprefix("torch.")
+        shape = f"[{', '.join(map(str, first.shape))}]"
+        yield _span([row.index for row in line]), path, dtype, shape, "; ".join(first.repairs)
+
+
+def _span(numbers: list[int]) -> str:
+    """`3..9` for a run, `1,3..9` for one in even steps, and `1,2,5,...,9` for any other."""
+    numbers = sorted(set(numbers))
+    steps = {later - earlier for earlier, later in itertools.pairwise(numbers)}
+    if steps == {1}:
+        return f"{numbers[0]}..{numbers[-1]}"
+    if len(numbers) <= 4:
+        return ",".join(map(str, numbers))
+    if len(steps) == 1:
+        return f"{numbers[0]},{numbers[1]}..{numbers[-1]}"
+    return f"{numbers[0]},{numbers[1]},{numbers[2]},...,{numbers[-1]}"

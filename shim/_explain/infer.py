@@ -1,0 +1,86 @@
+"""Work out a spec from several example calls."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+
+from .._arguments.call import Call, bind
+from .._arguments.conform import conform
+from .._arguments.tree import Kind, Node, build, is_sequence
+from .._errors import Problems, StructureError, a, plural
+from .._spec.align import align
+from .._spec.emit import emit
+
+
+def infer_shapes(model: Any, examples: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
+    """Return a spec in which the axes that vary between `(args, kwargs)` examples are dynamic.
+
+    Axes that are equal in every example share one name.
+
+    Raises:
+        StructureError: the examples differ in structure, rank, dtype or a constant.
+    """
+    first, *others = _bind_all(model, list(examples))
+    align(first, None)
+    leaves = first.leaves()
+    columns = zip(
+        leaves, *(_like(first, other, n) for n, other in enumerate(others, 1)), strict=True
+    )
+
+    names: dict[tuple[int, ...], str] = {}
+    specs: dict[Node, dict[int, str]] = {}
+    for leaf, *counterparts in columns:
+        if leaf.kind is Kind.TENSOR:
+            shapes = [node.value.shape for node in (leaf, *counterparts)]
+            for axis, sizes in enumerate(zip(*shapes, strict=True)):
+                if len(set(sizes)) > 1:
+                    if sizes not in names:
+                        names[sizes] = _new_name(leaf.path, axis, names.values())
+                    specs.setdefault(leaf, {})[axis] = names[sizes]
+    return dict(emit(first, specs))
+
+
+def _bind_all(model: Any, examples: list[Any]) -> list[Call]:
+    if len(examples) < 2:
+        raise StructureError(f"infer_shapes needs two or more examples, not {len(examples)}")
+    for number, example in enumerate(examples):
+        if not (
+            is_sequence(example) and len(example) == 2 and isinstance(example[1], Mapping | None)
+        ):
+            raise StructureError(f"examples[{number}] must be a pair of args and kwargs")
+    return [bind(model, *example) for example in examples]
+
+
+def _like(first: Call, other: Call, number: int) -> list[Node]:
+    """The leaves of `other`, in the order of those of `first`."""
+    problems = Problems(ours="examples[0] has", theirs=f"examples[{number}] has")
+    args, kwargs = conform(first, *other.values(), problems)
+    leaves = build((args, kwargs), "").leaves()
+    for ours, theirs in zip([] if problems else first.leaves(), leaves, strict=False):
+        if (expected := _describe(ours)) != (found := _describe(theirs)):
+            problems.add(ours.path, f"{problems.ours} {expected}, {problems.theirs} {found}")
+    problems.raise_any(f"the examples of {first.title} differ in more than sizes")
+    return leaves
+
+
+def _describe(leaf: Node) -> str:
+    """All that two examples must agree on."""
+    value = leaf.value
+    if leaf.kind is Kind.TENSOR:
+        return (
+            f"a {str(value.dtype).removeprefix('torch.')} tensor with {plural(value.dim(), 'axis')}"
+        )
+    return a(value) if isinstance(value, torch.nn.Module) else repr(value)
+
+
+def _new_name(path: str, axis: int, taken: Iterable[str]) -> str:
+    """After the first axis that has it, as `cache_2` for axis 2 of `cache[0].key`."""
+    words = re.findall(r"[^\W\d]\w*", path) or ["dim"]
+    short = [f"{words[0]}_{axis}", f"{words[-1]}_{axis}"]
+    numbered = (f"{short[-1]}_{number}" for number in itertools.count(2))
+    return next(name for name in itertools.chain(short, numbered) if name not in taken)

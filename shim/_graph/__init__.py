@@ -1,0 +1,1 @@
+"""Edit a copy of a program."""

@@ -1,0 +1,1 @@
+"""Compare compiled code with its program, and find the operator that is wrong."""

@@ -1,0 +1,131 @@
+"""Let turbine's `arg_device` name arguments, where it wants the MLIR function's argument numbers.
+
+`aot.export` and `export_program` both end in an `ExportTargetDef`, however they were imported.
+That is after tracing, so their own wrappers look for a wrong name first.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping
+from types import MethodType
+from typing import Any
+
+import torch
+from iree.turbine.aot.tensor_traits import DeviceAffinity
+from torch.export import ExportedProgram
+
+from .._arguments.call import Call, bind, bind_like
+from .._arguments.match import match, match_keys
+from .._arguments.tree import Kind, Node
+from .._compat import Original
+from .._errors import Problems, StructureError, a, plural
+from .._program.inputs import exported_call, has_call
+from .._program.record import record_of
+from .._spec.align import is_container
+from .._spec.readings import names
+
+
+def by_name(init: Original, self: Any, target: Any, *rest: Any, **options: Any) -> None:
+    if arg_device := options.get("arg_device"):
+        devices = {key: _affinity(each) for key, each in arg_device.items()}
+        if isinstance(target, ExportedProgram) and has_call(target):
+            devices = _by_number(target, arg_device)
+        options["arg_device"] = devices
+    init(self, target, *rest, **options)
+
+
+def check_numbers(attributes: Original, affinities: Any, arguments_count: int, context: Any) -> Any:
+    """Here turbine looks up each argument's number, and would pass over any other key."""
+    _refuse_other_keys(affinities or {}, arguments_count)
+    return attributes(affinities, arguments_count, context)
+
+
+def check_export(export: Original, model: Any, /, *args: Any, **options: Any) -> Any:
+    if isinstance(model, torch.nn.Module):
+        example = args if options.get("args") is None else options["args"]
+        _refuse_before_tracing(model, example, options)
+    elif options.get("arg_device") and not isinstance(model, ExportedProgram):
+        keys = ", ".join(map(repr, options["arg_device"]))
+        raise StructureError(
+            f"arg_device names {keys}, but {a(model)} has no arguments; give it to each function"
+        )
+    return export(model, *args, **options)
+
+
+def check_program(export: Original, builder: Any, /, f: Any = None, **options: Any) -> Any:
+    if f is not None:
+        _refuse_before_tracing(MethodType(f, builder.root_module), options.get("args"), options)
+    return export(builder, f, **options)
+
+
+def _refuse_before_tracing(model: Any, args: Any, options: dict[str, Any]) -> None:
+    arg_device = options.get("arg_device") or {}
+    if any(isinstance(key, str) for key in arg_device):
+        _named_devices(bind(model, args, options.get("kwargs")), arg_device)
+
+
+def _by_number(program: ExportedProgram, arg_device: Mapping[Any, Any]) -> dict[int, Any]:
+    call = exported_call(program, record_of(program).signature)
+    is_input = [leaf.kind is Kind.TENSOR for leaf in call.leaves()]  # a constant has no number
+    devices = {key: _affinity(each) for key, each in arg_device.items() if not isinstance(key, str)}
+    _refuse_other_keys(devices, sum(is_input))
+    if len(devices) == len(arg_device):
+        return devices
+
+    call = bind_like(call, program.call_spec.in_spec)
+    named = _named_devices(call, arg_device)
+    for number, leaf in enumerate(itertools.compress(call.leaves(), is_input)):
+        if leaf in named and not _is_same(devices.setdefault(number, named[leaf]), named[leaf]):
+            raise StructureError(f"{leaf.path}: is given two devices, by name and as {number}")
+    return devices
+
+
+def _refuse_other_keys(devices: Mapping[Any, Any], count: int) -> None:
+    problems = Problems()
+    for key in devices:
+        if isinstance(key, str):
+            problems.add("", f"no argument {key!r}; those of this function have only numbers")
+        elif key not in range(count):
+            problems.add("", f"no argument {key!r}; the function has {plural(count, 'input')}")
+    problems.raise_any("arg_device does not fit the arguments")
+
+
+def _is_same(one: DeviceAffinity, other: DeviceAffinity) -> bool:
+    """Turbine takes an ordinal as an int or a string, and calls the two different."""
+    return bool((str(one.ordinal), one.queues) == (str(other.ordinal), other.queues))
+
+
+def _named_devices(call: Call, arg_device: Mapping[Any, Any]) -> dict[Node, Any]:
+    named = {key: each for key, each in arg_device.items() if isinstance(key, str)}
+    problems = Problems(theirs="arg_device has")
+    devices: dict[Node, Any] = {}
+    for pair in match_keys(names(call, call.signatures[-1]), named, problems, "argument"):
+        for node, device in _place(*pair, problems):
+            if not _is_same(devices.setdefault(node, device), device):
+                problems.add(node.path, "is given two devices")
+    problems.raise_any(f"arg_device does not fit the arguments of {call.title}")
+    return devices
+
+
+def _place(node: Node, device: Any, problems: Problems) -> Iterator[tuple[Node, Any]]:
+    if device is None:
+        return
+    if node.kind is Kind.NOT_PASSED:
+        problems.add(node.path, "was not passed")
+    elif isinstance(affinity := _affinity(device), DeviceAffinity):
+        if node.kind is Kind.CONSTANT:
+            problems.add(node.path, "is a constant, which is on no device")
+        yield from ((tensor, affinity) for tensor in node.tensors())
+    elif node.type is not None:
+        for pair in match(node, device, problems):
+            yield from _place(*pair, problems)
+    elif is_container(device):
+        problems.add(node.path, f"the argument is 1 value, arg_device has {len(device)}")
+    else:
+        problems.add(node.path, f"a device is an ordinal or a DeviceAffinity, not {a(device)}")
+
+
+def _affinity(device: Any) -> Any:
+    is_ordinal = type(device) in (int, str) and str(device).isdecimal()
+    return DeviceAffinity(str(device)) if is_ordinal else device

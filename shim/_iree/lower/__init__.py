@@ -1,0 +1,1 @@
+"""Rewrite what reaches turbine's importer, so that IREE gets it right."""

@@ -1,0 +1,109 @@
+"""Spell out the attention that IREE's own operator gets wrong. Any other stays fused."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from ..._compat import arguments_of
+from ..._graph.editing import Before, aten, replace, value_of
+from ..._patches import mends
+
+_FUSED = aten.scaled_dot_product_attention.default
+_FLASH = aten._scaled_dot_product_flash_attention_for_cpu.default  # what decomposing makes of it
+
+
+def is_masked(node: Node) -> bool:
+    return node.target in (_FUSED, _FLASH) and arguments_of(node)["attn_mask"] is not None
+
+
+def respell(node: Node, *, mends_masks: bool) -> None:
+    if node.target is not _FUSED and node.target is not _FLASH:
+        return
+    call = arguments_of(node)
+    reads_logsumexp = node.target is _FLASH and any(u.args[1] and u.users for u in node.users)
+    lacks_an_operand = node.target is _FUSED and "enable_gqa" not in call  # up to torch 2.4
+    is_wrong = _has_fault(call, mends_masks) or (lacks_an_operand and mends_masks)
+    if is_wrong and not (call["dropout_p"] or reads_logsumexp):
+        replace(node, _spelt_out(Before(node), call))
+
+
+def respell_softmax(node: Node) -> None:
+    if node.target not in (aten._softmax.default, aten.softmax.int):
+        return
+    emit, result, call = Before(node), value_of(node), arguments_of(node)
+    if result.dim() and type(result.shape[call["dim"]]) is not int:
+        x = emit.cast(call["self"], torch.promote_types(result.dtype, torch.float32))
+        shifted = emit(aten.sub.Tensor, x, emit(aten.amax.default, x, [call["dim"]], True))
+        total = emit(aten.sum.dim_IntList, emit(aten.exp.default, shifted), [call["dim"]], True)
+        # IREE would turn a division back into its own softmax.
+        logarithm = emit(aten.sub.Tensor, shifted, emit(aten.log.default, total))
+        replace(node, emit.cast(emit(aten.exp.default, logarithm), result.dtype))
+
+
+def _has_fault(call: dict[str, Any], mends_masks: bool) -> bool:
+    query, key, value = (value_of(call[name]) for name in ("query", "key", "value"))
+    scale, width = call["scale"], query.shape[-1]
+    is_usual = scale is None or (type(width) is int and scale == 1 / math.sqrt(width))
+    batches = {str(each.shape[:-2]) for each in (query, key, value)}  # as text, which adds no guard
+    return (
+        (mends_masks and (call["attn_mask"] is not None or query.dim() == 2))
+        or (mends("attention-scale") and not is_usual)
+        or (mends("attention-heads") and len(batches) > 1)
+    )
+
+
+def _spelt_out(emit: Before, call: dict[str, Any]) -> Node:
+    dtype = value_of(call["query"]).dtype
+    wide = torch.promote_types(dtype, torch.float32)
+    query, key, value = (emit.cast(call[name], wide) for name in ("query", "key", "value"))
+    if value_of(query).dim() > 2:
+        key, value = (_for_each_head(emit, each, query) for each in (key, value))
+    scores = emit(aten.matmul.default, query, emit(aten.transpose.int, key, -2, -1))
+    scores = emit(aten.mul.Tensor, scores, _scale(emit, call["scale"], query))
+
+    visible = mask = call["attn_mask"]
+    if mask is not None and value_of(mask).dtype != torch.bool:
+        scores = emit(aten.add.Tensor, scores, emit.cast(mask, wide))
+        visible = emit(aten.ne.Scalar, mask, -math.inf)
+    if call["is_causal"]:
+        rows = emit(aten.unsqueeze.default, _positions(emit, query, -2), 1)
+        earlier = emit(aten.ge.Tensor, rows, _positions(emit, key, -2))
+        visible = earlier if mask is None else emit(aten.logical_and.default, visible, earlier)
+    if visible is not None:
+        scores = emit.where(visible, scores, -math.inf)
+    if mask is not None:  # a row that sees no key is 0, where the softmax would give NaN
+        count = emit(aten.sum.dim_IntList, emit.cast(visible, wide), [-1], True)
+        sees_any = emit(aten.gt.Scalar, count, 0)
+        scores = emit.where(sees_any, scores, 0.0)
+    weights = emit(aten._softmax.default, scores, -1, False)
+    if mask is not None:
+        weights = emit.where(sees_any, weights, 0.0)
+    return emit.cast(emit(aten.matmul.default, weights, value), dtype)
+
+
+def _for_each_head(emit: Before, tensor: Node, query: Node) -> Node:
+    """Grouped queries share a key and a value."""
+    heads = value_of(tensor).shape[-3] if value_of(tensor).dim() > 2 else 1
+    wanted = value_of(query).shape[-3]
+    if not (type(heads) is type(wanted) is int and heads < wanted and value_of(tensor).dim() > 2):
+        return tensor
+    heads_apart = (emit(aten.slice.Tensor, tensor, -3, at, at + 1) for at in range(heads))
+    copies = [head for head in heads_apart for _ in range(wanted // heads)]
+    return emit(aten.cat.default, copies, value_of(tensor).dim() - 3)
+
+
+def _positions(emit: Before, tensor: Node, axis: int) -> Node:
+    return emit(aten.arange.default, emit.size(tensor, axis), device=value_of(tensor).device)
+
+
+def _scale(emit: Before, scale: float | None, query: Node) -> Node | float:
+    if scale is not None:
+        return scale
+    if isinstance(width := emit.size(query, -1), int):
+        return 1 / math.sqrt(width)
+    one = emit(aten.new_ones.default, query, [])
+    return emit(aten.rsqrt.default, emit(aten.mul.Scalar, one, width))

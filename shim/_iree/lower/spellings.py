@@ -1,0 +1,119 @@
+"""Respell the arithmetic on sizes, the assertions and the constants that turbine cannot import."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from iree.compiler.extras import fx_importer
+from torch.export import ExportedProgram
+from torch.export.graph_signature import ConstantArgument
+from torch.fx import Node
+
+from ... import _compat
+from ..._graph import rewriting
+from ..._graph.editing import aten, value_of
+from ..._graph.rewriting import before
+from ..._patching.changes import iree_release
+
+# Only the overloads that IREE lacks, each with the one that takes two tensors.
+_BITWISE: dict[Any, Any] = {
+    aten.__and__.Tensor: aten.bitwise_and.Tensor,
+    aten.__or__.Scalar: aten.bitwise_or.Tensor,
+    aten.__xor__.Scalar: aten.bitwise_xor.Tensor,
+    aten.__xor__.Tensor: aten.bitwise_xor.Tensor,
+    aten.__lshift__.Tensor: aten.bitwise_left_shift.Tensor,
+    aten.__rshift__.Tensor: aten.bitwise_right_shift.Tensor,
+    aten.bitwise_or.Scalar: aten.bitwise_or.Tensor,
+    aten.bitwise_xor.Scalar: aten.bitwise_xor.Tensor,
+}
+_ON_SIZES: dict[Any, Any] = {
+    torch.sym_max: torch.ops.prim.max.int,
+    torch.sym_min: torch.ops.prim.min.int,
+}
+_VERSION_1_CHECK = "Guard failed: "
+
+
+def drop_size_assertions(program: ExportedProgram) -> None:
+    """Compiled code checks no sizes in any case. Those that import cleanly stay, for the MLIR."""
+    spare: set[Node] = set()
+    for node in reversed(list(rewriting.nodes_of(program))):
+        is_assertion = node.target is aten._assert_scalar.default
+        if is_assertion or (rewriting.is_arithmetic(node) and spare.issuperset(node.users)):
+            spare.add(node)
+    if not all(map(_imports_cleanly, spare)):
+        for node in reversed(list(rewriting.nodes_of(program))):
+            if node in spare:
+                node.graph.erase_node(node)
+
+
+def _imports_cleanly(node: Node) -> bool:
+    if node.target is aten._assert_scalar.default:
+        return not str(node.args[1]).startswith(_VERSION_1_CHECK)
+    if isinstance(node.target, _compat.OpOverload):
+        return True
+    is_whole = not any(isinstance(value_of(each), float | torch.SymFloat) for each in node.args)
+    is_known = _compat.name_of_function(node.target) in fx_importer.PY_BUILTIN_TO_TORCH_OP
+    is_symbolic = not isinstance(value_of(node), bool)
+    return is_whole and is_known and is_symbolic and node.target is not operator.mod
+
+
+def respell(node: Node) -> None:
+    if node.op != "call_function":
+        return
+    if node.target in _BITWISE:
+        _take_two_tensors(node)
+    elif isinstance(node.target, _compat.OpOverload):
+        _take_size_as_scalar(node)
+        _return_a_list(node)
+    elif node.target is torch.sym_float:
+        rewriting.become(node, (operator.truediv, node.args[0], 1))
+    elif call := rewriting.in_whole_numbers(node):
+        rewriting.become(node, call)
+    if isinstance(node.meta.get("val"), torch.SymInt):
+        if node.target is operator.mod:
+            size, divisor = node.args
+            whole = before(node, operator.floordiv, size, divisor)
+            rewriting.become(node, (operator.sub, size, before(node, operator.mul, whole, divisor)))
+        node.target = _ON_SIZES.get(node.target, node.target)
+
+
+def _take_two_tensors(node: Node) -> None:
+    tensor, other = node.args
+    if not torch.is_tensor(value_of(other)):
+        if value_of(tensor).dtype != value_of(node).dtype:  # it cannot hold the number
+            return
+        other = before(node, aten.full_like.default, tensor, other)
+    rewriting.become(node, (_BITWISE[node.target], tensor, other))
+
+
+def _take_size_as_scalar(node: Node) -> None:
+    """`tensor + size` is traced as `add.Tensor`, whose second argument must be a tensor in MLIR."""
+    schema = _compat.schema_of(node.target)
+    is_size = len(node.args) > 1 and isinstance(
+        value_of(node.args[1]), torch.SymInt | torch.SymFloat
+    )
+    if is_size and isinstance(schema.arguments[1].type, torch.TensorType):
+        scalar = schema.overload_name.replace("Tensor", "Scalar") or "Scalar"
+        node.target = getattr(_compat.target_of(node).overloadpacket, scalar, node.target)
+
+
+def _return_a_list(node: Node) -> None:
+    """A loaded `split` or its kin has a tuple, which turbine takes for several results."""
+    if isinstance(value_of(node), tuple) and len(_compat.schema_of(node.target).returns) == 1:
+        node.meta["val"] = list(value_of(node))
+
+
+def drop_constants(program: ExportedProgram) -> None:
+    """Turbine takes no constant as a result, and 3.1 none as an input."""
+    signature, nodes = program.graph_signature, list(program.graph.nodes)
+    if (iree_release() or (3, 9)) < (3, 9):
+        for node, spec in zip(nodes, list(signature.input_specs), strict=False):
+            if isinstance(spec.arg, ConstantArgument) and not node.users:
+                program.graph.erase_node(node)
+                signature.input_specs.remove(spec)
+    pairs = zip(nodes[-1].args[0], signature.output_specs, strict=True)
+    kept = [(result, spec) for result, spec in pairs if not isinstance(spec.arg, ConstantArgument)]
+    nodes[-1].args = (tuple(result for result, _ in kept),)
+    signature.output_specs = [spec for _, spec in kept]

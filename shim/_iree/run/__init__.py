@@ -1,0 +1,1 @@
+"""Compile a module, find its weights, and call it."""

@@ -1,0 +1,45 @@
+"""The private names of torch that only this folder needs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+if TYPE_CHECKING:
+    pass
+
+
+def tracing_mode() -> Any:
+    """A fake mode with symbols of its own, set as export sets it."""
+    from torch._subclasses import FakeTensorMode
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    return FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True)
+
+
+def as_fake(mode: Any, tensor: torch.Tensor, dynamic: Iterable[int], name: str = "") -> Any:
+    from torch._dynamo.source import LocalSource
+    from torch.fx.experimental.symbolic_shapes import DimDynamic, StatelessSymbolicContext
+
+    if not (axes := set(dynamic)):
+        return mode.from_tensor(tensor.detach())
+    kinds = [DimDynamic.DYNAMIC if at in axes else DimDynamic.STATIC for at in range(tensor.dim())]
+    options = {"source": LocalSource(name), "symbolic_context": StatelessSymbolicContext(kinds)}
+    own = torch.empty_like(tensor.detach())  # a view would bring symbols for its base
+    return mode.from_tensor(own, static_shapes=False, **options)
+
+
+@contextmanager
+def tracing_with(mode: Any) -> Iterator[None]:
+    """Libraries ask torch whether they are being exported, and then read no values."""
+    from torch._dispatch.python import enable_python_dispatcher
+
+    flags = [x for x in ("_is_compiling_flag", "_is_exporting_flag") if hasattr(torch.compiler, x)]
+    with mode, enable_python_dispatcher(), ExitStack() as stack:
+        for flag in flags:
+            stack.callback(setattr, torch.compiler, flag, getattr(torch.compiler, flag))
+            setattr(torch.compiler, flag, True)
+        yield

@@ -1,0 +1,23 @@
+"""The table of patches. Gating, `status`, the manual and the tests all read it.
+
+A patch names the changes that it needs as strings, so reading the table imports no torch. Patches
+may share a change, such as the one wrapper of export, whose steps then ask `mends`.
+"""
+
+from .._patching.changes import Releases
+from .._patching.patcher import Patcher
+from . import adapters, calls, export, files, iree
+from .shared import SUPPORTED
+
+VERSION = "0.2.0"  # the shim's own
+NEWEST_TESTED = "2.16"  # `python -m matrix` raises it when a newer release passes
+
+NOTES = {
+    Releases("2.3", "2.7"): "export is strict by default here and not from 2.8: pass `strict`",
+    Releases("2.8"): "export is not strict by default here and was up to 2.7: pass `strict`",
+}
+
+PATCHES = export.PATCHES + calls.PATCHES + files.PATCHES + iree.PATCHES + adapters.PATCHES
+
+patcher = Patcher(PATCHES, SUPPORTED, __name__.rpartition(".")[0], NEWEST_TESTED)
+mends = patcher.mends

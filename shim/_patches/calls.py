@@ -1,0 +1,192 @@
+"""The patches for calling a program, and for the sizes that it takes."""
+
+from .._patching.changes import Hook, Patch, Releases, Wrap
+from .shared import DECOMPOSE, EXPORT, NEW_PROGRAM, PROGRAM, SHAPES, SUPPORTED, TRACE
+
+_PROXY = "torch.fx.experimental.proxy_tensor"
+_MODULE = Wrap(f"{PROGRAM}.module", "_program.modules:module")
+_UNFLATTEN = Wrap("torch.export.unflatten:UnflattenedModule.__init__", "_program.modules:unflatten")
+
+PATCHES = (
+    Patch(
+        "parameter-names",
+        SUPPORTED,
+        "A program forgets its model's signature, which a later call or export needs.",
+        EXPORT,
+        upstream="https://github.com/pytorch/pytorch/issues/171964",
+    ),
+    Patch(
+        "model-lines",
+        SUPPORTED,
+        "Non-strict export keeps an operator's line only if it is in a function called `forward`.",
+        (*EXPORT, Hook(f"{_PROXY}:PythonKeyTracer.create_node", "_sizes.lines:note_line")),
+    ),
+    Patch(
+        "size-contract",
+        SUPPORTED,
+        "A program runs at sizes where it is wrong, and refuses sizes where it is right.",
+        (*EXPORT, DECOMPOSE, _MODULE, _UNFLATTEN),
+        requires=("size-answers", "operator-answers", "layout-answers", "tracer-answers"),
+        probe="_export.probe:probe",
+        if_applied="the size contract checks sizes, in place of torch's own guards",
+        if_skipped="torch's own guards stay on",
+        upstream="https://github.com/pytorch/pytorch/issues/181097",
+    ),
+    Patch(
+        "size-answers",
+        SUPPORTED,
+        "Torch's guards lack each answer about a size that followed from what it knew already.",
+        (
+            Hook(f"{SHAPES}:ShapeEnv.evaluate_expr", "_sizes.hooks:evaluate"),
+            Hook(f"{SHAPES}:ShapeEnv._maybe_evaluate_static", "_sizes.hooks:evaluate_statically"),
+            Hook(
+                f"{SHAPES}:ShapeEnv.defer_runtime_assert",
+                "_sizes.hooks:evaluate",
+                Releases("2.3", "2.7"),
+            ),
+            Hook(
+                f"{SHAPES}:ShapeEnv.guard_or_defer_runtime_assert",
+                "_sizes.hooks:evaluate",
+                Releases("2.8"),
+            ),
+            Hook(f"{SHAPES}:_guard_or", "_sizes.hooks:guess", Releases("2.8")),
+        ),
+    ),
+    Patch(
+        "operator-answers",
+        SUPPORTED,
+        "Torch's guards do not tell an operator's question from the model's.",
+        (
+            Hook("torch._subclasses.fake_tensor:FakeTensorMode.dispatch", "_sizes.hooks:dispatch"),
+            Hook(f"{_PROXY}:proxy_call", "_sizes.hooks:record_operator"),
+            Hook("torch._dynamo.utils:run_node", "_sizes.hooks:run_dynamo_node"),
+            Hook("torch.fx.graph:Graph.erase_node", "_sizes.hooks:erase_node"),
+        ),
+    ),
+    Patch(
+        "layout-answers",
+        SUPPORTED,
+        "Nor do they tell whether a layout decided anything but a view or a copy.",
+        (
+            Hook(
+                f"{_PROXY}:dispatch_trace", "_sizes.hooks:add_function_mode", Releases("2.3", "2.3")
+            ),
+            Hook(
+                f"{_PROXY}:TorchFunctionMetadataMode.__torch_function__",
+                "_sizes.hooks:call_function",
+                Releases("2.4"),
+            ),
+            Hook(
+                "torch._subclasses.functional_tensor:FunctionalTensorMode.__torch_dispatch__",
+                "_sizes.hooks:functionalize",
+            ),
+            Hook(
+                "torch._dynamo.variables.tensor:TensorVariable.call_method",
+                "_sizes.hooks:interpret_method",
+            ),
+            Hook(
+                f"{SHAPES}:_find_user_code_frame", "_sizes.hooks:find_user_frame", Releases("2.5")
+            ),
+        ),
+    ),
+    Patch(
+        "tracer-answers",
+        SUPPORTED,
+        "Nor do they tell what the tracer asked for its own records.",
+        (
+            *(
+                Hook(target, "_sizes.hooks:keep_records")
+                for target in (
+                    f"{_PROXY}:track_tensor_tree",
+                    "torch.fx.passes.shape_prop:_extract_tensor_metadata",
+                    "torch._subclasses.functional_tensor:FunctionalTensor.__new__",
+                    "torch.utils._python_dispatch:_correct_storage_aliasing",
+                    f"{SHAPES}:ShapeEnv.produce_guards",
+                    f"{TRACE}:make_constraints",
+                )
+            ),
+            Hook(
+                "torch._functorch.aot_autograd:run_functionalized_fw_and_collect_metadata",
+                "_sizes.hooks:make_dry_run",
+            ),
+            Hook(
+                f"{SHAPES}:ShapeEnv.produce_guards_verbose",
+                "_sizes.hooks:keep_records",
+                Releases("2.6"),
+            ),
+            Hook("torch.nn.utils.stateless:_functional_call", "_sizes.hooks:call_module"),
+        ),
+    ),
+    Patch(
+        "empty-examples",
+        SUPPORTED,
+        "`n > 0` folds away unseen, so a program may be wrong on the empty example that it had.",
+        tuple(
+            Hook(f"torch:SymInt.__{name}__", f"_sizes.hooks:compare_{name}")
+            for name in ("eq", "ne", "lt", "le", "gt", "ge")
+        ),
+        requires=("size-answers", "operator-answers", "layout-answers", "tracer-answers"),
+    ),
+    Patch(
+        "module-calls",
+        SUPPORTED,
+        "`module()` refuses a list for a tuple, and a copy of it drops surplus elements.",
+        (_MODULE,),
+        upstream="https://github.com/pytorch/pytorch/pull/109679",
+    ),
+    Patch(
+        "unflattened-calls",
+        SUPPORTED,
+        "`unflatten` refuses a list for a tuple, and dict keys in another order.",
+        (_UNFLATTEN,),
+    ),
+    Patch(
+        "adapter-signature",
+        SUPPORTED,
+        "`FlatArgsAdapter.adapt` is called with other arguments from release to release.",
+        (_UNFLATTEN,),
+    ),
+    Patch(
+        "unflatten-meta",
+        Releases("2.7", "2.15"),
+        "Once a program has been unflattened, its `module()` cannot be deep-copied.",
+        (_UNFLATTEN,),
+    ),
+    Patch(
+        "flatten-specs",
+        Releases("2.3", "2.6"),
+        "A program cannot take a registered node, a dataclass or an `OrderedDict`.",
+        (NEW_PROGRAM,),
+        upstream="https://github.com/pytorch/pytorch/pull/118505",
+    ),
+    # Torch's own size checks, which a program without a record keeps.
+    Patch(
+        "compound-sizes",
+        Releases("2.3", "2.6"),
+        "If one size is the sum of two others, torch's check fails or freezes the sum.",
+        (
+            Wrap(
+                "torch._export.utils:_check_input_constraints_for_graph",
+                "_program.torch_checks:skip_compound_sizes",
+            ),
+        ),
+    ),
+    Patch(
+        "guard-paths",
+        Releases("2.9"),
+        "A guard names an input by a path that is never resolved: `name 'L' is not defined`.",
+        EXPORT,
+        upstream="https://github.com/pytorch/pytorch/issues/172903",
+    ),
+    Patch(
+        "guard-fields",
+        Releases("2.9"),
+        "The guards are a `SyntaxError` if one field's name begins another's: `k` and `k_scale`.",
+        (
+            Wrap(
+                "torch.export._unlift:_convert_guards_code_to_fn",
+                "_program.torch_checks:delimit_fields",
+            ),
+        ),
+    ),
+)

@@ -1,0 +1,244 @@
+"""The patches for tracing a model."""
+
+from .._patching.changes import Add, Hook, HookInPlace, Patch, Redirect, Releases, Wrap
+from .shared import DECOMPOSE, EXPORT, NEW_PROGRAM, SHAPES, SUPPORTED, TRACE
+
+_DIMS = "torch.export.dynamic_shapes"
+_C10D = "torch.distributed.distributed_c10d"
+_COLLECTIVES = (
+    "all_gather",
+    "all_gather_into_tensor",
+    "all_reduce",
+    "all_to_all_single",
+    "broadcast",
+    "reduce_scatter",
+    "reduce_scatter_tensor",
+)
+_OLD_ENTRIES = (
+    Redirect("torch._export:aot_compile", "_export.entries:read_hints"),
+    Redirect(
+        "torch._export:capture_pre_autograd_graph",
+        "_export.entries:read_hints",
+        Releases("2.3", "2.5"),
+    ),
+)
+
+PATCHES = (
+    Patch(
+        "spec-structure",
+        SUPPORTED,
+        "The spec must mirror the arguments down to list versus tuple; a wrong axis is ignored.",
+        EXPORT,
+        upstream="https://github.com/pytorch/pytorch/issues/148564",
+    ),
+    Patch(
+        "default-spec",
+        Releases("2.5", "2.5"),
+        "Without a spec, a node that flattens to a tuple dies with `Node type mismatch`.",
+        EXPORT,
+        upstream="https://github.com/nod-ai/amd-shark-ai/issues/683",
+    ),
+    Patch(
+        "named-axes",
+        SUPPORTED,
+        "A string cannot name a dim, and older releases cannot read the newer hints.",
+        EXPORT,
+    ),
+    Patch(
+        "dim-hints",
+        Releases("2.3", "2.5"),
+        "`Dim.AUTO`, `Dim.DYNAMIC` and `Dim.STATIC` are missing, or do not mix with named dims.",
+        (
+            Add(f"{_DIMS}:Dim.AUTO", "_export.hints:AUTO"),
+            Add(f"{_DIMS}:Dim.DYNAMIC", "_export.hints:DYNAMIC"),
+            Add(f"{_DIMS}:Dim.STATIC", "_export.hints:STATIC"),
+            Wrap(f"{SHAPES}:ShapeEnv.produce_guards", "_export.hints:relax"),
+            Wrap(
+                f"{TRACE}:_process_constraints",
+                "_export.hints:skip_fixed_axes",
+                Releases("2.3", "2.3"),
+            ),
+            *_OLD_ENTRIES,
+        ),
+        upstream="https://github.com/pytorch/pytorch/pull/138490",
+    ),
+    Patch(
+        "hint-bounds",
+        Releases("2.5", "2.7"),
+        "A hint takes no bounds, as in `Dim.AUTO(max=64)`.",
+        (Add(f"{_DIMS}:_DimHint.__call__", "_export.hints:with_bounds"), *_OLD_ENTRIES),
+        upstream="https://github.com/pytorch/pytorch/issues/147483",
+    ),
+    Patch(
+        "small-examples",
+        SUPPORTED,
+        "An axis whose example has size 0 or 1 cannot be dynamic.",
+        EXPORT,
+        upstream="https://github.com/pytorch/pytorch/issues/133653",
+    ),
+    Patch(
+        "keyword-bounds",
+        Releases("2.4", "2.13"),
+        "Keywords out of signature order get each other's bounds, and `**kwargs` are miscounted.",
+        (*EXPORT, Wrap(f"{TRACE}:make_constraints", "_export.tracer:order_constraints")),
+        upstream="https://github.com/pytorch/pytorch/issues/150022",
+    ),
+    Patch(
+        "unread-inputs",
+        Releases("2.3", "2.9"),
+        "Strict export silently makes a shard static if `forward` does not read it.",
+        (
+            *EXPORT,
+            Wrap(
+                "torch._dynamo.eval_frame:FlattenInputOutputSignature.__init__",
+                "_export.tracer:keep_unread_axes",
+            ),
+        ),
+    ),
+    Patch(
+        "aliased-examples",
+        SUPPORTED,
+        "One tensor passed as two examples becomes one input: `a - b` exports as `b - b`.",
+        EXPORT,
+        upstream="https://github.com/pytorch/pytorch/issues/144683",
+    ),
+    Patch(
+        "tensor-marks",
+        Releases("2.5"),
+        "Export rewrites dynamo's marks on the caller's tensors, which changes later exports.",
+        EXPORT,
+        upstream="https://github.com/pytorch/pytorch/pull/137230",
+    ),
+    Patch(
+        "mutated-containers",
+        Releases("2.3", "2.7"),
+        "Strict export replays the model's changes on the caller's containers, with fake tensors.",
+        (*EXPORT, Wrap(f"{TRACE}:_export_to_torch_ir", "_export.tracer:keep_containers")),
+        upstream="https://github.com/pytorch/pytorch/issues/147213",
+    ),
+    Patch(
+        "keyless-nodes",
+        SUPPORTED,
+        "A node registered without `flatten_with_keys_fn` can be neither exported nor passed.",
+        (*EXPORT, NEW_PROGRAM),
+    ),
+    Patch(
+        "node-attributes",
+        Releases("2.4", "2.7"),
+        "Non-strict export rebuilds the nodes among a module's attributes with `None` for tensors.",
+        (
+            Wrap(
+                "torch._functorch.aot_autograd:_detect_attribute_assignment",
+                "_export.attributes:watch",
+            ),
+        ),
+    ),
+    Patch(
+        "compiled-module",
+        Releases("2.3", "2.10"),
+        "Non-strict export cannot trace the result of `torch.compile`.",
+        EXPORT,
+        upstream="https://github.com/pytorch/pytorch/issues/150926",
+    ),
+    Patch(
+        "module-paths",
+        Releases("2.3", "2.9"),
+        "After strict export of a `Sequential`, `unflatten` cannot read the paths of its modules.",
+        EXPORT,
+        upstream="https://github.com/pytorch/pytorch/issues/130931",
+    ),
+    Patch(
+        "unknown-results",
+        SUPPORTED,
+        "A result of an unregistered class fails without its path, or with a bare assertion.",
+        (
+            *EXPORT,
+            Hook(
+                "torch._dynamo.output_graph:OutputGraph.compile_subgraph",
+                "_export.results:note_outermost",
+            ),
+            Hook(
+                "torch._dynamo.symbolic_convert:InliningInstructionTranslator.run",
+                "_export.results:note_inlined",
+            ),
+        ),
+    ),
+    Patch(
+        "leaked-tracing",
+        SUPPORTED,
+        "An export leaves fake tensors in the model, or a hook that makes it fail in eager.",
+        (*EXPORT, DECOMPOSE),
+        upstream="https://github.com/pytorch/pytorch/issues/155114",
+    ),
+    Patch(
+        "threads",
+        SUPPORTED,
+        "Tracing keeps its state in globals, so concurrent exports corrupt each other.",
+        (*EXPORT, DECOMPOSE),
+    ),
+    Patch(
+        "early-training",
+        Releases("2.3", "2.4"),
+        "`export_for_training` does not exist yet.",
+        (Add("torch.export:export_for_training", "_export.entries:export_for_training"),),
+        upstream="https://github.com/pytorch/pytorch/pull/134677",
+    ),
+    Patch(
+        "late-training",
+        Releases("2.11"),
+        "`export_for_training` has been removed.",
+        (Add("torch.export:export_for_training", "_export.entries:export_for_training"),),
+        upstream="https://github.com/pytorch/pytorch/pull/171714",
+    ),
+    Patch(
+        "tensor-parallel",
+        SUPPORTED,
+        "A module from `parallelize_module` cannot be exported.",
+        EXPORT,
+        upstream="https://github.com/pytorch/pytorch/issues/147172",
+    ),
+    Patch(
+        "short-axes",
+        Releases("2.9"),
+        "DTensor's search for a strategy rules out each size that is smaller than the mesh.",
+        (
+            Hook(
+                "torch.distributed.tensor._ops.utils:is_tensor_shardable",
+                "_sizes.hooks:keep_records",
+            ),
+        ),
+    ),
+    Patch(
+        "plain-collectives",
+        Releases("2.5"),
+        "Without dynamo, `dist.broadcast` cannot be traced, nor up to 2.6 any plain collective.",
+        (
+            *(
+                HookInPlace(f"{_C10D}:{name}", f"_parallel.collectives:{name}")
+                for name in _COLLECTIVES
+            ),
+            HookInPlace(
+                f"{_C10D}:all_gather_single",
+                "_parallel.collectives:all_gather_into_tensor",
+                Releases("2.13"),
+            ),
+            HookInPlace(
+                f"{_C10D}:reduce_scatter_single",
+                "_parallel.collectives:reduce_scatter_tensor",
+                Releases("2.13"),
+            ),
+        ),
+    ),
+    Patch(
+        "rank-record",
+        SUPPORTED,
+        "A program with a collective runs on any rank, with wrong numbers.",
+        EXPORT,
+    ),
+    Patch(
+        "data-parallel",
+        SUPPORTED,
+        "`DistributedDataParallel` fails without a way out, and `fully_shard` breaks the model.",
+        EXPORT,
+    ),
+)

@@ -1,0 +1,176 @@
+"""The patches for saving and loading."""
+
+from .._patching.changes import Hook, Patch, Redirect, Releases, Wrap
+from .shared import SUPPORTED
+
+_SERDE = "torch._export.serde.serialize"
+_PACKAGE = "torch.export.pt2_archive._package"
+_WRITER = f"{_SERDE}:GraphModuleSerializer"
+_READER = f"{_SERDE}:GraphModuleDeserializer"
+_SAVE = Redirect("torch.export:save", "_files.archive:save")
+_LOAD = Redirect("torch.export:load", "_files.archive:load")
+_READ_GRAPH = Wrap(f"{_READER}.deserialize", "_files.graphs:read")
+
+PATCHES = (
+    Patch(
+        "saved-record",
+        SUPPORTED,
+        "A file holds neither the model's signature nor what its sizes must meet.",
+        (_SAVE, _LOAD),
+    ),
+    Patch(
+        "packaged-record",
+        Releases("2.8"),
+        "Nor does a package of several programs.",
+        (
+            Redirect(f"{_PACKAGE}:package_pt2", "_files.archive:package"),
+            Redirect(f"{_PACKAGE}:load_pt2", "_files.archive:load_package"),
+        ),
+    ),
+    Patch(
+        "saved-views",
+        Releases("2.9"),
+        "A weight that is a conjugated or negated view loads with other values.",
+        (_SAVE,),
+    ),
+    Patch(
+        "loaded-weights",
+        SUPPORTED,
+        "Tied weights load as two, and a frozen one may load as trainable.",
+        (_SAVE, _LOAD),
+    ),
+    Patch(
+        "frozen-parameters",
+        Releases("2.9", "2.9"),
+        "Every parameter is loaded as trainable, which fails for one of integers.",
+        (
+            Wrap(f"{_PACKAGE}:_load_payload_config", "_files.weights:read_as_tensors"),
+            Wrap(f"{_PACKAGE}:_load_state_dict", "_files.weights:make_parameters"),
+        ),
+        upstream="https://github.com/pytorch/pytorch/pull/164290",
+    ),
+    Patch(
+        "saved-names",
+        SUPPORTED,
+        "A module with a comma in its name is saved, and does not load.",
+        (
+            Wrap(f"{_WRITER}.serialize_metadata", "_files.graphs:write_module_stack"),
+            Wrap(f"{_READER}.deserialize_metadata", "_files.graphs:read_module_stack"),
+        ),
+        upstream="https://github.com/pytorch/pytorch/issues/126063",
+    ),
+    Patch(
+        "unheld-programs",
+        SUPPORTED,
+        "What a file cannot hold fails without its name, or is saved and does not load.",
+        (_SAVE,),
+        upstream="https://github.com/pytorch/pytorch/issues/131654",
+    ),
+    Patch(
+        "damaged-files",
+        Releases("2.8"),
+        "A file with a flipped bit loads, since torch reads no checksum.",
+        (_LOAD,),
+        upstream="https://github.com/pytorch/pytorch/issues/126952",
+    ),
+    Patch(
+        "other-files",
+        SUPPORTED,
+        "A checkpoint, or a file from before 2.3, fails without saying what it is.",
+        (_LOAD,),
+        upstream="https://github.com/pytorch/pytorch/pull/156361",
+    ),
+    Patch(
+        "saved-types",
+        SUPPORTED,
+        "`save` refuses a class with no serialised name, and turns tuples in a context to lists.",
+        (
+            Wrap(f"{_WRITER}.serialize_module_call_signature", "_files.structures:write"),
+            Wrap(f"{_READER}.deserialize_module_call_signature", "_files.structures:read"),
+            _READ_GRAPH,
+        ),
+        upstream="https://github.com/pytorch/pytorch/issues/109460",
+    ),
+    Patch(
+        "saved-arithmetic",
+        SUPPORTED,
+        "`save` refuses arithmetic on sizes that export takes, such as `-n` and `math.ceil`.",
+        (
+            _SAVE,
+            Wrap(
+                f"{_READER}.deserialize_graph",
+                "_files.graphs:know_functions",
+                Releases("2.4", "2.4"),
+            ),
+        ),
+        upstream="https://github.com/pytorch/pytorch/issues/136113",
+    ),
+    Patch(
+        "saved-nan",
+        Releases("2.7", "2.8"),
+        "`save` refuses a program that has a NaN among its numbers.",
+        (Wrap(f"{_SERDE}:_dataclass_to_dict", "_files.arithmetic:write_nan"),),
+        upstream="https://github.com/pytorch/pytorch/pull/155359",
+    ),
+    Patch(
+        "whole-files",
+        SUPPORTED,
+        "A `save` that fails may already have destroyed the file that it was to replace.",
+        (_SAVE,),
+    ),
+    Patch(
+        "older-files",
+        Releases("2.4"),
+        "A file from 2.3, 2.4 or 2.5 loads on no later release, nor one from 2.6 with `cond`.",
+        (_LOAD,),
+        upstream="https://github.com/chaidiscovery/chai-lab/issues/132",
+    ),
+    Patch(
+        "newer-files",
+        SUPPORTED,
+        "A file from a later release fails without naming either release.",
+        (_LOAD,),
+    ),
+    Patch(
+        "loaded-blocks",
+        Releases("2.3", "2.6"),
+        "A new process cannot load a program with a loop, or with a `no_grad` or `autocast` block.",
+        (_LOAD,),
+    ),
+    Patch(
+        "slow-loading",
+        SUPPORTED,
+        "`load` parses the same sizes and resolves the same type hints for each node.",
+        (
+            _LOAD,
+            Hook("typing:get_type_hints", "_files.parsing:type_hints"),
+            Wrap(f"{_READER}._parse_sym_expr", "_files.parsing:size_expression", Releases("2.6")),
+        ),
+    ),
+    Patch(
+        "loaded-loops",
+        Releases("2.3", "2.6"),
+        "A loaded `while_loop` is given lists, and takes only tuples.",
+        (_READ_GRAPH,),
+        upstream="https://github.com/pytorch/pytorch/issues/145785",
+    ),
+    Patch(
+        "loaded-derived-dims",
+        Releases("2.7"),
+        "A loaded program with a derived dim cannot be decomposed.",
+        (_READ_GRAPH,),
+    ),
+    Patch(
+        "loaded-classes",
+        Releases("2.10"),
+        "For an input of a user's class, `load` logs tracebacks and unpickles without restriction.",
+        (_READ_GRAPH,),
+    ),
+    Patch(
+        "load-warning",
+        Releases("2.10", "2.14"),
+        "The warning of that fallback is malformed, which fails under pytest.",
+        (Wrap(f"{_SERDE}:deserialize_torch_artifact", "_files.graphs:complete_warning"),),
+        upstream="https://github.com/pytorch/pytorch/pull/189679",
+    ),
+)

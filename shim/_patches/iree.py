@@ -1,0 +1,202 @@
+"""The patches for turbine and IREE."""
+
+from .._patching.changes import Add, Patch, Releases, Wrap
+from .shared import SUPPORTED
+
+_AOT = "iree.turbine.aot"
+_IMPORT_PROGRAM = Wrap(
+    f"{_AOT}.support.procedural.exported_program:import_exported_program",
+    "_iree.lower.lowering:import_program",
+)
+_CREATE_GLOBAL = Wrap(
+    f"{_AOT}.support.ir_utils:ModuleBuilder.create_tensor_global",
+    "_iree.lower.weights:create_global",
+)
+
+PATCHES = (
+    Patch(
+        "mlir-isinstance",
+        SUPPORTED,
+        "Turbine calls the `isinstance` of MLIR's classes, which IREE has removed.",
+        (
+            Add("iree.compiler.ir:Type.isinstance", "_iree.bindings:is_instance"),
+            Add("iree.compiler.ir:Value.isinstance", "_iree.bindings:is_instance"),
+        ),
+        iree=Releases("3.11"),
+        upstream="https://github.com/iree-org/iree-turbine/issues/1267",
+    ),
+    Patch(
+        "importer-dtype",
+        Releases("2.3", "2.6"),
+        "IREE's importer reads `torch.float8_e8m0fnu`, so turbine cannot be imported.",
+        (Wrap("torch:__getattr__", "_iree.bindings:lend_dtype"),),
+        iree=Releases("3.12"),
+    ),
+    Patch(
+        "mlir-exit",
+        SUPPORTED,
+        "Python hangs or crashes on exit, once turbine has exported a model with weights.",
+        (Wrap(f"{_AOT}.support.ir_utils:ModuleBuilder.__init__", "_iree.bindings:note_context"),),
+        upstream="https://github.com/iree-org/iree/issues/21157",
+        iree=Releases("3.3", "3.6"),
+    ),
+    Patch(
+        "iree-operators",
+        SUPPORTED,
+        "Composite operators that IREE cannot take reach it whole.",
+        (_IMPORT_PROGRAM,),
+        upstream="https://github.com/llvm/torch-mlir/pull/4099",
+    ),
+    Patch(
+        "iree-spellings",
+        SUPPORTED,
+        "Turbine cannot import `tensor + size`, `&` and its kin, or a bool input.",
+        (_IMPORT_PROGRAM,),
+        upstream="https://github.com/llvm/torch-mlir/pull/4552",
+    ),
+    Patch(
+        "compiled-checks",
+        SUPPORTED,
+        "IREE cannot take some assertions on sizes, those in files of format version 1 among them.",
+        (_IMPORT_PROGRAM,),
+        upstream="https://github.com/llvm/torch-mlir/pull/3943",
+    ),
+    Patch(
+        "attention-masks",
+        SUPPORTED,
+        "Attention is NaN where a row sees no key, and does not compile at every rank.",
+        (_IMPORT_PROGRAM,),
+        upstream="https://github.com/iree-org/iree/issues/24175",
+    ),
+    Patch(
+        "attention-scale",
+        SUPPORTED,
+        "Attention ignores a `scale` of 1, and does not compile with another.",
+        (_IMPORT_PROGRAM,),
+        iree=Releases("3.1", "3.11"),
+        upstream="https://github.com/llvm/torch-mlir/pull/4419",
+    ),
+    Patch(
+        "attention-heads",
+        SUPPORTED,
+        "Attention does not compile if queries share a key.",
+        (_IMPORT_PROGRAM,),
+        iree=Releases("3.1", "3.2"),
+    ),
+    Patch(
+        "dynamic-softmax",
+        SUPPORTED,
+        "A softmax over a dynamic axis may not compile.",
+        (_IMPORT_PROGRAM,),
+        iree=Releases("3.4", "3.6"),
+    ),
+    Patch(
+        "split-tensors",
+        SUPPORTED,
+        "`split` and its kin do not compile, nor the `as_strided` that torch 2.6 makes of them.",
+        (
+            _IMPORT_PROGRAM,
+            Wrap(
+                f"{_AOT}.decompositions:current_aot_decompositions",
+                "_iree.lower.operators:with_splits_as_slices",
+            ),
+        ),
+        requires=("iree-operators",),
+        iree=Releases("3.1", "3.8"),
+        upstream="https://github.com/iree-org/iree/issues/21907",
+    ),
+    Patch(
+        "unsigned-bytes",
+        SUPPORTED,
+        "`uint8` is read as signed.",
+        (_IMPORT_PROGRAM,),
+        upstream="https://github.com/llvm/torch-mlir/pull/4601",
+    ),
+    Patch(
+        "half-reductions",
+        SUPPORTED,
+        "Reductions and norms accumulate in float16 or bfloat16.",
+        (_IMPORT_PROGRAM,),
+    ),
+    Patch(
+        "half-products",
+        SUPPORTED,
+        "So do `linear` and some other products.",
+        (_IMPORT_PROGRAM,),
+        iree=Releases("3.8", "3.10"),
+    ),
+    Patch(
+        "weight-norm",
+        SUPPORTED,
+        "`weight_norm` over the last axis does not compile.",
+        (_IMPORT_PROGRAM,),
+    ),
+    Patch(
+        "negative-indices",
+        SUPPORTED,
+        "A write at a negative index is lost, or crashes the process.",
+        (_IMPORT_PROGRAM,),
+    ),
+    Patch(
+        "copied-inputs",
+        SUPPORTED,
+        "A write overtakes a read of the old values, as in `x.clone(), x.add_(1)`.",
+        (_IMPORT_PROGRAM,),
+    ),
+    Patch(
+        "lost-transfers",
+        SUPPORTED,
+        "A shard from another device may be lost, with no warning.",
+        (_IMPORT_PROGRAM,),
+        iree=Releases("3.2", "3.2"),
+    ),
+    Patch(
+        "written-integers",
+        SUPPORTED,
+        "A program that writes to an integer input does not compile.",
+        (_IMPORT_PROGRAM,),
+    ),
+    Patch(
+        "written-parameters",
+        Releases("2.9"),
+        "A write to a parameter is lost.",
+        (_IMPORT_PROGRAM,),
+    ),
+    Patch(
+        "shared-state",
+        SUPPORTED,
+        "An entry point does not see what a later one writes to a small buffer.",
+        (_IMPORT_PROGRAM,),
+    ),
+    Patch(
+        "scalar-state",
+        SUPPORTED,
+        "A written buffer without axes, as in BatchNorm, crashes the process.",
+        (_CREATE_GLOBAL,),
+        iree=Releases("3.1", "3.11"),
+    ),
+    Patch(
+        "bfloat16-weights",
+        SUPPORTED,
+        "Turbine takes a large weight in bfloat16 only if it is external.",
+        (_CREATE_GLOBAL,),
+        upstream="https://github.com/iree-org/iree-turbine/issues/1127",
+    ),
+    Patch(
+        "named-devices",
+        SUPPORTED,
+        "Turbine's `arg_device` takes only flat indices, and ignores any other key.",
+        (
+            Wrap(f"{_AOT}.compiled_module:ExportTargetDef.__init__", "_iree.devices:by_name"),
+            Wrap(f"{_AOT}.exporter:export", "_iree.devices:check_export"),
+            Wrap(
+                f"{_AOT}.fx_programs:FxProgramsBuilder.export_program",
+                "_iree.devices:check_program",
+            ),
+            Wrap(
+                f"{_AOT}.support.ir_utils:attributes_from_argument_device_affinities",
+                "_iree.devices:check_numbers",
+            ),
+        ),
+    ),
+)

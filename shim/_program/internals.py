@@ -1,0 +1,51 @@
+"""The private names of torch that only this folder needs."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+if TYPE_CHECKING:
+    pass
+
+from .._compat import Original
+
+
+def only_inline(*functions: Callable[..., Any]) -> None:
+    """Let dynamo inline these into a caller, but never compile one as a frame of its own."""
+    import torch._dynamo
+
+    for function in functions:
+        torch._dynamo.eval_frame.skip_code(function.__code__)
+
+
+def take_input_check(module: torch.fx.GraphModule) -> Original | None:
+    """Remove the pre-hook in which torch checks the inputs of `module()`, and return it."""
+    from torch.export._unlift import _check_input_constraints_pre_hook as check
+
+    for key, hook in module._forward_pre_hooks.items():
+        if hook is check:
+            del module._forward_pre_hooks[key], module._forward_pre_hooks_with_kwargs[key]
+            found: Original = hook
+            return found
+    return None
+
+
+def check_sizes_of_unflattened(module: Any, args: Any, kwargs: Any) -> None:
+    """Torch's own check, without the call that follows it."""
+    from torch._export.utils import _check_input_constraints_for_graph as check
+
+    inputs = pytree.tree_leaves_with_path((args, kwargs))
+    check(module.input_placeholders, inputs, module.range_constraints)
+
+
+def without_tensors(program: ExportedProgram) -> ExportedProgram:
+    """A copy that describes the program, and keeps neither its weights nor its example alive."""
+    copied = copy.copy(program)
+    copied._state_dict, copied._constants, copied._example_inputs = {}, {}, None
+    return copied

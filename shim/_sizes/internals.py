@@ -1,0 +1,135 @@
+"""The private names of torch that only this folder needs."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import inspect
+import itertools
+import os
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.export import ExportedProgram
+
+from .._patching.swap import swap
+
+if TYPE_CHECKING:
+    import sympy
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from .._compat import RELEASE, SHIM_FOLDER, TORCH_FOLDER
+
+HOOK_FILES = (
+    os.path.join(SHIM_FOLDER, "_patching", "swap.py"),
+    os.path.join(SHIM_FOLDER, "_sizes", "hooks.py"),
+)
+_TURBINE = os.path.join("", "iree", "turbine", "")
+_LIBRARIES = (TORCH_FOLDER, SHIM_FOLDER, "<eval_with_key", "<frozen", "<string>")
+
+
+def own_expr(size: torch.SymInt | torch.SymFloat | torch.SymBool) -> sympy.Expr:
+    """A size as it was made, before any of its symbols was found equal to something else."""
+    return size.node._expr
+
+
+def shape_env_of(size: torch.SymInt | torch.SymFloat | torch.SymBool) -> ShapeEnv:
+    assert size.node.shape_env is not None  # only the size of a nested tensor has none
+    return size.node.shape_env
+
+
+def replace_symbols(shape_env: ShapeEnv, equal: dict[sympy.Symbol, sympy.Symbol]) -> None:
+    """Make symbols equal. Only the last goes through torch's setter, which is slow."""
+    *others, last = equal.items()
+    shape_env.replacements.update(others)
+    shape_env._set_replacement(*last, "one name")
+
+
+def model_stack() -> list[Any]:
+    """The frames of the model's code that dynamo is interpreting, if it is."""
+    from torch._guards import TracingContext
+
+    return list(TracingContext.extract_stack())
+
+
+def hide_hooks() -> None:
+    """Torch blames the nearest frame outside its own files for a guard, and dynamo compiles any."""
+    import torch._dynamo
+    from torch.fx.experimental.symbolic_shapes import uninteresting_files
+
+    uninteresting_files().update(HOOK_FILES)
+    hooks = vars(importlib.import_module(".hooks", __package__)).values()
+    codes = [*swap.__code__.co_consts, *(getattr(each, "__code__", None) for each in hooks)]
+    for code in filter(inspect.iscode, codes):
+        if code.co_filename in HOOK_FILES:
+            torch._dynamo.eval_frame.skip_code(code)
+
+
+@functools.lru_cache
+def is_users(filename: str) -> bool:
+    """Whether the file is neither torch's nor the shim's, nor a wrapper's that they run through."""
+    is_standard = os.path.dirname(filename) == os.path.dirname(os.__file__)
+    return not (is_standard or _TURBINE in filename or filename.startswith(_LIBRARIES))
+
+
+def is_foreign(frame: FrameType) -> bool:
+    """Whether a frame runs other code than torch's, the shim's or Python's own."""
+    filename = frame.f_code.co_filename
+    if filename == "<string>":  # a method that a dataclass has generated, or `python -c`
+        return not str(frame.f_globals.get("__name__")).startswith(("torch.", "namedtuple_"))
+    return is_users(filename)
+
+
+def is_asked_by_dtensor() -> bool:
+    """It copies the strides of a shard into its own records."""
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
+    distributed = os.path.join(TORCH_FOLDER, "distributed"), os.path.join(SHIM_FOLDER, "_parallel")
+    return any(
+        x.startswith(distributed) for x in itertools.takewhile(lambda x: not is_users(x), files)
+    )
+
+
+@contextmanager
+def fake_mode() -> Iterator[None]:
+    """Alone, so that a tracer, a transform or autocast of the caller's sees nothing."""
+    from torch._subclasses import FakeTensorMode
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    with (
+        _disable_current_modes(),
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableFuncTorch(),
+        torch._C._DisableAutocast(),
+        # A fallback would run the real kernel.
+        FakeTensorMode(allow_fallback_kernels=False, shape_env=ShapeEnv()),
+    ):
+        yield
+
+
+def print_guards(program: ExportedProgram, shape_env: ShapeEnv) -> None:
+    from torch.export.exported_program import _convert_guards_to_code
+
+    source = shape_env if RELEASE < (2, 10) else program.graph_module
+    program._guards_code = _convert_guards_to_code(source)
+
+
+def only_computes_tensors(operator: Any) -> bool:
+    """Whether it is one of torch's tensor operators. Others print, seed, send or open files."""
+    if operator.namespace == "_c10d_functional":  # whose real kernels no fake tensor reaches
+        return bool(operator.has_kernel_for_dispatch_key(torch._C.DispatchKey.Meta))
+    schema = operator._schema
+    returns = [str(each.type) for each in schema.returns]
+    takes = {str(each.type) for each in schema.arguments}
+    return bool(
+        operator.namespace in ("aten", "prims")
+        and torch._C._dispatch_has_kernel(operator.name())  # not a builtin of TorchScript
+        and returns
+        and all("Tensor" in each for each in returns)
+        and ("str" not in takes or "Tensor" in takes)  # a file's name
+    )

@@ -1,0 +1,160 @@
+"""Run a program beside its model, at sizes other than the example's."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch.export import ExportedProgram
+
+from .._arguments.call import Call, bind
+from .._arguments.conform import conform_or_raise
+from .._arguments.tree import Node
+from .._errors import CallError, SizeError, SizeWarning
+from .._program.inputs import exported_call
+from .._program.modules import check_of
+from .._program.record import record_of
+from .comparing import CompiledFunction, Outcome, arguments, run
+from .tolerance import Tolerance, differences, widened
+from .trials import Trial, Trials
+
+Sizes = dict[str, int]
+
+# How torch words the refusal of a size that is in range but breaks another condition.
+_REFUSALS = ("Guard failed", "Runtime assertion failed")
+
+
+class Verified(list[Sizes]):
+    """The sizes at which the program was right, and the others with the reason for each."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.warned: list[tuple[Sizes, str]] = []  # right, in spite of a SizeWarning
+        self.refused: list[tuple[Sizes, str]] = []  # by the program
+        self.skipped: list[tuple[Sizes, str]] = []  # too large, or the model fails there
+
+
+def verify(
+    model: ExportedProgram | Callable[..., Any],
+    program: ExportedProgram | Callable[..., Any],
+    args: Any = None,
+    kwargs: Any = None,
+    *,
+    examples: Iterable[tuple[Any, Any]] = (),
+    rtol: float | None = None,
+    atol: float | None = None,
+) -> Verified:
+    """Check that `program` computes what `model` does, and return the sizes that were tried.
+
+    Each entry has a size for each dim, under the first axis that has it. The first entry is the
+    example's. `examples` are further `(args, kwargs)` pairs; with none at all, a program's own is
+    used. Without `rtol` and `atol`, the tolerance follows the size and precision of each result.
+
+    Raises:
+        AssertionError: a result or the state differs, or only the program fails.
+        StructureError: the arguments do not fit the program.
+    """
+    given = [] if args is None and not kwargs else [(() if args is None else args, kwargs)]
+    calls = [*given, *examples] or [_own_example(model, program)]
+    run_both = _Comparison(model, program, Tolerance(rtol, atol))
+    for number, example in enumerate(calls):
+        run_both.at_many_sizes(*example, label=f" in example {number}" * (len(calls) > 1))
+    report = run_both.report
+
+    tried = [*report, *(sizes for sizes, _ in report.refused + report.skipped)]
+    stuck = [
+        axis
+        for axis in report[0]
+        if len({each[axis] for each in report}) == 1 < len({each[axis] for each in tried})
+    ]
+    if stuck:
+        raise AssertionError(f"found no other size for {', '.join(stuck)} that both of them take")
+    return report
+
+
+class _Comparison:
+    def __init__(self, model: Any, program: Any, tolerance: Tolerance) -> None:
+        self.model, self.function = (
+            each.module() if isinstance(each, ExportedProgram) else each
+            for each in (model, program)
+        )
+        self.exported, self.tolerance, self.report = _program_behind(program), tolerance, Verified()
+
+    def at_many_sizes(self, args: Any, kwargs: Any, label: str) -> None:
+        call = bind(self.model, args, kwargs)
+        if self.exported:
+            taken = exported_call(self.exported, record_of(self.exported).signature)
+            call = bind(self.model, *conform_or_raise(taken, *call.values()))
+        trials = Trials(self.exported, call.leaves())
+        attempt = functools.partial(self._attempt, call, trials, label)
+        for trial in trials:
+            if not attempt(trial):
+                any(map(attempt, trials.with_a_companion(trial)))
+
+    def _attempt(self, call: Call, trials: Trials, label: str, trial: Trial) -> bool:
+        report, sizes, is_example = self.report, trials.describe(trial), trial is trials.example
+        where = ", ".join(f"{axis} = {size}" for axis, size in sizes.items()) or "static sizes"
+        if not trials.is_affordable(trial):
+            report.skipped.append((sizes, "too large to try"))
+            return True
+        inputs = functools.partial(trials.inputs, trial)
+        try:
+            expected = self._run_model(call, inputs())
+        except Exception as error:
+            if is_example:
+                raise
+            report.skipped.append((sizes, f"the model fails: {error}"))
+            return False
+        try:
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always", SizeWarning)
+                actual = run(self.function, call, inputs())
+        except Exception as error:
+            if is_example or not (isinstance(error, SizeError) or str(error).startswith(_REFUSALS)):
+                raise AssertionError(f"the program fails at {where}{label}: {error}") from error
+            report.refused.append((sizes, str(error)))
+            return False
+        warned = [str(each.message) for each in caught if each.category is SizeWarning][:1]
+        if found := self._differences(actual, expected, call, inputs):
+            found += [line.strip() for each in warned for line in each.splitlines()[1:-1]]
+            headline = f"the program differs from the model at {where}{label}"
+            raise AssertionError("\n  ".join([headline, *found]))
+        report.warned += [(sizes, each) for each in warned]
+        report.extend([] if sizes in report else [sizes])
+        return True
+
+    def _run_model(self, call: Call, inputs: dict[Node, Any]) -> Outcome:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", SizeWarning)  # from a program that stands for it
+            return run(self.model, call, inputs)
+
+    def _differences(
+        self, actual: Outcome, expected: Outcome, call: Call, inputs: Callable[[], dict[Node, Any]]
+    ) -> list[str]:
+        def run_widened() -> dict[str, Any]:
+            wide = {node: widened(each) for node, each in inputs().items()}
+            return self._run_model(call, wide).compared(actual)
+
+        both = actual.compared(expected), expected.compared(actual)
+        found = [": ".join(each) for each in differences(*both, self.tolerance, run_widened)][:10]
+        if found and isinstance(self.function, CompiledFunction):
+            found += filter(None, [self.function._blame(*arguments(call, inputs()))])
+        return found
+
+
+def _own_example(*sides: Any) -> tuple[Any, Any]:
+    for each in sides:
+        if isinstance(each, ExportedProgram) and each.example_inputs:
+            args, kwargs = each.example_inputs
+            return args, kwargs
+    raise CallError("verify needs `args` or `examples`, or a program that has kept its example")
+
+
+def _program_behind(program: Any) -> ExportedProgram | None:
+    """None for a callable that says nothing of its sizes, which is run at the example's."""
+    if isinstance(program, ExportedProgram):
+        return program
+    check = check_of(program) or getattr(program, "_check", None)
+    return getattr(check, "program", None)

@@ -1,0 +1,105 @@
+"""The table of patches as a whole."""
+
+import ast
+import functools
+import importlib
+import inspect
+import os
+import re
+import sys
+import traceback
+
+import pytest
+import torch
+
+import shim
+from shim._patches import NEWEST_TESTED, PATCHES
+from shim._patching.changes import Add, Hook, release_of
+
+from ..support import IREE, RELEASE, ROOT, module, t
+
+CHANGES = {change for patch in PATCHES for change in patch.changes_on(RELEASE, IREE)}
+
+
+def targets():
+    found = {}
+    for change in CHANGES:
+        *parents, name = change.target.partition(":")[2].split(".")
+        owner = functools.reduce(getattr, parents, importlib.import_module(change.module))
+        found[change] = inspect.getattr_static(owner, name, None)
+    return found
+
+
+def is_ours(value):
+    return inspect.isfunction(value) and value.__code__.co_filename.endswith("swap.py")
+
+
+def test_every_patch_applies_where_it_is_needed():
+    targets()
+    expected = ["applied" if each.is_for(RELEASE, IREE) else "not needed" for each in PATCHES]
+    assert [patch.state for patch in shim.status().patches] == expected
+    assert shim.status().support == "tested" or release_of(NEWEST_TESTED) < RELEASE
+
+
+def test_no_target_has_two_mends():
+    for hooks in (True, False):  # a hook lies above the other, and only during a trace
+        changes = [change for change in CHANGES if isinstance(change, Hook) == hooks]
+        assert len({change.target for change in changes}) == len(changes)
+
+
+def test_uninstall_restores_the_original_objects():
+    patched = {
+        change: each for change, each in targets().items() if not isinstance(change, Add | Hook)
+    }
+    assert all(map(is_ours, patched.values()))
+    seen = {change: (inspect.signature(each), each.__doc__) for change, each in patched.items()}
+    with shim.disabled():
+        stock = targets()
+        loaded = [each for name, each in sys.modules.copy().items() if "torch.export" in name]
+        assert not any(is_ours(value) for each in loaded for value in vars(each).values())
+        assert not any(map(is_ours, stock.values()))
+        assert seen == {
+            each: (inspect.signature(stock[each]), stock[each].__doc__) for each in seen
+        }
+
+
+@pytest.mark.parametrize("patch", PATCHES, ids=lambda patch: patch.id)
+def test_every_patch_has_a_test_that_needs_it(patch):
+    text = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
+    assert patch.id in re.findall(r'mark\.mends\(\s*"(.+?)"', text)
+
+
+def test_each_folder_imports_only_from_those_above_it():
+    order = re.findall(
+        r"^\| `(_\w+)(?:/|\.py)` \|", (ROOT / "docs/architecture.md").read_text(), re.M
+    )
+    files = [path.relative_to(ROOT / "shim") for path in (ROOT / "shim").rglob("*.py")]
+    rooms = {path: path.parts[0].removesuffix(".py") for path in files if path.name[:2] != "__"}
+    assert set(rooms.values()) == set(order)
+    for path, room in rooms.items():
+        for node in ast.walk(ast.parse((ROOT / "shim" / path).read_text())):
+            if isinstance(node, ast.ImportFrom) and node.level == len(path.parts):
+                names = [node.module] if node.module else [each.name for each in node.names]
+                for name in names:
+                    assert name.partition(".")[0] in order[: order.index(room)], f"{path}: {name}"
+
+
+def test_a_later_release_gets_the_patches_of_the_newest():
+    newest = release_of(NEWEST_TESTED)
+    for later in [(newest[0], newest[1] + 1), (newest[0] + 1, 0)]:
+        assert all(
+            each.changes_on(later, IREE) == each.changes_on(newest, IREE) for each in PATCHES
+        )
+
+
+def test_status_advises_passing_strict():
+    is_strict = inspect.signature(torch.export.export).parameters["strict"].default
+    assert f"export is {'' if is_strict else 'not '}strict by default" in str(shim.status())
+
+
+def test_at_most_six_frames_of_a_traceback_are_the_shims(strict):
+    model = module(lambda self, x: x @ x)
+    with pytest.raises(Exception) as raised:  # noqa: PT011
+        torch.export.export(model, (t(4, 3),), dynamic_shapes=({0: "n"},), strict=strict)
+    files = [frame.filename for frame in traceback.extract_tb(raised.tb)]
+    assert 0 < sum(file.startswith(os.path.dirname(shim.__file__)) for file in files) <= 6

@@ -1,201 +1,151 @@
-"""Measure which operators of torch's `op_db` IREE's front end takes on the installed torch.
+"""Measure each operator and layer under the installed IREE: compile it, run it, compare it.
 
-Without a flag, it fails if an operator that 2.5 takes is lost under the shim. `--run` compares
-the mended ones with eager. `--renew` adds to the shim's list of operators to decompose.
-`--baseline`, on 2.5, rewrites the list to be met.
+`alone` gives IREE each operator as it is, and writes what it finds into the shim's table. Run it
+on each release of IREE that the table has. `lowered` then tries the other operators as the shim
+rewrites them, and `layers` torch's layers. Those two fail if a result is silently wrong.
 """
 
 from __future__ import annotations
 
 import argparse
-import contextlib
-import io
+import csv
+import gc
+import json
 import logging
-import subprocess
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from unittest import mock
 
 import torch
-from iree.compiler.tools.binaries import find_tool
+from iree.compiler import ir
 from iree.turbine import aot
-from torch.export import ExportedProgram
-from torch.testing._internal.common_methods_invocations import op_db
-from torch.utils import _pytree as pytree
 
-import shim
-from shim._iree.lower import operators
+from shim._iree.lower import internals, measured, operators
+from shim._iree.lower.measured import BUT, FAILS, RIGHT, UNTRIED, WRONG
+from shim._patches.iree import SWEPT
+from shim._patching.changes import iree_release
 
-BASELINE = Path(__file__).with_name("operators-2.5.txt")
-LOST_BY_IREE = ("linalg.det", "view_as_complex")  # 3.1 takes them, and 3.9 does not even on 2.5
-RANDOM = ("exponential", "normal.in_place", "uniform")
-# IREE's results differ from eager's for these on stock 2.5 too.
-WRONG_IN_IREE = ("masked.std", "masked.var", "nn.functional.interpolate.nearest-exact")
-SAMPLES = 8  # of each operator, for the list to decompose
+from . import samples, trying
+from .samples import Call, Case
+from .trying import Outcome
 
+RESULTS = Path(__file__).parent.parent / "docs" / "operators.json"
+_SIZES = ("static", "dynamic")
+_DYNAMIC_AXES = (9, 2, 1)  # how many are dynamic, in the first calls of an operator
 
-class Sample(torch.nn.Module):
-    """One sample of an operator, as a model of the tensors in it."""
-
-    def __init__(self, operator: Any, sample: Any) -> None:
-        super().__init__()
-        leaves, self.spec = pytree.tree_flatten(((sample.input, *sample.args), sample.kwargs))
-        self.operator, self.args = operator, tuple(filter(torch.is_tensor, leaves))
-        self.constants = {at: each for at, each in enumerate(leaves) if not torch.is_tensor(each)}
-        self.kind = (*(each.dim() for each in self.args), *(k for k in leaves if type(k) is str))
-
-    def forward(self, *tensors: torch.Tensor) -> Any:
-        given = iter(tensors)
-        places = range(self.spec.num_leaves)
-        leaves = [self.constants[at] if at in self.constants else next(given) for at in places]
-        args, kwargs = pytree.tree_unflatten(leaves, self.spec)
-        return self.operator(*args, **kwargs)
+Found = dict[str, list[Outcome]]
 
 
-def programs(
-    most: int, names: list[str] | None = None
-) -> Iterator[tuple[str, Sample, ExportedProgram]]:
-    """The first float32 samples of each operator that differ in ranks or modes."""
-    for info in op_db:
-        name = f"{info.name}.{info.variant_test_name}".rstrip(".")
-        if names is not None and name not in names:
-            continue
-        kinds: dict[Any, Sample] = {}
-        with contextlib.suppress(Exception):
-            for sample in list(info.sample_inputs("cpu", torch.float32)):
-                model = Sample(info.op, sample)
-                kinds.setdefault(model.kind, model)
-        for model in list(kinds.values())[:most]:
-            try:
-                program = torch.export.export(model, model.args, strict=False)
-            except Exception:
-                continue
-            yield name, model, program
+def alone(calls: Mapping[str, Sequence[Call]]) -> Iterator[tuple[str, list[Outcome]]]:
+    """The rules that mend an operator stay on, but nothing is decomposed."""
+    context = ir.Context()
+    with mock.patch.object(operators, "goes_as_it_is"), mock.patch.object(operators, "judge"):
+        for name, each in calls.items():
+            is_known = context.is_registered_operation(f"torch.{name}".removesuffix(".default"))
+            if is_known or each[0].function() in internals.RENAMED_BY_IREE:
+                yield name, trying.outcomes(_cases(each, _SIZES), name)
 
 
-def taken(program: ExportedProgram, table: dict[Any, Any] | None = None) -> bool:
-    try:
-        output = aot.export(program if table is None else program.run_decompositions(table))
-        source = io.BytesIO()
-        output.mlir_module.write_bytecode(source)
-        command = [find_tool("iree-compile"), "-", "--compile-to=input"]
-        # On a few samples the compiler never ends.
-        subprocess.run(
-            command, input=source.getvalue(), capture_output=True, check=True, timeout=10
-        )
-    except Exception:
-        return False
-    return True
+def lowered(calls: Mapping[str, Sequence[Call]]) -> Iterator[tuple[str, list[Outcome]]]:
+    for name, each in calls.items():
+        found = [measured.table().get((name, sizes), measured.Measured()) for sizes in _SIZES]
+        rewritten = [x for x, m in zip(_SIZES, found, strict=True) if set(m.outcomes) != {RIGHT}]
+        if rewritten and name.startswith("aten."):
+            yield name, trying.outcomes(_cases(each[:2], rewritten), name)
 
 
-def baseline() -> list[str]:
-    return [name for name in BASELINE.read_text().split() if name not in LOST_BY_IREE]
+def layers(names: Sequence[str]) -> Iterator[tuple[str, list[Outcome]]]:
+    by_name: dict[str, list[Case]] = {}
+    for name, case in samples.layers(2):
+        if name in names or not names:
+            by_name.setdefault(name, []).extend([case, samples.with_dynamic_axes(case)])
+    for name, cases in by_name.items():
+        yield name, trying.outcomes(cases)
 
 
-def check() -> int:
-    """Both ways to IREE: decomposed with turbine's table, as a module is, and as exported."""
-    wanted, table = baseline(), aot.current_aot_decompositions()
-    exported = {name: program for name, _, program in programs(1, wanted)}
-    lost = {
-        "lost as a module": [name for name, each in exported.items() if not taken(each, table)],
-        "lost as a program": [name for name, each in exported.items() if not taken(each)],
-    }
-    absent = [name for name in wanted if name not in exported]
-    for fault, names in (lost | {"not in op_db, or not exported": absent}).items():
-        print(f"torch {torch.__version__}, of {len(wanted)}: {len(names)} {fault}", *names)
-    return int(any(lost.values()))
+def _cases(calls: Sequence[Call], sizes: Sequence[str]) -> list[Case]:
+    cases = [case for call in calls for case in call.cases(0)] if "static" in sizes else []
+    if "dynamic" not in sizes:
+        return cases
+    with_axes = [call for call in calls if next(call.cases(1)).dynamic_shapes]
+    is_pointwise = torch.Tag.pointwise in calls[0].function().tags
+    for call, count in zip(with_axes, _DYNAMIC_AXES[: 1 if is_pointwise else None], strict=False):
+        cases += call.cases(count)
+    return cases
 
 
-def run() -> int:
-    """A result may not be wrong. IREE's later stages still refuse some operators."""
-    outcomes: dict[str, list[str]] = {}
-    names = [name for name in baseline() if name not in RANDOM + WRONG_IN_IREE]
-    for name, model, program in programs(1, names):
-        if any(map(operators.is_listed, operators.calls_in(program))):
-            every_axis = [[torch.export.Dim.AUTO] * each.dim() for each in model.args]
-            for sizes, shapes in {"static": None, "dynamic": every_axis}.items():
-                outcomes.setdefault(f"{compared(model, shapes)} at {sizes} sizes", []).append(name)
-    for outcome, names in sorted(outcomes.items()):
-        print(f"torch {torch.__version__}: {len(names)} {outcome}:", *names)
-    return int(any(outcome.startswith("wrong") for outcome in outcomes))
+def _cell(outcomes: Sequence[Outcome], sizes: str) -> str:
+    own = [each for each in outcomes if each.sizes == sizes]
+    verdict = next(
+        (x for x in (WRONG, RIGHT, FAILS) if x in {each.verdict for each in own}), UNTRIED
+    )
+    failing = {each.use for each in own if each.verdict == FAILS and verdict == RIGHT}
+    return BUT.join([verdict, *sorted(failing)])
 
 
-def compared(model: Sample, shapes: Any) -> str:
-    try:
-        program = torch.export.export(model, model.args, dynamic_shapes=shapes, strict=False)
-        compiled = shim.compile_iree(aot.export(program))
-        shim.verify(model, compiled.main, model.args, rtol=1e-3, atol=1e-3)
-    except Exception as error:
-        if "found no other size" not in str(error):
-            return "wrong" if "differs" in str(error) else "not run"
-    return "right"
+def _write_table(found: Found, release: str) -> None:
+    rows = {x["operator"]: x for x in csv.DictReader(measured.FILE.read_text().splitlines())}
+    for name, outcomes in found.items():
+        cells = {f"{sizes} {release}": _cell(outcomes, sizes) for sizes in _SIZES}
+        if outcomes:
+            rows[name] = rows.get(name, {"operator": name}) | cells
+    columns = ["operator", *(f"{sizes} {each}" for sizes in _SIZES for each in SWEPT)]
+    with measured.FILE.open("w", newline="") as file:
+        writer = csv.DictWriter(file, columns, lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(rows[name] for name in sorted(rows))
 
 
-def uses_in(program: ExportedProgram) -> dict[str, Any]:
-    return {operators.use_of(node): node.target for node in operators.calls_in(program)}
-
-
-def find_refused(names: list[str] | None) -> set[str]:
-    """The uses that are in no graph that IREE takes, and whose decomposition it does take."""
-    fine: dict[str, Any] = {}
-    failed = []
-    for _, _, program in programs(SAMPLES, names):
-        if taken(program):
-            fine |= uses_in(program)
-        else:
-            failed.append(program)
-    refused: dict[str, Any] = {}
-    for program in failed:
-        with contextlib.suppress(Exception):
-            refused |= culprits(program, fine)
-    refused = {use: each for use, each in refused.items() if operators.can_decompose(each)}
-    sometimes_fine = set(fine.values())
-    return {use if each in sometimes_fine else str(each) for use, each in refused.items()}
-
-
-def culprits(program: ExportedProgram, fine: dict[str, Any]) -> dict[str, Any]:
-    """Decompose what is not known to be fine until IREE takes it, then keep whole what can be."""
-
-    def without(suspects: dict[str, Any]) -> ExportedProgram:
-        return operators.decomposed(program, suspects.values())
-
-    suspects: dict[str, Any] = {}
-    simpler = program
-    while new := {k: op for k, op in uses_in(simpler).items() if k not in fine | suspects}:
-        suspects |= new
-        if taken(simpler := without(suspects)):
-            break
-    else:
-        return {}
-    for use in list(suspects) if len(suspects) > 1 else ():
-        others = {each: op for each, op in suspects.items() if each != use}
-        if others and taken(simpler := without(others)):
-            suspects = others
-            fine |= uses_in(simpler)
-    return suspects
+def _write_results(found: Found, key: str) -> None:
+    """Keep the names under each verdict, for `python -m matrix.pages`."""
+    results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
+    for sizes in _SIZES:
+        old = results.get(f"{key} {sizes}", {})
+        verdicts = {name: verdict for verdict, names in old.items() for name in names.split()}
+        verdicts |= {name: _cell(each, sizes).split(BUT)[0] for name, each in found.items()}
+        results[f"{key} {sizes}"] = {
+            verdict: " ".join(sorted(name for name in verdicts if verdicts[name] == verdict))
+            for verdict in (RIGHT, FAILS, WRONG)
+        }
+    RESULTS.write_text(json.dumps(results, indent=1, sort_keys=True) + "\n")
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m matrix.operators", description=__doc__)
-    parser.add_argument("--run", action="store_true")
-    parser.add_argument("--renew", nargs="*", metavar="NAME", help="of op_db; default: all")
-    parser.add_argument("--baseline", action="store_true")
+    parser.add_argument("stage", choices=["alone", "lowered", "layers"])
+    parser.add_argument("names", nargs="*", help="such as aten.add.Tensor or nn.GRU; default: all")
     options = parser.parse_args()
+    release = ".".join(map(str, iree_release() or ()))
+    if options.stage == "alone" and release not in SWEPT:
+        parser.error(f"the table is for IREE {' and '.join(SWEPT)}, and this is {release}")
     warnings.simplefilter("ignore")
     logging.disable(logging.CRITICAL)
-    if options.renew is None and not options.baseline:
-        return run() if options.run else check()
-    with shim.disabled():
-        if options.baseline:
-            table = aot.current_aot_decompositions()
-            path, names = BASELINE, {name for name, _, each in programs(1) if taken(each, table)}
-        else:
-            path, names = operators.LIST, find_refused(options.renew or None) | operators.listed()
-    path.write_text("".join(f"{name}\n" for name in sorted(names)))
-    print(f"{len(names)} operators in {path}")
-    return 0
+    aot.export(torch.nn.ReLU(), args=(torch.ones(2),))  # so that no fork has to import anything
+    gc.freeze()  # nor copy all objects
+
+    if options.stage == "layers":
+        sweep = layers(options.names)
+    else:
+        calls = {
+            x: each
+            for x, each in samples.calls().items()
+            if x in options.names or not options.names
+        }
+        sweep = alone(calls) if options.stage == "alone" else lowered(calls)
+    found = {}
+    for name, outcomes in sweep:
+        found[name] = outcomes
+        print(name, *(f"{sizes}: {_cell(outcomes, sizes)}." for sizes in _SIZES), flush=True)
+        for each in outcomes:
+            if each.detail:
+                print("   ", *each, flush=True)
+    if options.stage == "alone":
+        _write_table(found, release)
+        return 0
+    _write_results(found, f"{options.stage} {release}")
+    return int(any(x.verdict == WRONG for each in found.values() for x in each))
 
 
 if __name__ == "__main__":

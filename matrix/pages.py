@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 
 from . import grid
@@ -46,6 +47,27 @@ ADDITIONS = frozenset(
     what only chose a view or a copy is forgiven""".split("\n    ")  # noqa: SIM905
 )
 
+_VERDICTS = ("right", "fails", "wrong")
+_STAGES = {"lowered": "All others, as the shim rewrites them", "layers": "Layers of `module_db`"}
+_OPERATORS_PAGE = """# Operators
+
+`python -m matrix.operators` measures this on torch 2.16, for a generic x86-64 CPU, and
+`python -m matrix.pages` writes the page.
+
+It records the calls that the samples of torch's `op_db` and `module_db` make, also when they are
+decomposed. Of each overload it takes up to five calls that differ in ranks, dtype or options, and
+two once the shim rewrites it. Of each layer it takes two samples. Each is compiled, run and
+compared with eager: at static sizes, and for up to three at dynamic ones, with a second call at
+other sizes. One counts as right if some of its samples came out as in eager, and none otherwise.
+
+| What | IREE | Sizes | Right | Refused or not compiled | Wrong |
+|---|---|---|---|---|---|
+{}
+The first rows decide [what reaches IREE](iree.md#what-reaches-iree), and
+`shim/_iree/lower/measured.csv` has them by name. [operators.json](operators.json) has the names of
+the others. Wrong under the shim: {}.
+"""
+
 
 def totals(results: grid.Grid) -> str:
     lines = []
@@ -82,6 +104,26 @@ def patches_page() -> str:
     return "\n".join(lines) + "\n"
 
 
+def operators_page() -> str:
+    from shim._iree.lower import measured
+
+    results = json.loads((DOCS / "operators.json").read_text("utf-8"))
+    rows = []
+    for sizes in ("static", "dynamic"):
+        cells = [x.outcomes for (_, its), x in measured.table().items() if its == sizes]
+        for at, release in enumerate(measured.SWEPT):
+            counts = [sum(each[at] == verdict for each in cells) for verdict in _VERDICTS]
+            rows.append(("Operators that IREE knows, as they are", release, sizes, *counts))
+    wrong = set()
+    for key, names in results.items():
+        stage, release, sizes = key.split()
+        counts = [len(names[verdict].split()) for verdict in _VERDICTS]
+        rows.append((_STAGES[stage], release, sizes, *counts))
+        wrong.update(names["wrong"].split())
+    lines = "".join(f"| {' | '.join(map(str, row))} |\n" for row in rows)
+    return _OPERATORS_PAGE.format(lines, ", ".join(f"`{x}`" for x in sorted(wrong)) or "none")
+
+
 def record(results: grid.Grid) -> None:
     """Put the results of a run into the manual. Environments that did not run keep theirs."""
     merged = grid.load(DOCS / "grid.json") | results
@@ -103,4 +145,5 @@ def record(results: grid.Grid) -> None:
 
 if __name__ == "__main__":
     (DOCS / "patches.md").write_text(patches_page(), encoding="utf-8")
+    (DOCS / "operators.md").write_text(operators_page(), encoding="utf-8")
     record({})

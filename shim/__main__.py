@@ -1,4 +1,4 @@
-"""The command line: `python -m shim status`, `explain`, `link`, `run` and `matrix`."""
+"""The command line: `python -m shim status`, `explain`, `link`, `compile`, `run` and `matrix`."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import runpy
 import sys
 from contextlib import suppress
 
-from . import StructureError, _patches, status
+from . import CompileWarning, StructureError, _patches, status
 
 
 def main(argv: list[str]) -> int:
@@ -26,6 +26,13 @@ def main(argv: list[str]) -> int:
     for flag, example in ("--shard", "cache=1"), ("--shard-output", "output[1]=1"):
         text = f"what is sharded over the ranks and along which axis, as in {example}"
         link.add_argument(flag, action="append", default=[], metavar="PATH=AXIS", help=text)
+    compile = commands.add_parser("compile", help="compile saved programs for IREE, and check them")
+    compile.add_argument("files", nargs="+", metavar="[NAME=]FILE")
+    compile.add_argument("-o", "--output", required=True, metavar="FILE.vmfb")
+    compile.add_argument(
+        "--weights", metavar="FILE.irpa", help="keep the weights out of the binary"
+    )
+    compile.add_argument("--flag", action="append", default=[], help="one for iree-compile")
     run = commands.add_parser(
         "run",
         help="run a script or a module with the shim active",
@@ -46,19 +53,27 @@ def main(argv: list[str]) -> int:
                 sys.path[0] = os.path.dirname(os.path.realpath(script))
             runpy.run_path(script, run_name="__main__")
         case _:
-            options = parser.parse_args(argv)
+            options = parser.parse_args(_with_flags_attached(argv))
             if options.command == "run":
                 run.error("give a script, or -m and a module")
             if options.command == "explain":
                 return _explain(options.file, options.json)
             if options.command == "link":
                 return _link(options)
+            if options.command == "compile":
+                return _compile(options)
             return _show_status()
     return 0
 
 
+def _with_flags_attached(argv: list[str]) -> list[str]:
+    """Write `--flag --x` as `--flag=--x`, since argparse would take `--x` for an option of ours."""
+    rest = iter(argv)
+    return [f"--flag={next(rest, '')}" if each == "--flag" else each for each in rest]
+
+
 def _run_matrix(argv: list[str]) -> int:
-    """The wheel has the runner inside this package, and a clone has it beside."""
+    """Hand over to the runner, which a wheel has inside this package and a clone beside it."""
     here = os.path.dirname(os.path.abspath(__file__))
     if os.path.isdir(os.path.join(here, "_matrix")):
         runner = importlib.import_module("._matrix.__main__", __package__)
@@ -94,6 +109,18 @@ def _link(options: argparse.Namespace) -> int:
         )
         torch.export.save(program, options.output)
     except (StructureError, OSError) as error:
+        print(error, file=sys.stderr)
+        return 1
+    return 0
+
+
+def _compile(options: argparse.Namespace) -> int:
+    importlib.import_module("torch")  # whose hook imports some of the same modules
+    from ._iree import command
+
+    try:
+        command.run(options.files, options.output, options.weights, options.flag)
+    except (StructureError, RuntimeError, OSError, CompileWarning) as error:
         print(error, file=sys.stderr)
         return 1
     return 0

@@ -11,7 +11,7 @@ import re
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch.export import ExportedProgram, dynamic_shapes
@@ -21,6 +21,8 @@ from ._patching.changes import release_of
 
 # What a mend wraps. Its signature differs between releases, so a mend forwards the rest.
 Original = Callable[..., Any]
+Leaf: TypeAlias = Any  # of a call or a result: a tensor, a number or a constant, real or traced
+NamedArguments = dict[str, Any]  # of a call of an operator, by the names in its schema
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 RELEASE = release_of(torch.__version__)
@@ -50,7 +52,9 @@ LOADS_TRUNCATION = RELEASE >= (2, 8)
 NamedDim: type = dynamic_shapes.Dim if RELEASE >= (2, 8) else dynamic_shapes._Dim
 HINT_CLASSES: tuple[type, ...] = (dynamic_shapes._DimHint,) if HAS_AUTO else ()
 CONSTANT_NODE: type | None = getattr(pytree, "ConstantNode", None)
-OpOverload: Any = torch._ops.OpOverload
+OpOverload = torch._ops.OpOverload
+HigherOrderOperator = torch._ops.HigherOrderOperator
+Operator: TypeAlias = "torch._ops.OpOverload[..., Any]"
 GUARDS_FN = "_guards_fn"  # the submodule of `module()` that checks its inputs, from 2.9
 
 _BETWEEN = (TORCH_FOLDER, SHIM_FOLDER, "<eval_with_key")  # a caller and the check of its call
@@ -78,7 +82,7 @@ def traces_small_sizes() -> bool:
 
 
 def name_of_function(function: Any) -> str:
-    """`view` for the method, the operator and its overloads, and `data` for that attribute."""
+    """The bare name of a function: `view` for the method, the operator and its overloads."""
     name = function if isinstance(function, str) else getattr(function, "__name__", "")
     if name == "__get__":
         name = getattr(function.__self__, "__name__", "")
@@ -106,7 +110,7 @@ def without_autocast() -> AbstractContextManager[Any]:
 
 
 def address_of(tensor: torch.Tensor) -> int:
-    """0 for one without memory of its own, such as what `vmap` passes."""
+    """Where a tensor's data starts. 0 if it has no memory of its own, as under `vmap`."""
     is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not is_fake(tensor)
     try:
         return tensor.data_ptr() if is_plain else 0
@@ -171,13 +175,13 @@ def schema_of(operator: Any) -> torch.FunctionSchema:
     return schema
 
 
-def arguments_of(node: torch.fx.Node) -> dict[str, Any]:
-    """By the names in the operator's schema, with its defaults."""
+def arguments_of(node: torch.fx.Node) -> NamedArguments:
+    """The arguments of a call of an operator, with the defaults of its schema."""
     schema = schema_of(node.target).arguments
     given = {each.name: value for each, value in zip(schema, node.args, strict=False)}
     return {each.name: each.default_value for each in schema} | given | dict(node.kwargs)
 
 
 def target_of(node: torch.fx.Node) -> Any:
-    """Fx types it as a string or any callable, and so knows nothing of an operator."""
+    """The operator that a node calls, without fx's type, which knows nothing of operators."""
     return node.target

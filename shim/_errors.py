@@ -30,6 +30,14 @@ class LoadError(StructureError, RuntimeError):
     """A file that cannot be loaded here. Torch mostly raises a `RuntimeError` for that."""
 
 
+class LoweringError(StructureError, RuntimeError):
+    """A program that cannot be brought to IREE. The compiler's failures are `RuntimeError` too."""
+
+    @classmethod
+    def of(cls, reason: str) -> LoweringError:
+        return cls(f"IREE cannot compile the program\n  {reason}")
+
+
 class SizeWarning(RuntimeWarning):
     """A program runs at sizes where it may be wrong, such as 1, which tracing rules out."""
 
@@ -80,7 +88,7 @@ class Problems:
             raise error(self.message(headline))
 
 
-def seconded(ours: Exception, torch_check: Callable[[], object]) -> Exception:
+def with_torchs_words(ours: Exception, torch_check: Callable[[], object]) -> Exception:
     """Our refusal, joined with torch's if its check refuses too."""
     try:
         torch_check()
@@ -122,7 +130,7 @@ def listed(keys: list[object]) -> str:
     return shown if len(keys) <= _MOST_NAMES else f"{shown} and {len(keys) - _MOST_NAMES} more"
 
 
-def a(value: object) -> str:
+def with_article(value: object) -> str:
     """The class of `value` with its article: "a list"."""
     if value is None:
         return "None"

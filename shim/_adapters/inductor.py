@@ -50,7 +50,10 @@ def call(run: Original, self: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 @functools.lru_cache(64)
 def _call_for(text: str) -> Call:
-    """A package holds no names of parameters, so positionals go by their place."""
+    """The call that a package takes.
+
+    A package holds no names of parameters, so positionals go by their place.
+    """
     args, kwargs = _compat.child_specs(structures.loads(text))
     paths = argument_paths(Signature(), args.num_children, kwargs.context)
     specs = _compat.child_specs(args) + _compat.child_specs(kwargs)

@@ -14,7 +14,10 @@ from .._spec.emit import emit
 
 
 def raise_refusal(capture: Original, /, *args: Any, **kwargs: Any) -> Any:
-    """After a failure the exporter tries other tracers, some of which ignore the spec."""
+    """Raise a refusal of the shim's at once.
+
+    After a failure the exporter tries other tracers, some of which ignore the spec.
+    """
     result = capture(*args, **kwargs)
     if isinstance(result.exception, StructureError):
         raise result.exception
@@ -22,7 +25,10 @@ def raise_refusal(capture: Original, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def spell_out_spec(export: Original, model: Any, args: Any, *rest: Any, **options: Any) -> Any:
-    """The exporter pairs the flattened spec with the graph's inputs, so list it in their order."""
+    """Give the ONNX exporter the spec in the order of the graph's inputs.
+
+    The exporter pairs the flattened spec with the graph's inputs, so list it in their order.
+    """
     from torch.onnx._internal.exporter._compat import _get_torch_export_args
 
     spec = options.get("dynamic_shapes")

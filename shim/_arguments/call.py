@@ -13,7 +13,7 @@ import torch
 from torch.utils._pytree import TreeSpec
 
 from .. import _compat
-from .._errors import CallError, a
+from .._errors import CallError, with_article
 from .tree import Kind, Node, build, is_sequence
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -61,9 +61,9 @@ def bind(model: Any, args: Any, kwargs: Any = None) -> Call:
         args = (args,)
     args, kwargs = () if args is None else args, {} if kwargs is None else kwargs
     if not is_sequence(args):
-        raise CallError(f"args must be a sequence or one tensor, not {a(args)}")
+        raise CallError(f"args must be a sequence or one tensor, not {with_article(args)}")
     if not isinstance(kwargs, Mapping):
-        raise CallError(f"kwargs must be a mapping, not {a(kwargs)}")
+        raise CallError(f"kwargs must be a mapping, not {with_article(kwargs)}")
     try:
         signatures[-1].bind_partial(*args, **kwargs)
     except TypeError:  # a hook on the outer module may adapt them

@@ -10,7 +10,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from .. import _compat
-from .._errors import CallError, Problems, a
+from .._errors import CallError, Problems, with_article
 from .call import Arguments, Call, argument_paths
 from .match import by_key, match, match_keys
 from .tree import Kind, Node, build
@@ -53,12 +53,18 @@ def was_none(node: Node) -> bool:
 
 
 def is_opaque(node: Node) -> bool:
-    """Torch registers the class of a module that is an input only while the program runs."""
+    """Whether the node is a module, which the shim cannot look into.
+
+    Torch registers the class of a module that is an input only while the program runs.
+    """
     return node.type is not None and node.type not in pytree.SUPPORTED_NODES
 
 
 def _assign_to_keywords(call: Call, given: dict[str, Any], surplus: list[str]) -> dict[str, Any]:
-    """Where the order of the parameters is lost, a positional can only go where alone it fits."""
+    """Give surplus positional arguments to the keywords that the call lacks.
+
+    Where the order of the parameters is lost, a positional can only go where alone it fits.
+    """
     positional, keywords = call.split(call.arguments)
     unfilled = [node for node in keywords.values() if node.path not in given]
     after_star = positional and re.search(r"_\d+$", positional[-1].path)  # as torch names *args
@@ -93,13 +99,18 @@ def _conform(node: Node, value: Any, problems: Problems) -> Any:
         return value
     if node.type is None:
         if was_none(node) and value is not None:
-            problems.add(node.path, f"was None at export, so the program would ignore {a(value)}")
+            problems.add(
+                node.path, f"was None at export, so the program would ignore {with_article(value)}"
+            )
         elif _compat.node_type(value) in pytree.SUPPORTED_NODES:
-            problems.add(node.path, f"{problems.ours} 1 value, {problems.theirs} {a(value)}")
+            problems.add(
+                node.path, f"{problems.ours} 1 value, {problems.theirs} {with_article(value)}"
+            )
         return value
     if node.kind is Kind.REGISTERED and str(type(value)) != str(node.type):
         problems.add(
-            node.path, f"{problems.ours} a {node.type.__name__}, {problems.theirs} {a(value)}"
+            node.path,
+            f"{problems.ours} a {node.type.__name__}, {problems.theirs} {with_article(value)}",
         )
         return value
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.utils import _pytree as pytree
 
-from .._errors import Problems, a, listed, plural
+from .._errors import Problems, listed, plural, with_article
 from .tree import Kind, Node, is_sequence, open_container
 
 Pairs = list[tuple[Node, Any]]
@@ -37,7 +37,7 @@ def match(node: Node, other: Any, problems: Problems, *, whole: bool = False) ->
     else:
         wanted = plural(len(node.children), "field" if keyed else "element")
         wanted += "" if keyed else " by position"
-    problems.add(node.path, f"{problems.ours} {wanted}; {problems.theirs} {a(other)}")
+    problems.add(node.path, f"{problems.ours} {wanted}; {problems.theirs} {with_article(other)}")
     return []
 
 

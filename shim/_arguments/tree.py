@@ -6,7 +6,7 @@ import dataclasses
 import enum
 from collections import OrderedDict, defaultdict, deque, namedtuple
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch.fx.immutable_collections import immutable_dict, immutable_list
@@ -129,7 +129,7 @@ def open_container(value: Any) -> tuple[list[Any], tuple[Any, ...], Any]:
     return children, keys if len(set(keys)) == len(children) else (), context
 
 
-def is_sequence(value: object) -> bool:
+def is_sequence(value: object) -> TypeGuard[Sequence[object]]:
     return isinstance(value, Sequence) and not isinstance(value, str | bytes)
 
 

@@ -15,7 +15,7 @@ from torch.export import ExportedProgram
 
 from .._arguments.call import Call, bind
 from .._arguments.tree import Kind, Node
-from .._errors import StructureError, a
+from .._errors import StructureError, with_article
 from .._program.calls import CallCheck
 from .._program.modules import check_of
 from .._spec.align import Alignment, align, is_container
@@ -80,7 +80,9 @@ def explain(model: Any, args: Any = None, kwargs: Any = None, dynamic_shapes: An
         spec = spec.dynamic_shapes(model, *call.values())
     alignment = align(call, spec)
     if spec is not None and not is_container(spec):
-        raise StructureError(f"explain cannot read {a(spec)}; only torch knows what it means")
+        raise StructureError(
+            f"explain cannot read {with_article(spec)}; only torch knows what it means"
+        )
     return Report(call.title, tuple(_rows(call, alignment)), as_source(call, alignment.specs))
 
 
@@ -155,7 +157,7 @@ def _folded(rows: Sequence[Row]) -> Iterator[tuple[str, ...]]:
 
 
 def _span(numbers: list[int]) -> str:
-    """`3..9` for a run, `1,3..9` for one in even steps, and `1,2,5,...,9` for any other."""
+    """Abbreviate numbers: `3..9` for a run, `1,3..9` for even steps, or else `1,2,5,...,9`."""
     numbers = sorted(set(numbers))
     steps = {later - earlier for earlier, later in itertools.pairwise(numbers)}
     if steps == {1}:

@@ -190,7 +190,7 @@ def _size(size: Json) -> int | str:
 
 
 def _as_text(node: ast.expr, *, inner: bool = False) -> str:
-    """From `Mul(Integer(2), Symbol('s0', positive=True))`. Up to 2.5 a file has `2*s0` already."""
+    """Turn `Mul(Integer(2), Symbol('s0'))` into `2*s0`, which a file up to 2.5 has already."""
     match node:
         case ast.Call(func=ast.Name(id="Symbol"), args=[ast.Constant(value=name)]):
             return str(name)

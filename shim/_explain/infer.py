@@ -12,7 +12,7 @@ import torch
 from .._arguments.call import Call, bind
 from .._arguments.conform import conform
 from .._arguments.tree import Kind, Node, build, is_sequence
-from .._errors import Problems, StructureError, a, plural
+from .._errors import Problems, StructureError, plural, with_article
 from .._spec.align import align
 from .._spec.emit import emit
 
@@ -75,11 +75,11 @@ def _describe(leaf: Node) -> str:
         return (
             f"a {str(value.dtype).removeprefix('torch.')} tensor with {plural(value.dim(), 'axis')}"
         )
-    return a(value) if isinstance(value, torch.nn.Module) else repr(value)
+    return with_article(value) if isinstance(value, torch.nn.Module) else repr(value)
 
 
 def _new_name(path: str, axis: int, taken: Iterable[str]) -> str:
-    """After the first axis that has it, as `cache_2` for axis 2 of `cache[0].key`."""
+    """Name a dim after the first axis that has it, as `cache_2` for axis 2 of `cache[0].key`."""
     words = re.findall(r"[^\W\d]\w*", path) or ["dim"]
     short = [f"{words[0]}_{axis}", f"{words[-1]}_{axis}"]
     numbered = (f"{short[-1]}_{number}" for number in itertools.count(2))

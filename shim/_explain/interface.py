@@ -89,7 +89,7 @@ def of_program(program: ExportedProgram) -> Interface:
 def in_users_names(
     inputs: list[Value], outputs: list[Value], ranges: Mapping[str, Range], record: Record
 ) -> Interface:
-    """The shapes and `ranges` come with torch's symbols."""
+    """Restate shapes and ranges that have torch's symbols in the user's names for the dims."""
     contract, names, notes = record.contract, dict[str, str](), []
     ints = {leaf for leaf, each in enumerate(inputs) if each.dtype == "int"}
     wording = contract and Wording(contract, [each.path for each in inputs], ints)
@@ -127,7 +127,7 @@ def in_users_names(
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
-    """A file's text cannot steer the terminal."""
+    """Lay rows out in columns, escaped so that a file's text cannot steer the terminal."""
     rows = [[x if x.isprintable() else repr(x)[1:-1] for x in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

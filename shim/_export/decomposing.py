@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch.export import ExportedProgram
 
+from .. import _compat
 from .._compat import Original
+from .._graph.programs import calls_in, editable, rename_outputs
 from .._patches import mends
 from .._program.inputs import traced_inputs
 from .._program.record import record_of, store
@@ -18,11 +22,12 @@ from .state import one_at_a_time
 def decompose(run: Original, self: ExportedProgram, /, *args: Any, **options: Any) -> Any:
     with one_at_a_time(), leaks.undone(None):
         record = record_of(self)
+        source = _with_one_input_for_each_buffer(self)
         if not (record.contract and record.contract.axes):
-            return run(self, *args, **options)
+            return run(source, *args, **options)
         capture = Capture()
         with capture.active():
-            program = run(self, *args, **options)
+            program = run(source, *args, **options)
         capture.called.clear()  # only the program itself
         again = capture.contract(program.graph_module, traced_inputs(program), {})
         again = again._replace(
@@ -31,3 +36,39 @@ def decompose(run: Original, self: ExportedProgram, /, *args: Any, **options: An
         store(program, record._replace(contract=record.contract.traced_again(again)))
         internals.keep_guards(program, self)
         return program
+
+
+def _with_one_input_for_each_buffer(program: ExportedProgram) -> ExportedProgram:
+    """Use a buffer in place of each constant that is the same tensor, if the graph writes.
+
+    A non-strict export takes a buffer for a constant where the model reaches it through a list.
+    """
+    signature = program.graph_signature
+    tensors = _compat.tensors_of(program)
+    buffers = {tensors[x]: node for node, x in signature.inputs_to_buffers.items() if x in tensors}
+    constants = signature.inputs_to_lifted_tensor_constants.items()
+    aliases = {node: buffers[tensors[x]] for node, x in constants if tensors.get(x) in buffers}
+    if not (aliases and any(_compat.schema_of(x.target).is_mutable for x in calls_in(program))):
+        return program
+    copy = editable(program)
+    nodes = {node.name: node for node in copy.graph.nodes}
+    for constant, buffer in aliases.items():
+        nodes[constant].replace_all_uses_with(nodes[buffer])
+    rename_outputs(copy)
+    copy.graph_module.recompile()
+    return copy
+
+
+@contextmanager
+def with_further_guards(program: ExportedProgram) -> Iterator[None]:
+    """Add to a program's contract each answer about its sizes that is given within the block."""
+    record = record_of(program)
+    if not (record.contract and record.contract.axes):
+        yield
+        return
+    capture = Capture()
+    with one_at_a_time(), capture.active():
+        yield
+    guards = tuple(capture.guards(traced_inputs(program)))
+    contract = record.contract.traced_again(record.contract._replace(guards=guards))
+    store(program, record._replace(contract=contract))

@@ -49,7 +49,7 @@ def read_hints(
 
 
 def _with_named_bounds(node: Node, spec: Any) -> Any:
-    """There is no record to hold a hint's bounds, so torch gets them as a named dim."""
+    """Give torch a hint that has bounds as a named dim, since no record will hold them."""
     axes = axes_of(spec)
     for index, dim in axes.items():
         if (hint := as_hint(dim)) and (hint.min or hint.max):

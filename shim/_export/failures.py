@@ -14,7 +14,7 @@ from .state import Export
 
 
 class _UnknownResult(StructureError, RuntimeError):
-    """Torch raises a `RuntimeError` for it on most releases."""
+    """A result of an unregistered class. Most releases raise a `RuntimeError` for it."""
 
 
 def explained(export: Export, error: Exception) -> Exception:

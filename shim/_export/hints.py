@@ -69,7 +69,10 @@ def skip_fixed_axes(
     num_lifted_params_buffers: int,
     example_inputs: list[Any],
 ) -> Any:
-    """Torch takes it for granted that an axis with a named dim has stayed symbolic."""
+    """Leave out the constraints on axes that have become static.
+
+    Torch takes it for granted that an axis with a named dim has stayed symbolic.
+    """
     if current.get() and (constraints := graph_module.meta.get("input_shape_constraints")):
         inputs = [node for node in graph_module.graph.nodes if node.op == "placeholder"]
         traced = dict(

@@ -6,13 +6,10 @@ import inspect
 import weakref
 from collections.abc import Callable, Iterable
 from inspect import Parameter, Signature
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.export import ExportedProgram, dynamic_shapes
-
-if TYPE_CHECKING:
-    pass
 
 from .._compat import MODULE_HAS_GUARDS, RELEASE, RESOLVES_STAR_ARGS_IN_GUARDS, Original
 
@@ -35,13 +32,16 @@ def constraint_errors() -> tuple[type[Exception], ...]:
 
 
 def show_graph_to_dynamo(module: torch.fx.GraphModule) -> None:
-    """Dynamo copies the `meta` of nodes only if it knows whose generated code it interprets."""
+    """Tell dynamo which graph module a `forward` belongs to.
+
+    Dynamo copies the `meta` of nodes only if it knows whose generated code it interprets.
+    """
     from torch._dynamo.code_context import code_context
 
     forward, reference = inspect.unwrap(type(module).forward), weakref.ref(module)
 
     def unwrapped() -> torch.fx.GraphModule | None:
-        """Dynamo counts lines from the start of `forward`, which must not be our wrapper."""
+        """The module with its own `forward`, since dynamo counts lines from the start of that."""
         if (found := reference()) is None:
             return None
         view = object.__new__(type(found))
@@ -57,7 +57,10 @@ def buffer_registration_hooks() -> dict[int, Callable[..., Any]]:
 
 
 def keep_guards(program: ExportedProgram, source: ExportedProgram) -> None:
-    """Torch carries a loaded program's guards into a derived one only by running them."""
+    """Give a derived program the guards of its source.
+
+    Torch carries a loaded program's guards into a derived one only by running them.
+    """
     if MODULE_HAS_GUARDS:
         program._guards_code = list(dict.fromkeys(program._guards_code + source._guards_code))
 

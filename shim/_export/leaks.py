@@ -18,7 +18,10 @@ from . import internals
 
 @contextmanager
 def undone(model: object) -> Iterator[None]:
-    """If a fake value has leaked, all that the run stored goes: a cache, and the flag beside it."""
+    """Undo what a trace within the block leaves in the model and in torch's hooks.
+
+    If a fake value has leaked, all that the run stored goes: a cache, and the flag beside it.
+    """
     if not mends("leaked-tracing"):
         yield
         return
@@ -46,7 +49,7 @@ def undone(model: object) -> Iterator[None]:
 
 
 def _plain_objects_in(modules: list[torch.nn.Module]) -> list[Any]:
-    """Such as a cache that is an attribute. What these hold in turn may be the whole process."""
+    """The plain objects that modules hold, such as a cache, but not what those hold in turn."""
     others = dict, torch.Tensor, torch.nn.Module, type, ModuleType, FunctionType
     held = {id(each): each for each in contents_of(modules) if not isinstance(each, others)}
     return [each for each in held.values() if type(each).__dictoffset__]

@@ -10,7 +10,7 @@ import re
 import torch
 from torch.export import ExportedProgram
 
-from .._graph.rewriting import nodes_of
+from .._graph.programs import nodes_of
 
 
 def normalise(program: ExportedProgram, model: torch.nn.Module) -> None:
@@ -29,7 +29,7 @@ def normalise(program: ExportedProgram, model: torch.nn.Module) -> None:
 
 
 def dotted(path: str) -> str:
-    """From `getattr(L['fn'].body, '0')` to `body.0`."""
+    """Turn `getattr(L['fn'].body, '0')` into `body.0`."""
     _, found, below = path.partition("L[")
     names = re.findall(r"\w+", below)[1:]
     return ".".join(name for name in names if name != "_modules") if found else path

@@ -15,13 +15,13 @@ from .. import _compat
 from .._arguments.call import bind
 from .._arguments.snapshot import preserved
 from .._compat import Original
-from .._errors import CallError, StructureError, seconded
+from .._errors import CallError, StructureError, with_torchs_words
 from .._parallel import collectives, local, place
 from .._patches import mends, patcher
 from .._program import registry
 from .._program.modules import check_of
 from .._sizes.capture import Capture
-from .._spec.normalize import read, resolve, respell, spell_out_default
+from .._spec.normalize import as_torch_wants, read, resolve, spell_out_default
 from . import (
     dims,
     examples,
@@ -57,7 +57,9 @@ def export(
         except StructureError as refusal:
             check = functools.partial(internals.check_spec, mod, args, kwargs, dynamic_shapes)
             raise (
-                seconded(refusal, check) if _is_for_torch(refusal, dynamic_shapes) else refusal
+                with_torchs_words(refusal, check)
+                if _is_for_torch(refusal, dynamic_shapes)
+                else refusal
             ) from None
         if mends("data-parallel"):
             sharded.refuse_data_parallel(request.model)
@@ -112,14 +114,14 @@ def read_call(model: torch.nn.Module, args: Any, kwargs: Any, spec: Any, is_stri
 
 
 def _is_for_torch(refusal: StructureError, spec: Any) -> bool:
-    """Torch's check cannot be asked about arguments that cannot be bound or flattened."""
+    """Whether torch's own check can be asked. It needs arguments that bind and flatten."""
     return spec is not None and not isinstance(refusal, CallError)
 
 
 def write_spec(export: Export) -> Any:
     spec = export.spec
     if mends("spec-structure"):
-        spec = respell(export.call, export.specs_for_torch(), like=spec)
+        spec = as_torch_wants(export.call, export.specs_for_torch(), like=spec)
     return spell_out_default(export.call, spec) if mends("default-spec") else spec
 
 

@@ -8,7 +8,7 @@ from .._errors import SizeError
 
 
 class _Asking(torch.nn.Module):
-    """Each input's size decides what is recorded, and each question comes by another route."""
+    """A model that asks about the size of each input, each time by another route."""
 
     def forward(
         self, branch: torch.Tensor, cut: torch.Tensor, layout: torch.Tensor

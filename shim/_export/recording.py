@@ -40,7 +40,7 @@ def _contract(export: Export, traced: Traced) -> Contract:
             except SizeError as refusal:
                 leaves = [leaf.value for leaf in export.call.leaves()]
                 torch_check = functools.partial(_compat.check_sizes, check.program, leaves)
-                raise check.seconded(refusal, torch_check, leaves) from None
+                raise check.with_torchs_words(refusal, torch_check, leaves) from None
     return export.capture.contract(
         traced.program.graph_module, traced.inputs, _declared(export, traced)
     )

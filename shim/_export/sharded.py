@@ -24,7 +24,7 @@ from .state import Export, Traced
 def refuse_data_parallel(model: torch.nn.Module) -> None:
     """Refuse before anything runs, since a trace would leave fake tensors in FSDP's own state."""
     fsdp = [sys.modules.get(f"torch.distributed.{x}") for x in ("fsdp", "_composable.fsdp")]
-    classes = tuple(each.FSDPModule for each in fsdp if hasattr(each, "FSDPModule"))
+    classes = tuple(each.FSDPModule for each in fsdp if each and hasattr(each, "FSDPModule"))
     modules = (
         model.named_modules()
         if groups.is_initialized() and isinstance(model, torch.nn.Module)

@@ -14,7 +14,9 @@ from .state import current
 
 
 def order_constraints(make_constraints: Original, *args: Any, **kwargs: Any) -> Any:
-    """Torch pairs the graph's inputs with a spec that it flattens in the order of the signature.
+    """Give torch the spec in the order of the graph's inputs.
+
+    Torch pairs the graph's inputs with a spec that it flattens in the order of the signature.
 
     Sorting the keywords instead would reorder the program's inputs.
     """
@@ -29,7 +31,10 @@ def order_constraints(make_constraints: Original, *args: Any, **kwargs: Any) -> 
 
 
 def keep_unread_axes(init: Original, *args: Any, **kwargs: Any) -> None:
-    """Dynamo makes up a placeholder for a tensor that it did not visit, and misses some axes."""
+    """Keep the dynamic axes of inputs that the model does not read.
+
+    Dynamo makes up a placeholder for a tensor that it did not visit, and misses some axes.
+    """
     if (export := current.get()) is None:
         init(*args, **kwargs)
         return
@@ -51,7 +56,7 @@ def keep_unread_axes(init: Original, *args: Any, **kwargs: Any) -> None:
 def keep_containers(
     trace: Original, f: Any, args: Any, kwargs: Any = None, *rest: Any, **options: Any
 ) -> Any:
-    """Restore them right after dynamo, because the rest of export flattens them again."""
+    """Restore the caller's containers right after dynamo, before export flattens them again."""
     if current.get() is None:
         return trace(f, args, kwargs, *rest, **options)
     nodes = build((args, kwargs), "").walk()

@@ -77,7 +77,8 @@ def _save(write: Callable[[File, Programs], object], f: File, programs: Programs
         with _nested():
             write(f, programs)
         return
-    records = {name: _record_of(each) for name, each in programs.items() if mends("saved-record")}
+    shared = weights.shared_between(programs)
+    records = {x: _record_of(programs[x], shared[x]) for x in programs if mends("saved-record")}
     with graphs.lock:
         programs = {name: _storable(each) for name, each in programs.items()}
     with targets.written_whole(f) as target:
@@ -90,7 +91,7 @@ def _save(write: Callable[[File, Programs], object], f: File, programs: Programs
                     raise refusal from error
             raise
         is_rewound = not isinstance(target, str | os.PathLike) and target.tell() == 0
-        with zipfile.ZipFile(target, "a") as entries:
+        with targets.opened_for_update(target) as file, zipfile.ZipFile(file, "a") as entries:
             for name, text in records.items():
                 Archive(entries).add_record(name, text)
         if is_rewound and not isinstance(target, str | os.PathLike):
@@ -121,9 +122,12 @@ def _rehearse(program: ExportedProgram) -> None:
         raise refusals.for_reading_back(program, error) from error
 
 
-def _record_of(program: ExportedProgram) -> bytes:
-    extra = {"shim": VERSION, "weights": weights.describe(program)}
-    extra["devices"] = devices.describe(program)
+def _record_of(program: ExportedProgram, shared: weights.Shared) -> bytes:
+    extra = {
+        "shim": VERSION,
+        "weights": weights.describe(program, shared),
+        "devices": devices.describe(program),
+    }
     text = record.as_text(record.record_of(program), **extra).encode()
     try:
         record.within_limits(text)
@@ -155,10 +159,14 @@ def _load(
                 refusal = LoadError(f"{container.name_of(f)} {reason}")
                 raise joined(refusal, error) from error
             raise
-    for name, program in programs_in(result).items():
+    programs = programs_in(result)
+    for name, program in programs.items():
         graphs.restore_bools(program)
         if (text := texts.get(name)) is not None and mends("saved-record"):
             _restore_record(program, text, container.record_entry(name))
+    if len(programs) > 1 and mends("loaded-weights"):
+        records = {name: json.loads(text) for name, text in texts.items() if text}
+        weights.share(programs, {name: x.get("weights") or {} for name, x in records.items()})
     return result
 
 
@@ -169,6 +177,11 @@ def _why_unreadable(f: File, archive: Archive | None, error: Exception) -> str |
         return None
     if mends("other-files") and (reason := container.why_it_is_no_program(f)):
         return reason
+    if archive and mends("other-files") and (device := devices.missing_in(archive)):
+        return (
+            f"holds tensors on {device}, which this machine lacks. Load it on one that has it, "
+            "move it with torch.export.passes.move_to_device_pass, and save it again."
+        )
     if archive and mends("newer-files") and (writer := _later_writer(archive)):
         return (
             f"was saved by torch {writer}, and torch {torch.__version__} cannot load it. "

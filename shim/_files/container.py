@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import json
 import os
 import re
@@ -11,7 +12,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any
 
-from .._errors import LoadError
+from .._errors import LoadError, with_article
 from .._program import record
 
 File = str | os.PathLike[str] | IO[bytes]
@@ -50,7 +51,7 @@ class Archive:
 
     @contextlib.contextmanager
     def checksums_checked(self, *, meanwhile: bool) -> Iterator[None]:
-        """Large entries are checked beside the block, if it has a handle of its own on the file."""
+        """Check all checksums. With `meanwhile`, large entries are checked while the block runs."""
         # Under `set_crc32_options(False)` torch writes none.
         entries = [each for each in self.entries.infolist() if each.CRC] if self.top else []
         later = [each for each in entries if meanwhile and each.file_size > _LARGE]
@@ -81,7 +82,7 @@ def name_of(f: File) -> str:
 
 @contextlib.contextmanager
 def opened(f: File) -> Iterator[Archive | None]:
-    """None for what is no archive. A stream is left where it was."""
+    """Open a file as an archive, or yield None if it is none. A stream is left where it was."""
     position = 0
     with contextlib.ExitStack() as stack:
         try:
@@ -93,12 +94,18 @@ def opened(f: File) -> Iterator[Archive | None]:
             stack.close()
         try:
             yield archive
+        except LoadError:
+            raise
         except zipfile.BadZipFile as error:
             raise LoadError(f"{name_of(f)} is damaged: {error}. Get another copy.") from error
 
 
 def why_it_is_no_program(f: File) -> str | None:
     """What the file is and what to do, if it is of a kind that is often taken for one."""
+    if not (isinstance(f, str | os.PathLike) or hasattr(f, "read")):
+        return f"is no file, but {with_article(f)}. Give a path, or an open binary file."
+    if isinstance(f, io.TextIOBase):
+        return 'is open as text. Open it with "rb".'
     with opened(f) as archive:
         # What is left of a cut file may pass for the archive of example inputs within it.
         is_whole = archive and not min(
@@ -114,7 +121,11 @@ def why_it_is_no_program(f: File) -> str | None:
             "was written by torch.save, and is no exported program. Load it with torch.load, "
             "and export the model."
         )
-    return "is damaged: its end is missing. Get another copy." if start == b"PK" else None
+    if start == b"PK":
+        return "is damaged: its end is missing. Get another copy."
+    return (
+        None if archive else "is no zip archive, and so no saved program. Is it a Git LFS pointer?"
+    )
 
 
 def is_from_before_2_3(graph: Any) -> bool:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from .. import _compat
-from .._errors import StructureError, a
+from .._errors import StructureError, with_article
 
 PREFIX = "shim.v1:"
 ANY_VERSION = "shim.v"
@@ -67,7 +67,7 @@ def encode(value: Any) -> Any:
     if isinstance(value, type):
         return {"class": name_of(value)}
     raise ValueError(
-        f"its context holds {a(value)}; register the node with to_dumpable_context "
+        f"its context holds {with_article(value)}; register the node with to_dumpable_context "
         "and from_dumpable_context"
     )
 

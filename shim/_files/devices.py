@@ -1,16 +1,19 @@
-"""Keep what a program that spans IREE's devices needs beside its graph: turbine, and its marks."""
+"""The devices of a saved program: torch's, and IREE's, for which it needs turbine and marks."""
 
 from __future__ import annotations
 
 import contextlib
 import importlib
 import json
+import re
 from collections.abc import Mapping
 
+import torch
 from torch.export import ExportedProgram
 
 from .. import _compat
-from .._graph.rewriting import nodes_of
+from .._graph.programs import nodes_of
+from .container import Archive
 
 
 def describe(program: ExportedProgram) -> dict[str, int] | None:
@@ -21,6 +24,16 @@ def describe(program: ExportedProgram) -> dict[str, int] | None:
 
     traits = {name: DeviceTensorTrait.get(x) for name, x in _compat.tensors_of(program).items()}
     return {name: int(trait.ordinal) for name, trait in traits.items() if trait}
+
+
+def missing_in(archive: Archive) -> str | None:
+    """A kind of device that the file's tensors are on, and that torch cannot find here."""
+    graphs = b"".join(map(archive.read, archive.graphs().values()))
+    for kind in sorted(set(re.findall(rb'"device": ?\{"type": ?"(cuda|xpu|mps)"', graphs))):
+        backend = getattr(torch, kind.decode(), None)
+        if not getattr(backend, "is_available", bool)():
+            return str(kind.decode())
+    return None
 
 
 def register_operators(record: bytes | None) -> None:

@@ -53,7 +53,10 @@ def read(
 
 
 def know_functions(deserialize: Original, self: Any, serialized_graph: Any) -> Any:
-    """Torch writes sizes with its own sympy functions, and reads them back without."""
+    """Let the reader parse torch's own functions of sizes.
+
+    Torch writes sizes with its own sympy functions, and reads them back without.
+    """
     from torch.utils._sympy import functions
 
     classes = {name: each for name, each in vars(functions).items() if isinstance(each, type)}
@@ -62,7 +65,10 @@ def know_functions(deserialize: Original, self: Any, serialized_graph: Any) -> A
 
 
 def complete_warning(load: Original, /, *args: Any, **kwargs: Any) -> Any:
-    """Torch's warning about pickled example inputs has two `%s` and one argument."""
+    """Supply the missing argument of a warning.
+
+    Torch's warning about pickled example inputs has two `%s` and one argument.
+    """
 
     def add_the_error(record: logging.LogRecord) -> bool:
         if record.exc_info and isinstance(record.args, tuple):
@@ -78,7 +84,7 @@ def complete_warning(load: Original, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def restore_bools(loaded: ExportedProgram) -> None:
-    """Files up to 2.5 have them as ints, but for those among the examples."""
+    """Turn inputs back into bools, which files up to 2.5 hold as ints outside the example."""
     specs = [
         each for each in loaded.graph_signature.input_specs if each.kind == InputKind.USER_INPUT
     ]
@@ -93,7 +99,7 @@ def restore_bools(loaded: ExportedProgram) -> None:
 
 
 def _give_loops_tuples(root: torch.fx.GraphModule) -> None:
-    """A file has only lists."""
+    """Give each `while_loop` the tuples that it needs, where a file has only lists."""
     for module in (each for each in root.modules() if isinstance(each, torch.fx.GraphModule)):
         for node in module.graph.nodes:
             if getattr(node.target, "__name__", None) == "while_loop":
@@ -112,7 +118,7 @@ def _structures(graph: Any) -> Iterator[TreeSpec]:
 
 
 def _classes_in(spec: TreeSpec) -> Iterator[type]:
-    """Those of nodes, and of plain values in their contexts. Unpickling may call any of them."""
+    """The classes of a spec's nodes and of their contexts, which unpickling may have to call."""
     if spec.type is namedtuple:
         yield spec.context
     elif not spec.is_leaf():
@@ -125,7 +131,10 @@ def _classes_in(spec: TreeSpec) -> Iterator[type]:
 
 
 def write_module_stack(serialize: Original, self: Any, node: torch.fx.Node) -> Any:
-    """Torch joins the names with commas. Where that cannot be split again, they are kept apart."""
+    """Write a node's modules so that they can be read back.
+
+    Torch joins the names with commas. Where that cannot be split again, they are kept apart.
+    """
     metadata = serialize(self, node)
     if (text := metadata.get("nn_module_stack")) and not _can_be_split(text):
         stack = [

@@ -5,33 +5,16 @@ from __future__ import annotations
 import copy
 import importlib
 import pkgutil
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 
-if TYPE_CHECKING:
-    pass
-
-from .._compat import RELEASE, tensors_of
-
-
-def with_weights(
-    program: ExportedProgram, change: Callable[[torch.Tensor], torch.Tensor]
-) -> ExportedProgram:
-    """A copy in which tied weights are still one."""
-    changed = {id(each): change(each) for each in tensors_of(program).values()}
-    copied = copy.copy(program)
-    copied._state_dict, copied._constants = (
-        {name: changed.get(id(each), each) for name, each in holder.items()}
-        for holder in (program.state_dict, program.constants)
-    )
-    return copied
+from .._compat import RELEASE
 
 
 def serialize(program: ExportedProgram) -> Any:
-    """Without its example, which would be pickled."""
+    """Serialise a program without its example, which would be pickled."""
     from torch._export.serde import serialize
 
     copied = copy.copy(program)
@@ -52,7 +35,7 @@ def holds_constant(value: object) -> bool:
 
 
 def register_higher_order_operators() -> None:
-    """Each is registered when its module is imported, which tracing does and `load` does not."""
+    """Import the modules that register them, which tracing does and `load` does not."""
     import torch._higher_order_ops as package
 
     for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):

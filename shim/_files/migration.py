@@ -139,7 +139,7 @@ _STEPS: dict[tuple[int, int], Callable[[Json], None]] = {
 
 
 class _WithSymbols(ast.NodeTransformer):
-    """From `s0//2` to `FloorDiv(Symbol('s0', positive=True, integer=True), 2)`."""
+    """Turns `s0//2` into `FloorDiv(Symbol('s0', positive=True, integer=True), 2)`."""
 
     def visit_Name(self, node: ast.Name) -> ast.expr:
         if not node.id[1:].isdigit():
@@ -155,7 +155,7 @@ class _WithSymbols(ast.NodeTransformer):
 
 
 def _refuse_lost_operators(program: Json) -> None:
-    """Torch would drop an argument that an operator no longer has, without a word."""
+    """Refuse an operator or an argument that torch has dropped, and would silently ignore."""
     for node in _objects(program["graph_module"]):
         name = node.get("target")
         if not (isinstance(name, str) and name.startswith("torch.ops.")):

@@ -12,8 +12,9 @@ from torch.utils import _pytree as pytree
 
 from .. import _compat
 from .._arguments.tree import leaf_paths
-from .._errors import Problems, StructureError, a, joined
-from .._graph.rewriting import is_arithmetic, nodes_of
+from .._errors import Problems, StructureError, joined, with_article
+from .._graph.arithmetic import is_arithmetic
+from .._graph.programs import nodes_of
 from .._program.inputs import exported_call, has_call
 from .._program.record import record_of
 from .._sizes.lines import line_of
@@ -42,7 +43,7 @@ def is_ordinary(program: ExportedProgram) -> bool:
 
 
 def for_writing(program: ExportedProgram, error: Exception) -> Exception:
-    """The error itself, if the program is not its cause."""
+    """The refusal that names what a file cannot hold, or else the error itself."""
     if isinstance(error, StructureError | OSError):
         return error
     problems = Problems()
@@ -86,7 +87,7 @@ def _unheld(program: ExportedProgram) -> Iterator[tuple[str, str]]:
         for value in pytree.tree_leaves((node.args, node.kwargs)):
             is_held = value is None or isinstance(value, (torch.fx.Node, *_HELD))
             if not (is_held or internals.holds_constant(value)):
-                yield name, f"takes {a(value)}{at}"
+                yield name, f"takes {with_article(value)}{at}"
     owners: dict[int, tuple[str, torch.dtype]] = {}
     for name, tensor in _compat.tensors_of(program).items():
         if tensor.layout is not torch.strided:

@@ -1,4 +1,4 @@
-"""Choose where `save` writes, so that a failure leaves the user's file as it was."""
+"""Choose where `save` writes, so that a failure or a race leaves the old file or a new one."""
 
 from __future__ import annotations
 
@@ -6,19 +6,123 @@ import contextlib
 import io
 import os
 import shutil
+import sys
 import tempfile
+import warnings
 from collections.abc import Iterator
 from typing import IO
 
+from .. import _compat
 from .container import File
 
 
 def written_whole(f: File) -> contextlib.AbstractContextManager[File]:
-    """Yields a file that can also be read: `f` itself if it is new or empty, or else a draft."""
+    """Yield a file that can be read and updated, and have it end up as `f`."""
     if isinstance(f, str | os.PathLike):
-        is_empty = os.path.isfile(f) and not os.path.getsize(f) and os.access(f, os.R_OK)
-        return _emptied_on_failure(f) if is_empty or not os.path.lexists(f) else _drafted(f)
-    return _emptied_on_failure(f) if _is_empty_stream(f) else _drafted(f)
+        return _over_old_file(os.fspath(f)) if os.path.lexists(f) else _as_new_file(os.fspath(f))
+    return _into_empty_stream(f) if _is_empty_stream(f) else _into_stream(f)
+
+
+def opened_for_update(f: File) -> contextlib.AbstractContextManager[IO[bytes]]:
+    """Open it here, since `zipfile` would empty a file that it cannot open for update."""
+    return open(f, "r+b") if isinstance(f, str | os.PathLike) else contextlib.nullcontext(f)
+
+
+@contextlib.contextmanager
+def _as_new_file(path: str) -> Iterator[str]:
+    if not os.access(os.path.dirname(path) or ".", os.W_OK):
+        yield path  # so that torch raises its own error
+        return
+    with _draft_for(path) as draft:
+        yield draft
+        try:
+            os.replace(draft, path)
+        except OSError:  # the draft is on another file system, or this one renames nothing
+            with _removed_on_failure(path):
+                shutil.copyfile(draft, path)
+
+
+@contextlib.contextmanager
+def _over_old_file(path: str) -> Iterator[str]:
+    """Write into the file itself. A renamed draft would lose its links, owner and open handles."""
+    with _locked(path):
+        if os.path.isfile(path) and not os.path.getsize(path) and _can_update(path):
+            try:
+                yield path
+            except BaseException:
+                os.truncate(path, 0)
+                raise
+        else:
+            with _draft_for(path) as draft:
+                yield draft
+                _copy_or_move(draft, path)
+
+
+def _copy_or_move(draft: str, path: str) -> None:
+    """Copy the draft. If that fails once the old file is gone, move the draft into its place."""
+    target = open(path, "wb")  # noqa: SIM115  (if this fails, the old file is still whole)
+    try:
+        with target, open(draft, "rb") as source:
+            shutil.copyfileobj(source, target)
+    except BaseException as error:
+        place = os.path.realpath(path)
+        if not os.path.isfile(place):
+            raise
+        shutil.copymode(place, draft)
+        os.replace(draft, place)
+        if not isinstance(error, OSError):
+            raise
+        warnings.warn(
+            f"{path} could not be written in place ({error}), so it was replaced. Its hard links "
+            "and open handles do not have the program.",
+            RuntimeWarning,
+            stacklevel=_compat.frames_to_caller(),
+        )
+
+
+@contextlib.contextmanager
+def _draft_for(path: str) -> Iterator[str]:
+    """A path beside the file, from where it can be renamed, or else among the temporary files."""
+    name = os.path.basename(path)  # which the archive records
+    with contextlib.ExitStack() as stack:
+        try:
+            beside = os.path.dirname(os.path.realpath(path))
+            folder = stack.enter_context(tempfile.TemporaryDirectory(dir=beside))
+            open(os.path.join(folder, name), "wb").close()
+            open(os.path.join(folder, name), "r+b").close()  # which an object store refuses
+        except OSError:
+            folder = stack.enter_context(tempfile.TemporaryDirectory())
+        yield os.path.join(folder, name)
+
+
+@contextlib.contextmanager
+def _locked(path: str) -> Iterator[None]:
+    """Wait for any other process that saves to this file, where the system has such locks."""
+    with contextlib.ExitStack() as stack:
+        if sys.platform != "win32" and os.path.isfile(path):
+            import fcntl
+
+            with contextlib.suppress(OSError):
+                fcntl.flock(stack.enter_context(open(path, "rb")), fcntl.LOCK_EX)
+        yield
+
+
+def _can_update(path: str) -> bool:
+    try:
+        open(path, "r+b").close()
+    except OSError:
+        return False
+    return True
+
+
+@contextlib.contextmanager
+def _removed_on_failure(path: str) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        with contextlib.suppress(OSError):
+            os.remove(path)
+        raise
 
 
 def _is_empty_stream(f: IO[bytes]) -> bool:
@@ -30,48 +134,22 @@ def _is_empty_stream(f: IO[bytes]) -> bool:
 
 
 @contextlib.contextmanager
-def _emptied_on_failure(f: File) -> Iterator[File]:
-    is_new = isinstance(f, str | os.PathLike) and not os.path.exists(f)
+def _into_empty_stream(stream: IO[bytes]) -> Iterator[IO[bytes]]:
     try:
-        yield f
+        yield stream
     except BaseException:
         with contextlib.suppress(OSError):
-            if not isinstance(f, str | os.PathLike):
-                f.truncate(f.seek(0))
-            elif is_new:
-                os.remove(f)
-            else:
-                os.truncate(f, 0)
+            stream.truncate(stream.seek(0))
         raise
 
 
 @contextlib.contextmanager
-def _drafted(f: File) -> Iterator[File]:
-    """It is copied into the file rather than moved, which would lose links, owner and readers."""
-    with _draft_for(f) as draft:
+def _into_stream(stream: IO[bytes]) -> Iterator[IO[bytes]]:
+    with tempfile.TemporaryFile() as draft:
         yield draft
-        rewinds = not isinstance(draft, str) and draft.tell() == 0
-        with _opened(draft, "rb") as source, _opened(f, "wb") as target:
-            source.seek(0)
-            shutil.copyfileobj(source, target)
-            target.flush()
-        if rewinds and isinstance(f, io.IOBase) and f.seekable():
-            f.seek(0)
-
-
-@contextlib.contextmanager
-def _draft_for(f: File) -> Iterator[str | IO[bytes]]:
-    if not isinstance(f, str | os.PathLike):
-        with tempfile.TemporaryFile() as file:
-            yield file
-        return
-    try:  # beside the file there is likely to be room for it
-        folder = tempfile.TemporaryDirectory(dir=os.path.dirname(os.path.abspath(f)))
-    except OSError:
-        folder = tempfile.TemporaryDirectory()
-    with folder as name:
-        yield os.path.join(name, os.path.basename(f))  # the archive records its own name
-
-
-def _opened(f: File, mode: str) -> contextlib.AbstractContextManager[IO[bytes]]:
-    return open(f, mode) if isinstance(f, str | os.PathLike) else contextlib.nullcontext(f)
+        is_rewound = draft.tell() == 0  # as some releases of torch leave a stream
+        draft.seek(0)
+        shutil.copyfileobj(draft, stream)
+    stream.flush()
+    if is_rewound and isinstance(stream, io.IOBase) and stream.seekable():
+        stream.seek(0)

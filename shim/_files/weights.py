@@ -11,22 +11,25 @@ from torch.export import ExportedProgram
 
 from .. import _compat
 from .._compat import Original
-from . import internals
+from .._graph.programs import with_tensors
+
+Described = Mapping[str, Any]  # the record's JSON under `weights`
+Shared = Mapping[str, tuple[str, str]]  # by a tensor's name: another program, and its name there
 
 
 def with_plain_values(program: ExportedProgram) -> ExportedProgram:
-    """Torch writes a tensor's bytes, and not the flag that conjugates or negates them."""
+    """Resolve conjugated and negated views. Torch writes their bytes, and not their flag."""
 
     def resolved(tensor: torch.Tensor) -> torch.Tensor:
         if not (tensor.is_conj() or tensor.is_neg()):
             return tensor
         return _like(tensor, tensor.detach().resolve_conj().resolve_neg())
 
-    return internals.with_weights(program, resolved)
+    return with_tensors(program, resolved)
 
 
 def without_values(program: ExportedProgram) -> ExportedProgram:
-    """Each plain weight is one element, repeated."""
+    """A copy in which each plain weight is one element, repeated."""
 
     def shrunk(tensor: torch.Tensor) -> torch.Tensor:
         is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_nested
@@ -34,22 +37,46 @@ def without_values(program: ExportedProgram) -> ExportedProgram:
             return tensor
         return _like(tensor, tensor.detach()[(0,) * tensor.dim()].clone().expand(tensor.shape))
 
-    return internals.with_weights(program, shrunk)
+    return with_tensors(program, shrunk)
 
 
-def describe(program: ExportedProgram) -> dict[str, Any]:
-    """For the record."""
-    tensors, names = _compat.tensors_of(program), dict[int, list[str]]()
+def shared_between(programs: Mapping[str, ExportedProgram]) -> dict[str, Shared]:
+    """For each program of a package, the tensors that an earlier one has too."""
+    first: dict[torch.Tensor, tuple[str, str]] = {}  # a tensor hashes by its identity
+    shared = {}
+    for key, program in programs.items():
+        tensors = _compat.tensors_of(program)
+        shared[key] = {name: first[each] for name, each in tensors.items() if each in first}
+        first = {each: (key, name) for name, each in tensors.items()} | first
+    return shared
+
+
+def share(programs: Mapping[str, ExportedProgram], described: Mapping[str, Described]) -> None:
+    """Give the loaded programs of a package one tensor again for each that they shared."""
+    tensors = {key: _compat.tensors_of(each) for key, each in programs.items()}
+    for key, program in programs.items():
+        for name, (other, its_name) in described.get(key, {}).get("shared", {}).items():
+            holder = program.state_dict if name in program.state_dict else program.constants
+            holder[name] = tensors[other][its_name]
+
+
+def describe(program: ExportedProgram, shared: Shared) -> Described:
+    """What the record says of a program's weights."""
+    tensors = _compat.tensors_of(program)
+    names: dict[torch.Tensor, list[str]] = {}
     for name, tensor in tensors.items():
-        names.setdefault(id(tensor), []).append(name)
+        names.setdefault(tensor, []).append(name)
     return {
         "tied": [each for each in names.values() if len(each) > 1],
         "trained": [name for name, tensor in tensors.items() if tensor.requires_grad],
+        "shared": shared,
     }
 
 
-def restore(program: ExportedProgram, described: Mapping[str, Any]) -> None:
-    tensors, trained = _compat.tensors_of(program), set(described["trained"])
+def restore(program: ExportedProgram, described: Described) -> None:
+    """Tie and freeze the weights of a loaded program as they were."""
+    tensors = _compat.tensors_of(program)
+    trained = set(described["trained"])
     for name, tensor in tensors.items():
         if tensor.requires_grad != (name in trained):
             is_parameter = isinstance(tensor, torch.nn.Parameter)
@@ -62,7 +89,7 @@ def restore(program: ExportedProgram, described: Mapping[str, Any]) -> None:
 
 
 def read_as_tensors(read: Original, /, *args: Any, **kwargs: Any) -> Any:
-    """Torch makes each parameter trainable, which fails for integers. `make_parameters` follows."""
+    """Have parameters read as tensors. Torch makes each trainable, which fails for integers."""
     config = read(*args, **kwargs)
     for each in config.config.values():
         each.is_param = False

@@ -3,40 +3,69 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.export import ExportedProgram
+from torch.fx import GraphModule
 from torch.utils import _pytree as pytree
 
-if TYPE_CHECKING:
-    pass
+from .._compat import Leaf, OpOverload
+
+__all__ = ["FakeTensorMode"]
 
 
-def fake_mode_of(graph: torch.fx.Graph) -> Any:
-    from torch._subclasses import FakeTensor
-
+def fake_mode_of(graph: torch.fx.Graph) -> FakeTensorMode:
     values = (each for node in graph.nodes for each in pytree.tree_leaves(node.meta.get("val")))
     return next(each.fake_mode for each in values if isinstance(each, FakeTensor))
 
 
 @contextmanager
-def without_guards(mode: Any) -> Iterator[None]:
+def without_guards(mode: FakeTensorMode) -> Iterator[None]:
     """Compute with a program's fake tensors, and leave its symbols as they are."""
-    from torch._dispatch.python import enable_python_dispatcher
-
     quietly = mode.shape_env.suppress_guards() if mode.shape_env else nullcontext()
     with mode, quietly, enable_python_dispatcher(), torch.no_grad():
         yield
 
 
-def with_graph_module(program: ExportedProgram, module: torch.fx.GraphModule) -> ExportedProgram:
-    """Torch's constructor would verify the graph, and run passes on it."""
+def trace(
+    function: Callable[..., object], values: Sequence[object], mode: FakeTensorMode
+) -> GraphModule:
+    """A graph without writes or dead code, of what a function does with traced values."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    with without_guards(mode), torch._C._DisableAutocast():
+        # The tracer knows a tensor by its identity, and two nodes may hold the same one.
+        inputs = [each.detach() if torch.is_tensor(each) else each for each in values]
+        module: GraphModule = make_fx(function)(*inputs)
+        if any(_writes(node.target) for node in module.graph.nodes):
+            module = make_fx(torch.func.functionalize(module))(*inputs)
+    module.graph.eliminate_dead_code()
+    return module
+
+
+def _writes(target: object) -> bool:
+    return isinstance(target, OpOverload) and target._schema.is_mutable
+
+
+def with_graph_module(program: ExportedProgram, module: GraphModule) -> ExportedProgram:
+    """A copy of a program around another module. Torch's constructor would run passes on it."""
     copied = copy.copy(program)
-    copied._graph_module, copied._constants = module, dict(program.constants)
+    copied._graph_module = module
+    copied._constants = dict(program.constants)
     signature = copied._graph_signature = copy.copy(program.graph_signature)
     signature.input_specs = list(signature.input_specs)
     signature.output_specs = list(signature.output_specs)
+    return copied
+
+
+def with_values(
+    program: ExportedProgram, state_dict: dict[str, Leaf], constants: dict[str, Leaf]
+) -> ExportedProgram:
+    copied = copy.copy(program)
+    copied._state_dict = state_dict
+    copied._constants = constants
     return copied

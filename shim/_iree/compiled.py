@@ -1,67 +1,80 @@
-"""Compile what turbine exported, and call it like the model. For tests and trials, on CPUs."""
+"""`compile_iree`, and its result, which is called like the model."""
 
 from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from iree.turbine import aot
-from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from .. import _compat
 from .._errors import SizeWarning
-from .._verify.comparing import CompiledFunction
-from .build import Build
-from .check.checking import CannotCheck
-from .run import compiler, weights
+from .._verify.comparing import CompiledFunction, Judgement
+from . import pipeline, programs
+from .check.checking import Checker
+from .check.comparing import CannotCheck
+from .pipeline import Job
+from .programs import Program
+from .run.archives import Archives, File, Parameters
+from .run.compiler import PORTABLE, Compiler, require_one_release
 from .run.entry import Entry
-from .run.machine import Array, Machine
+from .run.machine import Array, CannotRun, Invocation, Machine
+from .run.module import Module, State, by_name
 
 
 def compile_iree(
-    output: aot.ExportOutput | ExportedProgram,
+    output: aot.ExportOutput | Program | Mapping[str, Program],
     *,
     flags: Sequence[str] = (),
-    parameters: weights.Parameters = (),
+    parameters: Parameters = (),
     check: bool = True,
+    cache: File | None = None,
 ) -> Compiled:
-    """Compile the result of `aot.export` or a program, for as many CPU devices as it uses.
+    """Compile the result of `aot.export`, a program or a file, for as many CPU devices as it uses.
 
-    `flags` go to the compiler, and replace a default of the same name. `parameters` are archives
-    for the scope "model", or by scope. With `check`, each entry point runs on its example, and
-    issues a `CompileWarning` if it differs from its program.
+    A mapping gives each of its programs or files an entry point of that name, and they share the
+    weights and buffers that have one name. `flags` go to the compiler, and replace a default of the
+    same name. `parameters` are archives for the scope "model", or by scope. With `check`, each
+    entry point runs on its example and on a second call, and issues a `CompileWarning` if it
+    differs from its program. `cache` is a folder that keeps what has been compiled and checked.
 
     Raises:
         RuntimeError: IREE cannot compile it, or the compiled code crashes in the check.
-        StructureError: the archives do not fit the program.
+        StructureError: the archives do not fit the program, or programs differ in a weight.
     """
-    compiler.require_one_release()
-    if isinstance(output, ExportedProgram):
-        output = aot.export(output)
-    return Compiled(Build(output, flags, parameters), check)
+    require_one_release()
+    if not isinstance(output, aot.ExportOutput):
+        output = programs.exported(programs.loaded(output))
+    module = Module.of(output).with_accessors()
+    archives = Archives(parameters, module.globals)
+    compiler = Compiler(module.mlir, module.programs, flags)
+    return Compiled(Job(module, compiler, archives, check, cache))
 
 
 class Compiled:
     """Has each exported function as an attribute, and portable code as `binary`."""
 
-    def __init__(self, build: Build, check: bool) -> None:
-        self._build, self._checks = build, check
-        self._target, self._setup = build.fastest(check)
-        self._machine = Machine(self._setup)
-        for entry in build.entries:
-            setattr(self, entry.name, Function(self, entry))
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._built = built = pipeline.build(job, job.compiler.targets())
+        try:
+            machine = built.cannot_run or Machine(job.setup(built.binary))
+        except CannotRun as reason:
+            machine = str(reason)
+        for entry in job.module.entries:
+            setattr(self, entry.name, Function(entry, machine, job.checker(built)))
 
     @functools.cached_property
     def binary(self) -> bytes:
         """For a generic CPU, or the target in `flags`. Compiled and checked when first read."""
-        if self._target is compiler.PORTABLE:
-            return self._setup.binary
-        return self._build.fastest(self._checks, [compiler.PORTABLE])[1].binary
+        if self._built.target == PORTABLE:
+            return self._built.binary
+        return pipeline.build(self._job, [PORTABLE]).binary
 
     def __getattr__(self, name: str) -> Function:
         known = [key for key, each in vars(self).items() if isinstance(each, Function)]
@@ -69,17 +82,18 @@ class Compiled:
 
 
 class Function(CompiledFunction):
-    def __init__(self, compiled: Compiled, entry: Entry) -> None:
-        self._build, self._machine = compiled._build, compiled._machine
-        self._entry, self._check = entry, entry.check
-        self._fault_in = functools.partial(
-            self._build.fault_in, entry, compiled._setup, compiled._target
-        )
+    def __init__(self, entry: Entry, machine: Machine | str, checker: Checker) -> None:
+        """In place of a machine there may be the reason why the code cannot run here."""
+        self._entry = entry
+        self._check = entry.check
+        self._machine = machine
+        self._checker = checker
+        self._module = checker.module
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         entry = self._entry
         leaves = entry.leaves_of(args, kwargs)
-        outputs, written = entry.results(self._machine.run(entry.call(leaves)))
+        outputs, written = entry.results(self._run(entry.invocation(leaves)))
         with torch.no_grad():
             for number, value in written.items():
                 leaves[number].copy_(value)
@@ -87,7 +101,7 @@ class Function(CompiledFunction):
 
     def _state(self) -> dict[str, torch.Tensor]:
         unwritten = _compat.tensors_of(self._entry.program)
-        return unwritten | self._build.named_state(self._entry, self._globals())
+        return unwritten | by_name(self._entry, self._globals())
 
     @contextmanager
     def _state_preserved(self) -> Iterator[None]:
@@ -95,15 +109,25 @@ class Function(CompiledFunction):
         try:
             yield
         finally:
-            for call in self._build.write_state(before):
-                self._machine.run(call)
+            for each in self._module.writing_state(before):
+                self._run(each)
 
-    def _blame(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
-        with suppress(CannotCheck), warnings.catch_warnings():
+    def _judge(self, args: tuple[object, ...], kwargs: dict[str, object]) -> Judgement:
+        with warnings.catch_warnings():
             warnings.simplefilter("ignore", SizeWarning)
-            fault = self._fault_in(self._entry.leaves_of(args, kwargs), self._globals())
-            return fault[-1] if fault else None
-        return None
+            leaves = self._entry.leaves_of(args, kwargs)
+        state = self._globals()
+        try:
+            expected = self._checker.expectation(self._entry, leaves, state)
+        except CannotCheck:
+            return Judgement(None, {})
+        fault = self._checker.fault_in(self._entry, leaves, state, expected, "")
+        return Judgement(fault.reason, {}) if fault else Judgement(None, expected.results)
 
-    def _globals(self) -> list[Array]:
-        return [each for call in self._build.read_state() for each in self._machine.run(call)]
+    def _globals(self) -> State:
+        return self._module.state_in(list(map(self._run, self._module.reading_state())))
+
+    def _run(self, invocation: Invocation) -> list[Array]:
+        if isinstance(self._machine, str):
+            raise RuntimeError(f"cannot call {self._entry.name}: {self._machine}")
+        return self._machine.run(invocation)

@@ -19,7 +19,7 @@ from .._arguments.call import Call, bind, bind_like
 from .._arguments.match import match, match_keys
 from .._arguments.tree import Kind, Node
 from .._compat import Original
-from .._errors import Problems, StructureError, a, plural
+from .._errors import Problems, StructureError, plural, with_article
 from .._program.inputs import exported_call, has_call
 from .._program.record import record_of
 from .._spec.align import is_container
@@ -47,9 +47,8 @@ def check_export(export: Original, model: Any, /, *args: Any, **options: Any) ->
         _refuse_before_tracing(model, example, options)
     elif options.get("arg_device") and not isinstance(model, ExportedProgram):
         keys = ", ".join(map(repr, options["arg_device"]))
-        raise StructureError(
-            f"arg_device names {keys}, but {a(model)} has no arguments; give it to each function"
-        )
+        what = f"{with_article(model)} has no arguments"
+        raise StructureError(f"arg_device names {keys}, but {what}; give it to each function")
     return export(model, *args, **options)
 
 
@@ -123,7 +122,9 @@ def _place(node: Node, device: Any, problems: Problems) -> Iterator[tuple[Node, 
     elif is_container(device):
         problems.add(node.path, f"the argument is 1 value, arg_device has {len(device)}")
     else:
-        problems.add(node.path, f"a device is an ordinal or a DeviceAffinity, not {a(device)}")
+        problems.add(
+            node.path, f"a device is an ordinal or a DeviceAffinity, not {with_article(device)}"
+        )
 
 
 def _affinity(device: Any) -> Any:

@@ -10,6 +10,7 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -42,7 +43,10 @@ def recorded() -> AbstractContextManager[None]:
 
 
 def refuse_unrecorded(module: torch.fx.GraphModule, lost: Callable[[torch.fx.Node], bool]) -> None:
-    """`lost` says whether a node is a constant that stands where the trace lost a tensor."""
+    """Refuse each collective that the graph does not hold faithfully.
+
+    `lost` says whether a node is a constant that stands where the trace lost a tensor.
+    """
     problems = Problems()
     for node in groups.collectives_in(module):
         operator = _compat.target_of(node)
@@ -83,7 +87,7 @@ def _record(name: str, original: Original, /, *args: object, **kwargs: object) -
     return _Done() if is_async else None
 
 
-def _is_untracked(tensor: object) -> bool:
+def _is_untracked(tensor: torch.Tensor) -> bool:
     from torch.fx.experimental import proxy_tensor
 
     mode = proxy_tensor.get_proxy_mode()
@@ -99,12 +103,12 @@ def _broadcast(
 ) -> None:
     from torch.distributed import _functional_collectives as functional
 
-    group = group or dist.group.WORLD
-    source = dist.get_group_rank(group, src) if group_src is None else group_src
+    group = group or dist.distributed_c10d._get_default_group()
+    source = dist.get_group_rank(group, src or 0) if group_src is None else group_src
     tensor.copy_(functional.broadcast(tensor, source, group))
 
 
-def _reduce_scatter(output: torch.Tensor, input_list: list[torch.Tensor], **options: str) -> None:
+def _reduce_scatter(output: torch.Tensor, input_list: list[torch.Tensor], **options: Any) -> None:
     from torch.distributed import _functional_collectives as functional
 
     if hasattr(functional, "reduce_scatter_inplace"):

@@ -4,12 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-
-if TYPE_CHECKING:
-    pass
 
 
 def tracing_mode() -> Any:
@@ -34,7 +31,10 @@ def as_fake(mode: Any, tensor: torch.Tensor, dynamic: Iterable[int], name: str =
 
 @contextmanager
 def tracing_with(mode: Any) -> Iterator[None]:
-    """Libraries ask torch whether they are being exported, and then read no values."""
+    """Trace under a fake mode, with torch's flags set as export sets them.
+
+    Libraries ask torch whether they are being exported, and then read no values.
+    """
     from torch._dispatch.python import enable_python_dispatcher
 
     flags = [x for x in ("_is_compiling_flag", "_is_exporting_flag") if hasattr(torch.compiler, x)]

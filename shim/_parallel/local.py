@@ -36,7 +36,7 @@ HEADLINE = "cannot export this tensor-parallel model"
 
 
 def is_dtensor(value: object) -> bool:
-    """Costs no import to a user who has none."""
+    """Whether it is a DTensor, without importing that class for a user who has none."""
     return type(value).__name__ == "DTensor" and hasattr(value, "to_local")
 
 
@@ -50,7 +50,7 @@ def is_parallel(model: object) -> bool:
 
 
 class Local(torch.nn.Module):
-    """Has the rank's shards under the model's names, frozen: the trace has lost their backward."""
+    """A module with the rank's shards under the model's names. The trace has no backward."""
 
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__()
@@ -72,7 +72,7 @@ class Local(torch.nn.Module):
 
     @classmethod
     def of(cls, model: torch.nn.Module) -> Local:
-        """With the model's signature, by which torch reads a spec."""
+        """Make one that has the model's signature, by which torch reads a spec."""
 
         def forward(self: Local, /, *args: Any, **kwargs: Any) -> Any:
             return self._trace.replay(self, args, kwargs)
@@ -114,7 +114,7 @@ class _Trace:
         }
 
     def run(self, call: Arguments, dynamic: Collection[Place]) -> dict[Place, str]:
-        from torch._functorch.aot_autograd import _detect_attribute_assignment
+        from torch._functorch import aot_autograd
         from torch.fx.experimental.proxy_tensor import make_fx
 
         leaves, self.in_spec = pytree.tree_flatten(call)
@@ -127,7 +127,7 @@ class _Trace:
             axes = [axis for its_leaf, axis in dynamic if its_leaf == leaf]
             inputs[leaf] = internals.as_fake(mode, leaves[leaf], axes, f"input{leaf}")
         with (
-            _detect_attribute_assignment(self.model),
+            aot_autograd._detect_attribute_assignment(self.model),  # type: ignore[attr-defined]
             traced.active(),
             collectives.recorded(),
             patcher.hooked("short-axes"),
@@ -186,7 +186,10 @@ class _Trace:
 
 
 def _erase_dead_code(graph: torch.fx.Graph) -> None:
-    """To learn a result's shape, DTensor calls each operator on empty tensors of the whole size."""
+    """Erase the pure nodes that nothing reads.
+
+    To learn a result's shape, DTensor calls each operator on empty tensors of the whole size.
+    """
     for node in reversed(graph.nodes):
         if getattr(node.target, "namespace", None) == "aten":
             schema = _compat.schema_of(node.target)

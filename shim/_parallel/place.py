@@ -47,7 +47,7 @@ def inner_ranks(model: torch.nn.Module) -> dict[str, Rank]:
 
 
 def bind_inner_programs(model: torch.nn.Module) -> None:
-    """Give them this process's names for groups, which the code around them uses too."""
+    """Give the programs inside a model this process's names for their groups."""
     for path, rank in inner_ranks(model).items() if groups.is_initialized() else ():
         groups.bind(model.get_submodule(path), rank)
 
@@ -88,10 +88,10 @@ def _kind_of(module: torch.nn.Module) -> str:
 
 
 def _wrapping(model: torch.nn.Module, inner: dict[str, Rank]) -> Rank:
-    """Without a process group, every collective stems from the programs inside the model."""
+    """The place of a model without a process group, from the programs inside it."""
     first = next(iter(inner.values()))
     members: dict[str, tuple[int, ...]] = {}
-    weights = {}
+    weights: dict[str, Sharding] = {}
     for path, each in inner.items():
         names = groups.names_in(model.get_submodule(path), each)
         named = {names[name]: ranks for name, ranks in each.groups.items()}

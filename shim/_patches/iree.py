@@ -3,6 +3,15 @@
 from .._patching.changes import Add, Patch, Releases, Wrap
 from .shared import SUPPORTED
 
+# What each release of IREE can do. Beside the patches below, nothing else names a release.
+SWEPT = ("3.9", "3.14")  # those on which each operator is measured
+HAS_LOCAL_DEVICE = Releases("3.2")
+HAS_AFFINITY_SOLVER = Releases("3.5")
+IMPORTS_CONSTANTS = Releases("3.9")
+MASKS_ACROSS_DEVICES = Releases("3.9")  # before, spelt-out attention can be wrong in every row
+TAKES_LONG_INTS = Releases("3.13")
+TILES_RIGHT = Releases("3.14")  # on 3.9, tiling gets Qwen2 and Gemma2 wrong
+
 _AOT = "iree.turbine.aot"
 _IMPORT_PROGRAM = Wrap(
     f"{_AOT}.support.procedural.exported_program:import_exported_program",
@@ -43,7 +52,7 @@ PATCHES = (
     Patch(
         "iree-operators",
         SUPPORTED,
-        "Composite operators that IREE cannot take reach it whole.",
+        "An operator reaches IREE whole, although IREE cannot take it or computes it wrongly.",
         (_IMPORT_PROGRAM,),
         upstream="https://github.com/llvm/torch-mlir/pull/4099",
     ),
@@ -60,6 +69,30 @@ PATCHES = (
         "IREE cannot take some assertions on sizes, those in files of format version 1 among them.",
         (_IMPORT_PROGRAM,),
         upstream="https://github.com/llvm/torch-mlir/pull/3943",
+    ),
+    Patch(
+        "compiled-sizes",
+        SUPPORTED,
+        "Compiled code takes any size, and adds tensors of 6 and 3 elements.",
+        (_IMPORT_PROGRAM,),
+    ),
+    Patch(
+        "iree-branches",
+        SUPPORTED,
+        "Turbine cannot import `cond`, and `while_loop` fails without its line.",
+        (_IMPORT_PROGRAM,),
+    ),
+    Patch(
+        "dynamic-reshapes",
+        SUPPORTED,
+        "A reshape that regroups dynamic axes takes one of them as 1, or does not compile.",
+        (_IMPORT_PROGRAM,),
+    ),
+    Patch(
+        "dynamic-upsampling",
+        SUPPORTED,
+        "Upsampling by a factor does not compile at dynamic sizes, before a convolution.",
+        (_IMPORT_PROGRAM,),
     ),
     Patch(
         "attention-masks",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 from importlib import metadata
 
@@ -22,8 +23,9 @@ def installed(distribution: str) -> str | None:
         return None
 
 
+@functools.cache
 def iree_release() -> Release | None:
-    """That of the compiler. None if it is missing, or was built without being installed."""
+    """The release of IREE's compiler. None if it is missing, or was built and not installed."""
     version = installed("iree-base-compiler")
     return release_of(version) if version else None
 
@@ -38,6 +40,10 @@ class Releases:
     def __contains__(self, release: Release) -> bool:
         return release_of(self.first) <= release <= release_of(self.last or "9999")
 
+    def has_installed_iree(self) -> bool:
+        """Whether the installed IREE is among them. One of unknown release counts as the newest."""
+        return (iree_release() or (9999,)) in self
+
     def __str__(self) -> str:
         if self.last is None:
             return f"{self.first}+"
@@ -46,7 +52,7 @@ class Releases:
 
 @dataclass(frozen=True)
 class Change:
-    """Both names are written `module:attribute`. Patches that list one change share it."""
+    """A change to one target. Names are `module:attribute`, and patches may share a change."""
 
     target: str
     mend: str
@@ -91,7 +97,7 @@ class Patch:
     if_skipped: str = ""
 
     def is_for(self, release: Release, iree: Release | None) -> bool:
-        """An IREE of unknown release may have any fault."""
+        """Whether these releases have the fault. An IREE of unknown release may have any."""
         return release in self.releases and not (iree and self.iree and iree not in self.iree)
 
     def changes_on(self, release: Release, iree: Release | None) -> list[Change]:

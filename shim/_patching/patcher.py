@@ -83,7 +83,7 @@ class Patcher:
             yield
 
     def run_probes(self) -> None:
-        """On a torch newer than the tested ones, a patch that has a probe waits for this."""
+        """Run the probes that patches wait for, on a torch newer than the tested ones."""
         while self._unprobed:
             patch = self.patches[self._unprobed.pop()]
             try:
@@ -97,6 +97,8 @@ class Patcher:
 
     def mends(self, id: str) -> bool:
         """Whether this torch has the fault, and a step that mends it is to run."""
+        if id not in self.patches:
+            raise KeyError(f"there is no patch {id!r}")
         return bool(self._needed.get(id)) and not (id in self._unprobed or self.why_skipped(id))
 
     def why_skipped(self, id: str) -> str | None:

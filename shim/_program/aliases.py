@@ -44,7 +44,7 @@ class Aliases:
                     yield number, other
 
     def _first_write(self, placeholder: torch.fx.Node, node: torch.fx.Node) -> int:
-        """Each step towards the new value has the one before as its first input."""
+        """Follow a new value back to its first write, through the first input of each step."""
         while node.all_input_nodes and node.all_input_nodes[0] is not placeholder:
             node = node.all_input_nodes[0]
         return self._order[node] if node.all_input_nodes else 0

@@ -17,7 +17,14 @@ from .._arguments.call import Arguments
 from .._arguments.conform import conform_or_raise, is_opaque
 from .._arguments.outline import Outline, collect
 from .._arguments.tree import Kind, Node, build
-from .._errors import CallError, Problems, SizeError, StructureError, a, seconded
+from .._errors import (
+    CallError,
+    Problems,
+    SizeError,
+    StructureError,
+    with_article,
+    with_torchs_words,
+)
 from .._patches import mends
 from .._sizes.check import SizeCheck
 from . import groups, internals
@@ -92,22 +99,22 @@ class CallCheck:
             if torch_check is None:
                 raise
             ask_torch = functools.partial(torch_check, module, args, kwargs)
-            raise self.seconded(refusal, ask_torch, leaves or ()) from None
+            raise self.with_torchs_words(refusal, ask_torch, leaves or ()) from None
         return args, kwargs
 
-    def seconded(
+    def with_torchs_words(
         self, refusal: Exception, torch_check: Callable[[], object], leaves: Sequence[Any]
     ) -> Exception:
-        """With the words of torch's check, or else of the graph's own assertions on sizes."""
+        """Add the words of torch's check, or else of the graph's own assertions on sizes."""
 
         def ask_torch() -> None:
             torch_check()
             assert_sizes(self.program, leaves)
 
-        return seconded(refusal, ask_torch)
+        return with_torchs_words(refusal, ask_torch)
 
     def leaves_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any] | None:
-        """None unless the call has exactly the exported containers."""
+        """The leaves of a call, or None unless it has exactly the exported containers."""
         leaves: list[Any] = []
         if len(args) != self.count or list(kwargs) != self.keywords:
             return None
@@ -152,10 +159,14 @@ class CallCheck:
                 leaf = bool(leaf)  # decomposing passes it as an int
             if torch.is_tensor(node.value):
                 if not (torch.is_tensor(leaf) or (node.value.dim() == 0 and _is_number(leaf))):
-                    problems.add(node.path, f"the program takes a tensor, the call has {a(leaf)}")
+                    problems.add(
+                        node.path, f"the program takes a tensor, the call has {with_article(leaf)}"
+                    )
             elif isinstance(node.value, torch.SymInt):
                 if _kind(leaf) is not int:
-                    problems.add(node.path, f"the program takes an int, the call has {a(leaf)}")
+                    problems.add(
+                        node.path, f"the program takes an int, the call has {with_article(leaf)}"
+                    )
             elif _is_literal(node.value) and not _is_same(leaf, node.value):
                 problems.add(node.path, f"was {node.value!r} at export, the call has {leaf!r}")
         problems.raise_any(f"the call does not fit {self.call.title}", SizeError)
@@ -177,7 +188,7 @@ def has_proxy(values: Sequence[Any]) -> bool:
 
 
 def _is_being_traced(leaves: Sequence[object]) -> bool:
-    """Tracing a program starts no collective, and may be done anywhere."""
+    """Whether the call is a trace, which starts no collective and may be done anywhere."""
     return any(map(_compat.is_traced, leaves)) or has_proxy(leaves)
 
 

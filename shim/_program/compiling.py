@@ -17,7 +17,7 @@ import torch
 from .. import _compat
 from .._arguments.call import Arguments
 from .._arguments.tree import Kind
-from .._errors import SizeWarning, StructureError, seconded
+from .._errors import SizeWarning, StructureError, with_torchs_words
 from .._sizes import capture
 from . import groups, internals
 from .calls import CallCheck
@@ -51,7 +51,7 @@ def _call_passes(
 
 
 def leaves_pass(traceable: TraceableCheck, leaves: Sequence[Any], sizes: bool) -> bool:
-    """Dynamo traces this. After a graph break it runs as it is, and says no."""
+    """Whether the leaves pass while dynamo traces this. After a graph break it says no."""
     if not (torch.compiler.is_dynamo_compiling() and traceable.check.has_constants(leaves)):
         return False
     if sizes and traceable.check.is_whole:
@@ -62,7 +62,7 @@ def leaves_pass(traceable: TraceableCheck, leaves: Sequence[Any], sizes: bool) -
 
 
 def _check_traced_leaves(frame: Any) -> None:
-    """Reads its caller's locals."""
+    """Check the leaves among the locals of the frame that dynamo is tracing."""
     check = _CHECKS[frame.get_local("key").as_python_constant()]
     leaves = [
         each.node.meta["example_value"] if isinstance(each, torch.fx.Proxy) else each
@@ -76,4 +76,4 @@ def _check_traced_leaves(frame: Any) -> None:
         check.check_leaves(leaves, is_plain=True)
     except (StructureError, SizeWarning) as refusal:
         torch_check = functools.partial(_compat.check_sizes, check.program, leaves)
-        frame.graph_break(str(seconded(refusal, torch_check)))
+        frame.graph_break(str(with_torchs_words(refusal, torch_check)))

@@ -14,7 +14,7 @@ from torch.fx import GraphModule, Node
 
 from .. import _compat
 from .._errors import StructureError
-from .._graph.rewriting import copied
+from .._graph.programs import copied
 from .._sizes.operations import nodes_in
 from .rank import Rank
 
@@ -24,7 +24,7 @@ _NAMESPACES = "c10d", "c10d_functional", "_c10d_functional", "_c10d_functional_a
 
 
 class RankError(StructureError, RuntimeError):
-    """Torch raises a `RuntimeError` for a missing process group."""
+    """A program is not in its place. Torch raises a `RuntimeError` for a missing group."""
 
 
 def is_initialized() -> bool:
@@ -102,14 +102,15 @@ def _rename(root: torch.nn.Module, names: dict[str, str]) -> None:
             if isinstance(child, GraphModule):
                 setattr(module, name, copied(child))
     owners = [each for each in root.modules() if hasattr(each, "graph")]
-    for node in {node for each in owners for node in each.graph.nodes}:
-        if name := group_name_of(node):
+    graphs = {each.graph for each in owners if isinstance(each.graph, torch.fx.Graph)}
+    for node in [node for each in graphs for node in each.nodes]:
+        if group := group_name_of(node):
             arguments = _compat.schema_of(node.target).arguments
             position = [each.name for each in arguments].index("group_name")
             if position < len(node.args):
-                node.update_arg(position, names.get(name, name))
+                node.update_arg(position, names.get(group, group))
             else:
-                node.update_kwarg("group_name", names.get(name, name))
+                node.update_kwarg("group_name", names.get(group, group))
     for each in owners:  # an unflattened module keeps its code in a graph module beside it
         code = vars(each).get("graph_module", each)
         if isinstance(code, GraphModule):

@@ -38,7 +38,7 @@ class GuardsFn(torch.nn.Module):
 
 
 class _Unchecked(torch.nn.Module):
-    """What a pickle holds, since neither check can be pickled."""
+    """What stands for the check in a pickle, since the check cannot be pickled."""
 
     def forward(self, *leaves: Any) -> None:
         pass
@@ -52,4 +52,4 @@ def _check(node: GuardsFn, leaves: Sequence[Any]) -> None:
     try:
         check.check_leaves(leaves)
     except StructureError as refusal:
-        raise check.seconded(refusal, lambda: node.torch_guards(*leaves), leaves) from None
+        raise check.with_torchs_words(refusal, lambda: node.torch_guards(*leaves), leaves) from None

@@ -47,7 +47,7 @@ def input_numbers(program: ExportedProgram, call: Call) -> dict[Node, int]:
 
 
 def has_call(program: ExportedProgram) -> bool:
-    """False for a program that was put together, or had its inputs changed, by hand."""
+    """Whether its inputs match its call. Not if it was put together or changed by hand."""
     spec = program.call_spec.in_spec
     if spec is None or [part.type for part in child_specs(spec)] != [tuple, dict]:
         return False
@@ -77,7 +77,7 @@ def exported_call(program: ExportedProgram, known: Signature | None) -> Call:
 
 
 def stored_signature(names: list[str]) -> Signature:
-    """Only of what was passed by position: torch lists keywords in the order of the example."""
+    """A signature of the positional arguments. Torch does not keep the order of keywords."""
     try:
         return Signature([Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in names])
     except ValueError:  # what was recovered are not the names of parameters

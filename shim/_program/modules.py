@@ -73,7 +73,10 @@ def _attach_to_graph_module(
     wants_guards: bool,
     torch_check: Original | None = None,
 ) -> None:
-    """Fx gives each graph module a class, and writes its `forward` anew when it recompiles."""
+    """Make a graph module check its calls, also after it is recompiled.
+
+    Fx gives each graph module a class, and writes its `forward` anew when it recompiles.
+    """
     cls: Any = type(module)
     base, check = cls.__base__, traceable.check
     latest: dict[str, Original] = {}  # the check recompiles a module whose groups it renames
@@ -144,7 +147,7 @@ def _attach_to_unflattened(module: Any, check: CallCheck, meta: dict[str, Any]) 
 
 
 def _is_for_adapter(check: CallCheck, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Torch gives it each call that has the right keywords and another structure."""
+    """Whether torch would hand the call to the adapter: right keywords, another structure."""
     if set(kwargs) != set(check.keywords):
         return False
     ordered = {name: kwargs[name] for name in check.keywords}

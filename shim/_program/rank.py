@@ -56,7 +56,7 @@ class Rank(NamedTuple):
         return [*self.weights.values(), *filter(None, self.outputs)]
 
     def mesh(self) -> Mesh | None:
-        """The largest that a DTensor of the model lay on."""
+        """The largest mesh that a DTensor of the model lay on."""
         meshes = (each.mesh for each in self.shardings())
         return max(meshes, key=lambda mesh: math.prod(mesh.shape), default=None)
 

@@ -31,7 +31,7 @@ class Record(NamedTuple):
 
 
 def record_of(program: ExportedProgram) -> Record:
-    """Without a contract, if a pass has since given the program other inputs."""
+    """A program's record. It has no contract if a pass has since changed the inputs."""
     text = program.graph_module.meta.get(_KEY)
     record = parse(text) if text and has_call(program) else Record(None, None)
     if record.contract and not SizeCheck.describes(record.contract, traced_inputs(program)):

@@ -13,14 +13,17 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from .._compat import Original
-from .._graph.rewriting import is_arithmetic
+from .._graph.arithmetic import is_arithmetic
 from .inputs import user_inputs
 
 
 def delimit_fields(
     make_guards: Original, guards_code: list[str], paths_of_placeholders: Any
 ) -> Any:
-    """Paths are replaced as plain text, so `cache.k` would also match within `cache.k_scale`."""
+    """Keep one field's name from matching within another's, in torch's guards.
+
+    Paths are replaced as plain text, so `cache.k` would also match within `cache.k_scale`.
+    """
     guards, paths = guards_code, list(paths_of_placeholders)
     texts = {f"L{pytree.keystr(path)}": index for index, path in enumerate(paths)}
     for text, following in itertools.pairwise(sorted(texts)):

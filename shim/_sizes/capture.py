@@ -24,7 +24,7 @@ from .expressions import Expr, Place, Shapes, places, size, substitute
 from .functions import reads_a_layout
 from .layouts import Layouts
 from .lines import current_line, line_of
-from .operations import Call, as_operation, nodes_in, operations_in
+from .operations import TracedCall, as_operation, nodes_in, operations_in
 from .shape_env import Answer, NotAnInputSize, Symbols, example_of, symbolic_axes
 
 current: ContextVar[Capture | None] = ContextVar("capture", default=None)
@@ -59,8 +59,8 @@ class Capture:
         self.thread = threading.get_ident()
         self.is_answering = False
         self.is_dispatching = False
-        self.calls: list[Call] = []  # of operators, that no node of the graph stands for
-        self.erased: dict[torch.fx.Node, Call] = {}
+        self.calls: list[TracedCall] = []  # of operators, that no node of the graph stands for
+        self.erased: dict[torch.fx.Node, TracedCall] = {}
         self.dynamo_graphs: set[torch.fx.Graph] = set()
         self.layouts = Layouts()
         self.last_recorded: object = None
@@ -71,7 +71,7 @@ class Capture:
         self._frames: list[FrameType] = []  # of the calls that may yet be forgiven
         self._open: list[_Open] = []  # given within those calls
         self._bound: dict[Answer, str] = {}
-        self._of_nodes: list[tuple[torch.fx.Node, list[Answer], list[Call]]] = []
+        self._of_nodes: list[tuple[torch.fx.Node, list[Answer], list[TracedCall]]] = []
 
     @property
     def depth(self) -> int:
@@ -137,7 +137,7 @@ class Capture:
         self._of_nodes.append((node, answers, calls))
         return answers
 
-    def _take(self, since: Mark) -> tuple[list[Answer], list[Call]]:
+    def _take(self, since: Mark) -> tuple[list[Answer], list[TracedCall]]:
         taken = [each.answer for each in self._open[since.answers :]], self.calls[since.calls :]
         del self._open[since.answers :], self.calls[since.calls :]
         return taken
@@ -159,6 +159,12 @@ class Capture:
         lines = [line for (_, each), line in self.fixed.items() if each == value and line]
         return self.replaced.get(symbol) or " or ".join(dict.fromkeys(lines))
 
+    def guards(self, inputs: Sequence[object]) -> list[Guard]:
+        """What has been bound so far, about the sizes of these inputs."""
+        symbols = Symbols(inputs)
+        guards = (guard for each in self._bound.items() for guard in symbols.guards_for(*each))
+        return [each for each in guards if _can_fail(each.holds)]
+
     def contract(
         self,
         module: torch.fx.GraphModule,
@@ -167,7 +173,9 @@ class Capture:
         *,
         is_first_trace: bool = False,
     ) -> Contract:
-        """`inputs` has what the graph holds for each leaf, and `declared` the dim of each axis.
+        """The contract of the traced graph.
+
+        `inputs` has what the graph holds for each leaf, and `declared` the dim of each axis.
 
         The contract of a first trace, whose graph is traced again, holds that graph's operations.
         """
@@ -193,7 +201,7 @@ class Capture:
             contract = _inheriting(contract, inner(), shapes, symbols)
         return _without_repeats(contract)
 
-    def _settle(self, nodes: Iterable[torch.fx.Node]) -> tuple[dict[Answer, str], list[Call]]:
+    def _settle(self, nodes: Iterable[torch.fx.Node]) -> tuple[dict[Answer, str], list[TracedCall]]:
         """The answers that bind, with their lines, and the calls that the graph lacks."""
         bound, forgiven = dict(self._bound), list(self.forgiven)
         calls = [*self.calls, *self.erased.values()]
@@ -222,13 +230,13 @@ def axes_of(
             yield Axis(place, name_of(dim), *bounds_of(dim), tie, line)
 
 
-def _unused(nodes: Sequence[torch.fx.Node]) -> Iterator[Call]:
-    """These count as dropped already, since saving or unflattening may drop them."""
+def _unused(nodes: Sequence[torch.fx.Node]) -> Iterator[TracedCall]:
+    """The calls that nothing reads. They count as dropped, since saving may drop them."""
     unused: set[torch.fx.Node] = set()
     for node in reversed(nodes):
         if node.op == "call_function" and unused.issuperset(node.users) and not node.is_impure():
             unused.add(node)
-            yield Call.of(node)
+            yield TracedCall.of(node)
 
 
 def _inheriting(outer: Contract, inner: Contract, shapes: Shapes, symbols: Symbols) -> Contract:

@@ -44,14 +44,14 @@ class SizeCheck:
         self.contract = contract
         self._paths, self._inputs, self._graph_module = paths, inputs, graph_module
         ints = {leaf for leaf, value in enumerate(inputs) if isinstance(value, torch.SymInt)}
-        self._wording = Wording(contract, paths, ints)
+        self.wording = Wording(contract, paths, ints)
         self._places = [axis.place for axis in contract.axes]
         self._ranks = list(map(len, contract.example))
         self.verdict = functools.lru_cache(_REMEMBERED)(self._verdict)
 
     @staticmethod
     def declared_by_torch(program: ExportedProgram, inputs: Sequence[Any]) -> Contract:
-        """For a program without a record: its ranges, and the shapes of its operators."""
+        """A contract for a program without a record: its ranges, and its operators' shapes."""
         return capture.Capture().contract(
             program.graph_module, inputs, torch_bounds(program, inputs)
         )
@@ -86,7 +86,7 @@ class SizeCheck:
         return self.verdict(example if outer else self._guard(shapes))
 
     def _with_all_operations(self) -> Contract:
-        """The outer trace may record them with other shapes than the model once read."""
+        """The contract with every operator in it, since an outer trace may record other shapes."""
         return self.contract._replace(dropped=tuple(self._replay.operations))
 
     def _guard(self, shapes: Shapes) -> tuple[tuple[int, ...], ...]:
@@ -109,7 +109,7 @@ class SizeCheck:
                     refusals.add(path, f"the program takes {taken}, the call has {len(shape)}")
         else:
             for guard in _broken(self._conditions, shapes):
-                (doubts if guard.only_warns else refusals).add(*self._wording.broken(guard, shapes))
+                (doubts if guard.only_warns else refusals).add(*self.wording.broken(guard, shapes))
             if not refusals:
                 failing = _broken(self._assumptions, shapes)
                 self._check_operators(shapes, failing, refusals, doubts)
@@ -117,8 +117,8 @@ class SizeCheck:
             return Verdict(refusal=refusals.message("the exported program refuses these sizes"))
         if failing and self.contract.is_outdated:
             for each in failing:
-                path, sizes = self._wording.sizes(self._places_in([each]), shapes)
-                doubts.add(path, f"{sizes}, but was traced for {self._wording.show(each)}")
+                path, sizes = self.wording.sizes(self._places_in([each]), shapes)
+                doubts.add(path, f"{sizes}, but was traced for {self.wording.show(each)}")
             return Verdict(warning=doubts.message(_OUTDATED, "To be sure, export again."))
         if doubts:
             return Verdict(warning=doubts.message(_SMALL, "shim.verify tells whether it is."))
@@ -136,7 +136,7 @@ class SizeCheck:
         only_small = small and not self._difference(lifted, _broken(self._assumptions, lifted), [])
         operation, suspects = found.operation, small if only_small else self._places
         involved = set(places(operation))
-        path, sizes = self._wording.sizes(
+        path, sizes = self.wording.sizes(
             [at for at in suspects if at in involved] or suspects, shapes
         )
         at = f" at {operation.line}" if operation.line else ""
@@ -151,7 +151,7 @@ class SizeCheck:
         return self._replay.first_difference(shapes, assumed.union(small), needs_proof)
 
     def _places_in(self, assumptions: list[Expr]) -> list[Place]:
-        """One that could not be restated is plain `False`, and may be about any size."""
+        """The axes that assumptions are about. A plain `False` may be about any."""
         found = (list(places(each)) or self._places for each in assumptions)
         return list(dict.fromkeys(place for each in found for place in each))
 

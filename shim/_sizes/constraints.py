@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class Constraints:
-    """Only for a program that has a symbolic size; see `of`."""
+    """The ranges and ties of a program's symbolic sizes. `of` makes one if it has any."""
 
     def __init__(self, program: ExportedProgram, inputs: Sequence[Any], shape_env: Any) -> None:
         self._program, self._inputs, self._shape_env = program, inputs, shape_env
@@ -29,7 +29,7 @@ class Constraints:
         return cls(program, inputs, shape_env) if shape_env else None
 
     def add_missing_ranges(self) -> None:
-        """An input that the model does not read may have none, and `load` needs one."""
+        """Give a range to each size that the model does not read, since `load` needs one."""
         ranges, shape_env = self._program.range_constraints, self._shape_env
         for _, size in symbolic_axes(self._inputs):
             symbol = internals.own_expr(size)

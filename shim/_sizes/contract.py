@@ -26,6 +26,13 @@ class Guard(NamedTuple):
     line: str
     only_warns: bool = False  # as when it holds for all sizes from 2
 
+    def only_chooses_a_layout(self) -> bool:
+        """Whether it tests for size 1 as torch's kernels do, for strides or broadcasting."""
+        match self.holds:
+            case ("!=", _, _) | (">=", _, 2):
+                return self.only_warns
+        return False
+
 
 class Operation(NamedTuple):
     """A call of an operator, and the shapes that it gave when it was traced."""
@@ -66,12 +73,13 @@ class Contract(NamedTuple):
         yield from self.guards
 
     def traced_again(self, new: Contract) -> Contract:
-        """That of a program which was made from this one's, and may have come to assume more."""
+        """The contract of a program that was made from this one's, and may assume more."""
         before = {axis.place: axis for axis in self.axes}
+        guards = tuple(each for each in new.guards if not each.only_chooses_a_layout())
         return Contract(
             new.example,
             tuple(before.get(axis.place, axis)._replace(equals=axis.equals) for axis in new.axes),
-            tuple({each.holds: each for each in new.guards + self.guards}.values()),
+            tuple({each.holds: each for each in guards + self.guards}.values()),
             tuple(dict.fromkeys(self.assumptions + new.assumptions)),
             tuple(dict.fromkeys(self.dropped + new.dropped)),
             self.is_outdated,

@@ -111,7 +111,7 @@ def evaluator(expr: Expr) -> Callable[[Shapes], Any]:
 
 
 def places(data: object) -> Iterator[Place]:
-    """Those that an expression reads, or any tuple that holds expressions."""
+    """The axes that an expression reads, or any tuple that holds expressions."""
     match data:
         case "size", int(leaf), int(axis):
             yield leaf, axis
@@ -145,7 +145,7 @@ def substitute(data: Any, new: Callable[[Place], Expr]) -> Any:
 
 
 def show(expr: Expr, names: Mapping[Expr, str], *, inner: bool = False) -> str:
-    """As Python. `names` has each size, and any larger part that has a name of its own."""
+    """Write it as Python. `names` has each size, and any larger part with a name of its own."""
     if not isinstance(expr, tuple):
         return str(expr)
     name, *operands = expr
@@ -168,7 +168,7 @@ def show(expr: Expr, names: Mapping[Expr, str], *, inner: bool = False) -> str:
 
 
 def _show_sum(terms: Sequence[Expr], names: Mapping[Expr, str]) -> str:
-    """Sympy has `-1 + n` and `m + -1 * n`."""
+    """Write a sum with minus signs, where sympy has `-1 + n` and `m + -1 * n`."""
     added, subtracted = [], []
     for term in sorted(terms, key=lambda each: not isinstance(each, tuple)):
         match term:

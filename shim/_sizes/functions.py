@@ -61,7 +61,7 @@ def _functions_called(name: str) -> tuple[object, ...]:
 
 
 def reads_a_layout(function: object) -> bool:
-    """By name, since a namesake only makes more answers bind."""
+    """Whether a function reads strides. A name suffices, as a namesake only binds more."""
     return _compat.name_of_function(function) in _READ_A_LAYOUT
 
 

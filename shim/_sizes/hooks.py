@@ -22,7 +22,7 @@ from . import functions, internals, shape_env
 from .capture import Capture, of_this_thread, running
 from .functions import INDEXING, SAME_VALUES, VIEW_OR_COPY
 from .lines import current_line, frames_of_the_model
-from .operations import Call
+from .operations import TracedCall
 from .shape_env import Answer
 
 _RETURN_SELF = ("contiguous", "ravel", "to")  # if the layout is the right one already
@@ -55,7 +55,10 @@ def evaluate(ask: Original, env: Any, orig_expr: Any, *args: Any, **kwargs: Any)
 def _evaluate_in_another_thread(
     ask: Original, env: Any, question: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
-    """Nothing is forgiven there. A contract passes over answers about the sizes of other traces."""
+    """Bind an answer that is given in a thread which the model has started.
+
+    Nothing is forgiven there. A contract passes over answers about the sizes of other traces.
+    """
     value = ask(env, question, *args, **kwargs)
     if shape_env.is_answer(question, value):
         for capture in list(running):
@@ -70,7 +73,7 @@ def evaluate_statically(ask: Original, env: Any, expr: Any, **options: Any) -> A
 
 
 def guess(ask: Original, question: Any, default: bool) -> Any:
-    """Under `backed_size_oblivious`, torch gives the default for whatever it cannot prove."""
+    """Note torch's guess: under `backed_size_oblivious` it gives a default for the unproven."""
     value = ask(question, default)
     capture = of_this_thread()
     if capture and isinstance(question, torch.SymBool) and _compat.traces_small_sizes():
@@ -106,7 +109,7 @@ def dispatch(run: Original, mode: Any, func: Any, types: Any, args: Any = (), *r
         result = run(mode, func, types, args, *rest)
         if _has_only_tensors(result) and isinstance(func, _compat.OpOverload):
             capture.forgive(mark)
-            capture.calls.append(Call(func, args, (rest and rest[0]) or {}, result, ""))
+            capture.calls.append(TracedCall(func, args, (rest and rest[0]) or {}, result, ""))
         return result
     finally:
         capture.is_dispatching = False
@@ -114,7 +117,7 @@ def dispatch(run: Original, mode: Any, func: Any, types: Any, args: Any = (), *r
 
 
 def record_operator(record: Original, mode: Any, func: Any, *rest: Any) -> Any:
-    """Not one that the tracer decomposes, since its answers choose what is recorded."""
+    """Forgive an operator that is recorded whole. In a decomposed one, answers shape the graph."""
     if (capture := of_this_thread()) is None:
         return record(mode, func, *rest)
     nodes, mark = mode.tracer.graph.nodes, capture.enter()
@@ -132,7 +135,10 @@ def record_operator(record: Original, mode: Any, func: Any, *rest: Any) -> Any:
 
 
 def run_dynamo_node(run: Original, tracer: Any, node: torch.fx.Node, *rest: Any) -> Any:
-    """Export traces dynamo's graph again, and the answers of a node in it are judged then."""
+    """Forgive the answers of a node of dynamo's graph, unless the node is erased.
+
+    Export traces dynamo's graph again, and the answers of a node in it are judged then.
+    """
     if (capture := of_this_thread()) is None:
         return run(tracer, node, *rest)
     arguments = node.args, node.kwargs
@@ -159,7 +165,7 @@ def run_dynamo_node(run: Original, tracer: Any, node: torch.fx.Node, *rest: Any)
 
 def erase_node(erase: Original, graph: torch.fx.Graph, to_erase: torch.fx.Node) -> Any:
     if (capture := of_this_thread()) and to_erase not in capture.erased:
-        capture.erased[to_erase] = Call.of(to_erase)  # erasing clears its arguments
+        capture.erased[to_erase] = TracedCall.of(to_erase)  # erasing clears its arguments
     return erase(graph, to_erase)
 
 
@@ -202,7 +208,7 @@ def call_function(run: Original, mode: Any, func: Any, types: Any, *rest: Any, *
 
 @functools.cache
 def _watcher() -> Original:
-    """Within `cond`, dynamo would compile it as if it were the model's."""
+    """`_watch_function`, hidden from dynamo, which would compile it within `cond`."""
     return _compat.outside_dynamo(_watch_function)
 
 
@@ -280,7 +286,7 @@ def _pass_on(mode: Any, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
 
 
 def add_function_mode(trace: Original, /, *args: Any, **kwargs: Any) -> Any:
-    """For a release whose tracer has none to hook."""
+    """Trace under a function mode of ours, on a release whose tracer has none to hook."""
     if of_this_thread() is None:
         return trace(*args, **kwargs)
     with _FunctionMode():
@@ -290,7 +296,7 @@ def add_function_mode(trace: Original, /, *args: Any, **kwargs: Any) -> Any:
 def interpret_method(
     call: Original, self: Any, tx: Any, name: str, *rest: Any, **named: Any
 ) -> Any:
-    """Dynamo answers `is_contiguous` and `stride` itself, and leaves no node for them."""
+    """Note a read of a layout that dynamo answers itself, and leaves no node for."""
     if (capture := of_this_thread()) and functions.reads_a_layout(name):
         capture.layouts.note_read(self.as_proxy().node, current_line())
     return call(self, tx, name, *rest, **named)
@@ -321,12 +327,12 @@ def keep_records(function: Original, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def make_dry_run(make: Original, /, *args: Any, **kwargs: Any) -> Callable[..., Any]:
-    """Torch runs the model once to learn what it writes to, and then again to record it."""
+    """Forgive the run in which torch only learns what the model writes to."""
     return functools.partial(keep_records, make(*args, **kwargs))
 
 
 def call_module(call: Original, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Dynamo's export runs its finished graph once, to match the results with the model's."""
+    """Forgive the run in which dynamo only matches its graph's results with the model's."""
     capture = of_this_thread()
     if (
         capture
@@ -338,7 +344,7 @@ def call_module(call: Original, module: Any, /, *args: Any, **kwargs: Any) -> An
 
 
 def find_user_frame(find: Original) -> FrameType | None:
-    """Torch words its advice with the locals of the nearest frame that is not its own."""
+    """The nearest frame outside torch and the shim, whose locals torch words its advice with."""
     frame: FrameType | None = sys._getframe()
     while frame and frame.f_code.co_filename.startswith(
         (_compat.TORCH_FOLDER, _compat.SHIM_FOLDER)

@@ -58,7 +58,7 @@ def model_stack() -> list[Any]:
 
 
 def hide_hooks() -> None:
-    """Torch blames the nearest frame outside its own files for a guard, and dynamo compiles any."""
+    """Keep torch from blaming our hooks for a guard, and dynamo from compiling them."""
     import torch._dynamo
     from torch.fx.experimental.symbolic_shapes import uninteresting_files
 
@@ -86,7 +86,7 @@ def is_foreign(frame: FrameType) -> bool:
 
 
 def is_asked_by_dtensor() -> bool:
-    """It copies the strides of a shard into its own records."""
+    """Whether DTensor is the caller, which copies a shard's strides into its own records."""
     files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
     distributed = os.path.join(TORCH_FOLDER, "distributed"), os.path.join(SHIM_FOLDER, "_parallel")
     return any(
@@ -96,7 +96,7 @@ def is_asked_by_dtensor() -> bool:
 
 @contextmanager
 def fake_mode() -> Iterator[None]:
-    """Alone, so that a tracer, a transform or autocast of the caller's sees nothing."""
+    """Compute on fake tensors, unseen by any tracer, transform or autocast of the caller's."""
     from torch._subclasses import FakeTensorMode
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
     from torch.utils._python_dispatch import _disable_current_modes

@@ -47,7 +47,7 @@ class Layouts:
         chooses_a_layout: bool,
         is_contiguous: bool,
     ) -> None:
-        """`is_contiguous` says that the result is so, whatever the layout of the arguments."""
+        """Note what decided a result's layout. With `is_contiguous`, its arguments' did not."""
         given = storages_in(arguments)
         for storage in storages_in(result):
             sources = [storage] if storage in given else [] if is_contiguous else given
@@ -72,7 +72,10 @@ class Layouts:
         self._seen.append((origin, line, True))
 
     def visible_answers(self) -> Iterator[tuple[Answer, str]]:
-        """A read sees all that went into a layout. A write sees only the choices of one."""
+        """The forgiven answers that a read of a layout or a write can see.
+
+        A read sees all that went into a layout. A write sees only the choices of one.
+        """
         visited: set[tuple[_Origin, bool]] = set()
         for last, line, is_read in self._seen:
             pending = [last]
@@ -89,7 +92,7 @@ class Layouts:
 
 
 def storages_in(value: object) -> list[Storage]:
-    """Of the tensors in nested containers, in nodes of dynamo's graph and in tensor subclasses."""
+    """The storages of the tensors in containers, in dynamo's nodes and in tensor subclasses."""
     if isinstance(value, torch.fx.Node):
         return storages_in(value.meta.get("example_value"))
     if isinstance(value, list | tuple | dict):

@@ -20,7 +20,7 @@ _PIPELINE = os.path.join(_compat.SHIM_FOLDER, "_export", "")  # where a trace be
 
 
 def current_line() -> str:
-    """Of the code that is being interpreted, or else run. At worst it is the call of export."""
+    """The user's line that is being interpreted or run. At worst it is the call of export."""
     interpreted = [(each.filename, each.lineno) for each in reversed(internals.model_stack())]
     running = ((each.f_code.co_filename, n) for each, n in traceback.walk_stack(sys._getframe()))
     recorded = _frames_in(torch.fx.traceback.get_current_meta().get("stack_trace"))
@@ -31,12 +31,20 @@ def line_of(node: torch.fx.Node) -> str:
     return _first_own(_frames_in(node.meta.get("stack_trace")))
 
 
+def described(node: torch.fx.Node) -> str:
+    """The node's operator and the model's line, for a message."""
+    is_operator = isinstance(node.target, _compat.OpOverload)
+    name = str(node.target) if is_operator else _compat.name_of_function(node.target)
+    line = line_of(node)
+    return f"{name}, at {line}" if line else name
+
+
 def note_line(create: Original, /, *args: Any, **kwargs: Any) -> Any:
     """Give a new node the line that is running, where torch will find none."""
     node = create(*args, **kwargs)
     if (
         node.op == "call_function"
-        and isinstance(node.target, _compat.OpOverload)
+        and isinstance(node.target, _compat.OpOverload | _compat.HigherOrderOperator)
         and not line_of(node)
     ):
         own = list(frames_of_the_model())

@@ -22,8 +22,8 @@ _NAMED_IN_TORCH = (torch.dtype, torch.layout, torch.memory_format)
 _DATA_DEPENDENT_SIZE = 7  # any will do, since no such size is compared
 
 
-class Call(NamedTuple):
-    """Its arguments and its result are traced values, or nodes that hold them."""
+class TracedCall(NamedTuple):
+    """A call of an operator. Its arguments and result are traced values, or their nodes."""
 
     target: Any
     args: Any
@@ -32,26 +32,26 @@ class Call(NamedTuple):
     line: str
 
     @classmethod
-    def of(cls, node: torch.fx.Node) -> Call:
+    def of(cls, node: torch.fx.Node) -> TracedCall:
         return cls(node.target, node.args, node.kwargs, node, "")
 
 
 def nodes_in(root: torch.fx.GraphModule) -> Iterator[torch.fx.Node]:
-    """Those inside `cond` and its kin too. Nodes may be added and erased meanwhile."""
+    """All nodes, those inside `cond` and its kin too. Nodes may be added and erased meanwhile."""
     for module in root.modules():
         if isinstance(module, torch.fx.GraphModule):
             yield from list(module.graph.nodes)
 
 
 def operations_in(root: torch.fx.GraphModule, symbols: Symbols) -> list[Operation]:
-    """The like calls of repeated layers count once."""
+    """The calls whose shapes can vary. The like calls of repeated layers count once."""
     calls = {_key(node): node for node in reversed(list(nodes_in(root)))}
-    found = (as_operation(Call.of(node), symbols) for node in reversed(calls.values()))
+    found = (as_operation(TracedCall.of(node), symbols) for node in reversed(calls.values()))
     return list(filter(None, found))
 
 
-def as_operation(call: Call, symbols: Symbols) -> Operation | None:
-    """None for a call that is no operator's, or whose shapes cannot vary."""
+def as_operation(call: TracedCall, symbols: Symbols) -> Operation | None:
+    """Describe a call as data. None if it is no operator's, or its shapes cannot vary."""
     if not isinstance(call.target, _compat.OpOverload):
         return None
     varies = False
@@ -92,7 +92,7 @@ def as_operation(call: Call, symbols: Symbols) -> Operation | None:
 
 
 def run(operation: Operation, shapes: Shapes) -> list[Any]:
-    """The leaves of its result. Call it under a fake mode."""
+    """Make the call on empty tensors, under a fake mode, and return the result's leaves."""
     args = [_made(each, shapes) for each in operation.args]
     kwargs = {name: _made(each, shapes) for name, each in operation.kwargs}
     return pytree.tree_leaves(_function(operation)(*args, **kwargs))
@@ -112,7 +112,7 @@ def size_at(expr: Expr | None, shapes: Shapes) -> int:
 
 
 def _fits_at_any_size(target: Any, args: Any, kwargs: Any, results: Any) -> bool:
-    """Whether the traced shapes show that by themselves. These are the slowest to replay."""
+    """Whether the traced shapes alone show that a call fits at any size, without a replay."""
     shapes = [each[1] for each in (*args, *dict(kwargs).values()) if each[0] == "tensor"]
     if any(None in shape for shape in shapes):  # two unknown sizes need not be equal
         return False
@@ -122,11 +122,12 @@ def _fits_at_any_size(target: Any, args: Any, kwargs: Any, results: Any) -> bool
         (*rows, width), (outputs, *inputs), *bias = shapes
         return inputs == [width] and bias in ([], [(outputs,)]) and results == ((*rows, outputs),)
     is_pointwise = target.namespace == "aten" and torch.Tag.pointwise in target.tags
-    return is_pointwise and bool(shapes) and len({*shapes, *results}) == 1
+    is_transfer = target.namespace == "iree" and "logical_device" in str(target)
+    return (is_pointwise or is_transfer) and bool(shapes) and len({*shapes, *results}) == 1
 
 
 def _key(node: torch.fx.Node) -> object:
-    """Equal for calls that are alike, and much quicker to make than their descriptions."""
+    """A key that is equal for like calls, and much quicker to make than their descriptions."""
 
     def key(value: Any) -> object:
         if isinstance(value := _value(value), torch.Tensor) and not value.is_nested:

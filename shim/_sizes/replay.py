@@ -34,7 +34,7 @@ class Replay:
     def first_difference(
         self, shapes: Shapes, suspects: Set[Place], needs_proof: Set[Place]
     ) -> Difference | None:
-        """Only an operator that reads a suspect size can differ.
+        """The first operator whose shapes differ, among those that read a suspect size.
 
         One that fails at the example too needs more than shapes, and cannot be replayed. That
         counts as a difference if it reads a size in `needs_proof`.

@@ -67,7 +67,7 @@ class Answer(NamedTuple):
 
 
 def is_answer(question: sympy.Basic, value: Any) -> bool:
-    """Not if torch could not decide the question, or only simplified it."""
+    """Whether torch has decided a question, and not only simplified it."""
     is_question = bool(question.args or question.is_Symbol)
     return is_question and value is not None and not getattr(value, "free_symbols", None)
 
@@ -76,7 +76,7 @@ def leaves_no_slice_out(answer: Answer) -> bool:
     """Whether it denies an equality, or is the test for a size below 2 that a layout needs."""
     relation, value = getattr(answer.expr, "rel_op", None), bool(answer.value)
     if relation in ("==", "!="):
-        return value == (relation == "!=")
+        return value == bool(relation == "!=")
     return relation is not None and (relation, answer.expr.rhs, value) in _AT_LEAST_2
 
 
@@ -142,7 +142,7 @@ def symbolic_axes(inputs: Sequence[Any]) -> Iterator[tuple[Place, torch.SymInt]]
 
 
 def settled(expr: sympy.Basic, shape_env: ShapeEnv) -> sympy.Basic:
-    """With each symbol replaced that was found equal to something else. Torch's way is slower."""
+    """Replace each symbol that was found equal to something else. Torch's way is slower."""
     while not shape_env.replacements.keys().isdisjoint(expr.free_symbols):
         expr = expr.xreplace(shape_env.replacements)
     return expr
@@ -180,7 +180,9 @@ class Symbols:
                 self._solve(expr, place)
 
     def restate(self, value: Any) -> Expr:
-        """A plain or symbolic number, or a sympy expression.
+        """Write a value in terms of the call's axes.
+
+        A plain or symbolic number, or a sympy expression.
 
         Raises:
             NotAnInputSize: the sizes of the inputs do not determine it.
@@ -279,7 +281,7 @@ class Symbols:
         return (_OPERATION[kind], *operands)
 
     def _solve(self, expr: sympy.Expr, place: Place) -> None:
-        """The root of a derived dim may be on no axis, as `half` where there is only `2 * half`."""
+        """Solve for a root that is on no axis, as `half` where there is only `2 * half`."""
         unknown = expr.free_symbols - self._known.keys()
         if len(unknown) == 1:
             offset, term = expr.as_independent(*unknown, as_Add=True)

@@ -41,6 +41,21 @@ class Wording:
         wanted = f"{self.show(allowed)} = {evaluator(allowed)(shapes)}"
         return path, f"{sizes}; the program takes {wanted}{at} ({others})"
 
+    def demand(self, guard: Guard) -> str:
+        """What a condition asks of a call, for a message that cannot hold the call's sizes."""
+        leaf, index = next(places(guard.holds))
+        what = "the int" if leaf in self._ints else f"axis {index}"
+        at = f" at {guard.line}" if guard.line else ""
+        if guard in self._contract.guards:
+            return f"{self._paths[leaf]}: the program was traced for {self.show(guard.holds)}{at}"
+        test, _, allowed = guard.holds  # type: ignore[misc]
+        name = self._axes[leaf, index].name
+        what += f" ({name!r})" if name else ""
+        words = {"==": "", ">=": "at least ", "<=": "at most "}[test]
+        source = next(places(allowed), None)
+        of = f" of {self._paths[source[0]]}" if source and source != (leaf, index) else ""
+        return f"{self._paths[leaf]}: {what} must be {words}{self.show(allowed)}{of}{at}"
+
     def sizes(self, involved: Sequence[Place], shapes: Shapes) -> tuple[str, str]:
         """The first argument's path, and the sizes in words."""
         first, parts = self._paths[involved[0][0]], []

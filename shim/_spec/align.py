@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from numbers import Integral, Number
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch.utils import _pytree as pytree
@@ -15,7 +15,7 @@ from .._arguments.call import Call
 from .._arguments.classes import refuse_unregistered
 from .._arguments.match import match
 from .._arguments.tree import Kind, Node, is_sequence
-from .._errors import Problems, StructureError, a, plural
+from .._errors import Problems, StructureError, plural, with_article
 from .dims import as_hint, is_dim, is_dynamic, name_of
 from .emit import sketch, spec_container
 from .readings import readings
@@ -123,7 +123,9 @@ class Alignment:
             if dim != size:
                 self.problems.add(node.path, f"axis {axis} has size {size}, the spec says {dim}")
         elif not is_dim(dim) and not _is_foreign(dim):
-            self.problems.add(node.path, f"is a tensor, and axis {axis} has {a(dim)} for its dim")
+            self.problems.add(
+                node.path, f"is a tensor, and axis {axis} has {with_article(dim)} for its dim"
+            )
 
     def _constant(self, node: Node, spec: Any) -> None:
         if _is_foreign(spec):
@@ -136,11 +138,11 @@ class Alignment:
             self.problems.add(node.path, "this torch cannot make an int dynamic; pass a tensor")
         elif not (is_container(spec) and len(spec) == 0):
             self.problems.add(
-                node.path, f"is {a(node.value)}, not a tensor; its spec can only be None"
+                node.path, f"is {with_article(node.value)}, not a tensor; its spec can only be None"
             )
 
     def _bare_dim(self, node: Node, spec: Any) -> None:
-        found = "a bare dim" if is_dim(spec) else a(spec)
+        found = "a bare dim" if is_dim(spec) else with_article(spec)
         self.problems.add(node.path, f"the spec is {found}; name the axis, as in {{0: dim}}")
 
     def _set(self, node: Node, spec: Any) -> None:
@@ -165,7 +167,7 @@ def align(call: Call, spec: Any) -> Alignment:
     raise StructureError(alignment.problems.message(headline, *footer))
 
 
-def is_container(spec: Any) -> bool:
+def is_container(spec: object) -> TypeGuard[Mapping[object, object] | Sequence[object]]:
     return isinstance(spec, Mapping) or is_sequence(spec)
 
 
@@ -218,6 +220,6 @@ def _covers(node: Node, spec: Any) -> bool:
 
 
 def _is_foreign(spec: Any) -> bool:
-    """An object that means nothing to the shim, and perhaps something to a later torch."""
+    """Whether it means nothing to the shim, and perhaps something to a later torch."""
     plain = isinstance(spec, Mapping | Sequence | Set | Number | torch.Tensor)
     return not (plain or is_dim(spec) or type(spec) in pytree.SUPPORTED_NODES)

@@ -49,7 +49,7 @@ def is_torch_hint(dim: Any) -> bool:
 
 
 def is_named(dim: Any) -> bool:
-    """A `Dim("batch")`, or a dim derived from one."""
+    """Whether it is a `Dim("batch")`, or a dim derived from one."""
     return isinstance(dim, _compat.NamedDim)
 
 
@@ -64,7 +64,7 @@ def is_dynamic(dim: Any) -> bool:
 
 
 def must_be_dynamic(dim: Any) -> bool:
-    """Unlike `Dim.AUTO`, which leaves that to the model."""
+    """Whether the dim demands a dynamic axis. `Dim.AUTO` leaves that to the model."""
     hint = as_hint(dim)
     return hint.type is HintType.DYNAMIC if hint else isinstance(dim, (_compat.NamedDim, str))
 

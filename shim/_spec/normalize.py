@@ -28,7 +28,7 @@ def normalize(model: Any, args: Any, kwargs: Any = None, dynamic_shapes: Any = N
     """
     call = bind(model, args, kwargs)
     spec = resolve(model, call, dynamic_shapes)
-    spec = respell(call, read(call, spec), like=spec)
+    spec = as_torch_wants(call, read(call, spec), like=spec)
     return spell_out_default(call, spec) if _compat.MAKES_UP_A_SPEC else spec
 
 
@@ -48,7 +48,7 @@ def read(call: Call, spec: Any) -> dict[Node, Any]:
     return alignment.specs
 
 
-def respell(call: Call, specs: Mapping[Node, Any], like: Any) -> Any:
+def as_torch_wants(call: Call, specs: Mapping[Node, Any], like: Any) -> Any:
     if not is_container(like):
         return like
     if len(like) == 0:

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
 
 from .._arguments.call import Arguments, Call
-from .._arguments.snapshot import preserved
+from .._arguments.snapshot import contents_of, preserved
 from .._arguments.tree import Node, build
+from .._compat import Leaf
 from .._export.examples import tensors_of
 from .._program.calls import CallCheck
+from .._sizes.internals import is_users
 
 
 class Outcome(NamedTuple):
@@ -23,9 +27,14 @@ class Outcome(NamedTuple):
     changed: set[str]  # those of the state that the call changed
 
     def compared(self, other: Outcome) -> dict[str, Any]:
-        """With the state that both sides have, and either has changed."""
+        """The results to compare, with the state that both sides have and either has changed."""
         names = (self.changed | other.changed) & self.state.keys() & other.state.keys()
         return self.results | {f"{name} after the call": self.state[name] for name in sorted(names)}
+
+
+class Judgement(NamedTuple):
+    fault: str | None  # the first operator that is wrong
+    results: dict[str, Leaf]  # the program's in eager, if compiled code only rounds them otherwise
 
 
 class CompiledFunction(ABC):
@@ -40,8 +49,8 @@ class CompiledFunction(ABC):
     def _state_preserved(self) -> AbstractContextManager[None]: ...
 
     @abstractmethod
-    def _blame(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
-        """Name the first operator that is wrong in this call, if it differs from its program."""
+    def _judge(self, args: tuple[object, ...], kwargs: dict[str, object]) -> Judgement:
+        """Compare this call with the program, as the check of `compile_iree` does."""
 
 
 def run(function: Callable[..., Any], call: Call, inputs: dict[Node, Any]) -> Outcome:
@@ -62,7 +71,7 @@ def arguments(call: Call, inputs: dict[Node, Any]) -> Arguments:
 
 
 def _state_of(function: object) -> dict[str, torch.Tensor]:
-    """A builder's program has the model's names under `root`."""
+    """The weights and buffers by name, without the `root` that a builder's program adds."""
     if isinstance(function, CompiledFunction):
         state = function._state()
     else:
@@ -92,12 +101,12 @@ def _copied(value: Any) -> Any:
 
 @contextmanager
 def _state_preserved(function: object) -> Iterator[dict[int, torch.Tensor]]:
-    """Yields a copy of each tensor, by its id. A program shares them with its model."""
+    """Restore the state after the block. Yields a copy of each tensor, by its id."""
     if isinstance(function, CompiledFunction):
         with function._state_preserved():
             yield {}
         return
-    roots = list(_modules_behind(function))
+    roots = _modules_behind(function)
     tensors = [part for root in roots for each in tensors_of(root) for part in _plain_parts(each)]
     saved = [(tensor, _copied(tensor)) for tensor in tensors]
     try:
@@ -109,22 +118,37 @@ def _state_preserved(function: object) -> Iterator[dict[int, torch.Tensor]]:
                 tensor.detach().copy_(before)
 
 
-def _modules_behind(function: Any) -> Iterator[torch.nn.Module]:
-    if isinstance(function, torch.nn.Module):
-        yield function
-    elif isinstance(function, functools.partial):
-        for each in (function.func, *function.args, *function.keywords.values()):
-            yield from _modules_behind(each)
-    else:
-        cells = [cell.cell_contents for cell in getattr(function, "__closure__", None) or ()]
-        held = [getattr(function, "__self__", None), *cells]
-        yield from (each for each in held if isinstance(each, torch.nn.Module))
+def _modules_behind(function: object) -> list[torch.nn.Module]:
+    """The modules that a callable is, holds or names, also through the functions beside it."""
+    seen = {id(function): function}
+    pending = [function]
+    while pending:
+        new = {id(each): each for each in _held_by(pending.pop()) if id(each) not in seen}
+        seen |= new
+        pending += new.values()
+    return [each for each in seen.values() if isinstance(each, torch.nn.Module)]
+
+
+def _held_by(value: object) -> list[object]:
+    if isinstance(value, torch.nn.Module | torch.Tensor | type | ModuleType):
+        return []
+    if isinstance(value, functools.partial):
+        return [value.func, *value.args, *value.keywords.values()]
+    if inspect.ismethod(value):
+        return [value.__self__]
+    if not inspect.isfunction(value):
+        return [each for each in contents_of([value]) if isinstance(each, torch.nn.Module)]
+    if not is_users(value.__code__.co_filename):
+        return [getattr(value, "__wrapped__", None)]
+    variables = inspect.getclosurevars(value)
+    defaults = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
+    return [*variables.nonlocals.values(), *variables.globals.values(), *defaults]
 
 
 def _plain_parts(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
-    """A subclass, such as a quantised weight, may be unable to copy or compare itself."""
+    """The plain tensors inside a subclass, which may be unable to copy or compare itself."""
     if type(tensor) in (torch.Tensor, torch.nn.Parameter):
-        yield from [tensor] * _is_plain(tensor)
+        yield from filter(_is_plain, [tensor])
     elif hasattr(tensor, "__tensor_flatten__"):
         for name in tensor.__tensor_flatten__()[0]:
             if torch.is_tensor(part := getattr(tensor, name)):

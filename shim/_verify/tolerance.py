@@ -77,7 +77,7 @@ def largest_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
 
 
 def limits_for(expected: torch.Tensor, tolerance: Tolerance) -> tuple[float, float]:
-    """`rtol` and `atol`. Unless either is given, `atol` follows the size of the values."""
+    """The `rtol` and `atol` for a result. Unless one is given, `atol` follows its values."""
     if not is_inexact(expected):
         return 0, 0
     rtol, atol, slack, _ = tolerance
@@ -142,7 +142,7 @@ def _typical(tensor: torch.Tensor) -> float:
 
 
 def _in_float64(run: Callable[[], Mapping[str, Any]], is_free_of_chance: bool) -> Exact | None:
-    """None if the reference cannot run so, or draws random numbers, which differ by dtype."""
+    """Run the reference in float64. None if it cannot, or draws numbers that differ by dtype."""
     try:
         with _Widening() as mode:  # type: ignore[no-untyped-call]
             results = run()
@@ -154,7 +154,7 @@ def _in_float64(run: Callable[[], Mapping[str, Any]], is_free_of_chance: bool) -
 
 
 class _Widening(TorchDispatchMode):
-    """A tensor that is written to keeps its dtype, and so does a view, which may be."""
+    """Runs operators in float64. A written tensor keeps its dtype, and so does a view."""
 
     saw_halves = is_random = False
 
@@ -172,7 +172,10 @@ class _Widening(TorchDispatchMode):
 
 
 def run_noting_chance(operator: Any, run: Callable[[], Any]) -> tuple[Any, bool]:
-    """The tag alone does not tell, since attention and dropout have it at a rate of 0 too."""
+    """Run an operator, and say whether it has drawn random numbers.
+
+    The tag alone does not tell, since attention and dropout have it at a rate of 0 too.
+    """
     if torch.Tag.nondeterministic_seeded not in getattr(operator, "tags", ()):
         return run(), False
     before = torch.get_rng_state()

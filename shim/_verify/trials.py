@@ -60,7 +60,7 @@ class Trials:
                 yield trial
 
     def with_a_companion(self, trial: Trial) -> Iterator[Trial]:
-        """For a dim that cannot change alone, one other changed by as much."""
+        """Variants of a trial in which one other dim changes by as much as the first."""
         steps = [trial[each] - size for each, size in self.example.items() if trial[each] != size]
         for symbol, size in self.example.items() if len(steps) == 1 else ():
             if trial[symbol] == size and self._is_declared(
@@ -71,7 +71,7 @@ class Trials:
     def is_affordable(self, trial: Trial) -> bool:
         if all(trial[symbol] <= 4 * size + 8 for symbol, size in self.example.items()):
             return True
-        shapes = self._shapes(trial)
+        shapes = self.shapes(trial)
         largest = max(shapes[leaf][axis] for leaf, axis in self._axes)
         return largest <= _LARGEST_SIZE and sum(map(math.prod, shapes)) <= _MOST_ELEMENTS
 
@@ -79,9 +79,9 @@ class Trials:
         return {name: int(expr.subs(trial)) for expr, name in self._names.items()}
 
     def inputs(self, trial: Trial) -> dict[Node, Any]:
-        """Fresh copies, since a run may write to them."""
+        """The example at a trial's sizes, as fresh copies, since a run may write to them."""
         found: dict[Node, Any] = {}
-        for leaf, (node, shape) in enumerate(zip(self._leaves, self._shapes(trial), strict=True)):
+        for leaf, (node, shape) in enumerate(zip(self._leaves, self.shapes(trial), strict=True)):
             if torch.is_tensor(node.value):
                 changed = {at: n for at, n in enumerate(shape) if n != node.value.shape[at]}
                 found[node] = resized(node.value, changed) if changed else node.value.clone()
@@ -89,7 +89,7 @@ class Trials:
                 found[node] = shape[0]
         return found
 
-    def _shapes(self, trial: Trial) -> list[list[int]]:
+    def shapes(self, trial: Trial) -> list[list[int]]:
         sizes = {expr: int(expr.subs(trial)) for expr in self._names}
         shapes = self._example_shapes()
         for (leaf, axis), expr in self._axes.items():
@@ -130,14 +130,14 @@ class Trials:
         return others
 
     def _holding_sums(self) -> Iterator[Trial]:
-        """Where torch has written one dim as `total - past`, `past` must also change without it."""
+        """Trials in which `past` changes without a dim that torch writes as `total - past`."""
         for expr in self._names:
             for one, other in itertools.combinations(sorted(expr.free_symbols, key=str), 2):
                 if expr.coeff(one) == -expr.coeff(other) != 0:
                     yield self.example | {each: self.example[each] + 1 for each in (one, other)}
 
     def _is_declared(self, trial: Trial) -> bool:
-        shapes = self._shapes(trial)
+        shapes = self.shapes(trial)
         return all(
             max(1, lower) <= shapes[leaf][axis] <= upper
             for (leaf, axis), (lower, upper) in self._bounds().items()

@@ -12,6 +12,7 @@ from torch.export import ExportedProgram
 from .._arguments.call import Call, bind
 from .._arguments.conform import conform_or_raise
 from .._arguments.tree import Node
+from .._compat import Leaf
 from .._errors import CallError, SizeError, SizeWarning
 from .._program.inputs import exported_call
 from .._program.modules import check_of
@@ -137,11 +138,21 @@ class _Comparison:
             wide = {node: widened(each) for node, each in inputs().items()}
             return self._run_model(call, wide).compared(actual)
 
-        both = actual.compared(expected), expected.compared(actual)
-        found = [": ".join(each) for each in differences(*both, self.tolerance, run_widened)][:10]
-        if found and isinstance(self.function, CompiledFunction):
-            found += filter(None, [self.function._blame(*arguments(call, inputs()))])
-        return found
+        def compare(ours: dict[str, Leaf]) -> list[str]:
+            found = differences(ours, expected.compared(actual), self.tolerance, run_widened)
+            return [": ".join(each) for each in found][:10]
+
+        ours = actual.compared(expected)
+        found = compare(ours)
+        if not (found and isinstance(self.function, CompiledFunction)):
+            return found
+        fault, in_eager = self.function._judge(*arguments(call, inputs()))
+        if fault:
+            return [*found, fault]
+        if self.tolerance != Tolerance():  # the user's own limits hold for rounding too
+            return found
+        in_eager = {path.removeprefix("root."): each for path, each in in_eager.items()}
+        return compare({path: in_eager.get(path, each) for path, each in ours.items()})
 
 
 def _own_example(*sides: Any) -> tuple[Any, Any]:
@@ -153,7 +164,7 @@ def _own_example(*sides: Any) -> tuple[Any, Any]:
 
 
 def _program_behind(program: Any) -> ExportedProgram | None:
-    """None for a callable that says nothing of its sizes, which is run at the example's."""
+    """The program of a callable. None if it has none, and is run only at the example's sizes."""
     if isinstance(program, ExportedProgram):
         return program
     check = check_of(program) or getattr(program, "_check", None)

@@ -81,7 +81,7 @@ def test_a_builders_function_with_an_archive_writes_its_input(tmp_path):
 
 def test_a_failure_names_the_operator_and_the_line():
     model = module(lambda self, x: torch.special.i0e(x).lgamma())
-    with pytest.raises(RuntimeError, match=r"cannot take aten\.\w+, at .*test_calls.py:\d+"):
+    with pytest.raises(RuntimeError, match=r"cannot take aten\.[\w.]+, at .*test_calls.py:\d+"):
         shim.compile_iree(aot.export(model, args=(t(3),)))
 
 
@@ -122,13 +122,13 @@ def test_a_compiler_and_a_runtime_of_different_releases(monkeypatch):
 
 @pytest.mark.parametrize("flags", [[], ["--iree-llvmcpu-target-cpu=host"]], ids=["none", "named"])
 def test_portable_code_is_compiled_when_it_is_first_read(monkeypatch, flags):
-    seen, original = [], compiler.Source.compile
+    seen, original = [], compiler.Compiler.compile
 
-    def note(self, target, flags):
+    def note(self, target):
         seen.append(target)
-        return original(self, target, flags)
+        return original(self, target)
 
-    monkeypatch.setattr(compiler.Source, "compile", note)
+    monkeypatch.setattr(compiler.Compiler, "compile", note)
     compiled = shim.compile_iree(export(torch.nn.ReLU(), (t(3),)), flags=flags, check=False)
     assert len(seen) == 1
     assert compiled.binary is compiled.binary

@@ -9,8 +9,10 @@ from torch import nn
 from torch.export import export
 
 import shim
-from shim._iree.lower import attention, writes
+from shim._iree.lower import lowering, rules, writes
 from shim._iree.run import compiler
+from shim._iree.run.entry import Entry, as_array
+from shim._iree.run.machine import Invocation
 
 from ..support import assert_same, module, only_on, reloaded, t
 
@@ -21,11 +23,11 @@ pytestmark = pytest.mark.filterwarnings("error::shim.CompileWarning")
 def sine_is_wrong(monkeypatch):
     """A fault that every release of IREE has: it is given a cosine."""
 
-    def respell(node, **_):
-        if node.target is torch.ops.aten.sin.default:
-            node.target = torch.ops.aten.cos.default
+    @rules.rule("iree-operators", torch.ops.aten.sin.default)
+    def cosine(emit, node):
+        return emit(torch.ops.aten.cos.default, *node.args)
 
-    monkeypatch.setattr(attention, "respell", respell)
+    monkeypatch.setattr(lowering, "RULES", (cosine, *lowering.RULES))
 
 
 def compile_once(program):
@@ -111,10 +113,12 @@ def test_neither_the_check_nor_verify_leaves_a_trace():
     assert_same(run(x), x * 2)
 
 
-def test_a_crash_is_an_error():
-    """IREE checks no index, and this one is far outside the process."""
-    program = export(module(lambda self, x, at: x.gather(0, at)), (t(9), torch.tensor([1, 2])))
-    program.example_inputs[0][1].fill_(2**45)
+def test_a_crash_is_an_error(monkeypatch):
+    far_outside = [as_array(t(9)), as_array(torch.full((2,), 2**45))]
+    program = export(
+        module(lambda self, x, at: x.gather(0, at.abs())), (t(9), torch.tensor([1, 2]))
+    )
+    monkeypatch.setattr(Entry, "invocation", lambda *_: Invocation("main", far_outside))
     with pytest.raises(RuntimeError, match=r"the compiled code (crashes|fails)"):
         compile_once(program)
 
@@ -164,3 +168,34 @@ def test_an_archive_that_nothing_reads_and_the_way_out(tmp_path):
         shim.compile_iree(program, parameters=path)
     aot.externalize_module_parameters(program.module())
     assert_same(shim.compile_iree(program, parameters=path).main(x), tuned(x))
+
+
+def test_a_second_call_has_other_sizes_and_values(monkeypatch):
+    @rules.rule("iree-operators", torch.ops.aten.sum.dim_IntList)
+    def mean(emit, node):
+        return emit(torch.ops.aten.mean.dim, *node.args)
+
+    monkeypatch.setattr(lowering, "RULES", (mean, *lowering.RULES))
+    model, example = module(lambda self, x: x.sum(0)), (torch.zeros(1, 3),)
+    with pytest.raises(shim.CompileWarning, match=r"(?s)on a call with float32\[2, 4\].*aten.sum"):
+        compile_once(export(model, example, dynamic_shapes={0: "batch", 1: "seq"}))
+
+
+def test_verify_agrees_with_the_check_on_a_tie():
+    model, x = module(lambda self, x: x.topk(3).indices), torch.ones(40)
+    run = compile_once(export(model, (x,))).main
+    assert shim.verify(model, run, (x,)) == [{}]
+
+
+def test_a_failure_without_a_name_is_searched_for_and_not_tried_three_times(monkeypatch):
+    def crash_on_a_sine(self, target, timeout=None):
+        tried.append(timeout)
+        if "aten.sin" in str(self.mlir):
+            raise compiler.CompileError(["the compiler crashes"])
+
+    tried = []
+    monkeypatch.setattr(compiler.Compiler, "compile", crash_on_a_sine)
+    model = module(lambda self, x: (x.exp().cos().tanh().abs() + 1).sin().exp() * x)
+    with pytest.raises(RuntimeError, match=r"take aten.sin.default, at .*test_checks.py:\d+"):
+        shim.compile_iree(export(model, (t(3),)))
+    assert tried.count(None) == 2

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.export import export
 
-from ..support import Sharded, assert_runs, only_on, register, t
+from ..support import Sharded, assert_runs, module, only_on, register, t
 
 
 @register
@@ -44,3 +44,11 @@ def test_an_assigned_tensor_is_still_refused():
         export(model, (t(3),), strict=False)
     assert model.weight is weight
     assert model.last is last
+
+
+@only_on("2.7", because="non-strict exports that keep a write in place")
+def test_a_buffer_that_is_written_through_a_list_decomposes():
+    model = module(lambda self, x: self.listed[0].add_(x)[0] + self.total, total=torch.zeros(1))
+    model.listed = [model.total]
+    run = export(model, (torch.ones(1),), strict=False).run_decompositions().module()
+    assert [run(torch.ones(1)).item() for _ in range(2)] == [2, 4]

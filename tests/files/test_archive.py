@@ -5,8 +5,11 @@ import io
 import json
 import math
 import os
+import shutil
 import tempfile
+import typing
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -106,7 +109,7 @@ def with_sizes(**changed):
         (lambda text: "[]", "is refused as damaged"),
         (lambda text: text.replace('"%"', '"__import__"'), "is refused as damaged"),
         (lambda text: text.replace("[[4]]", "[[4, 4]]"), "is refused as damaged"),
-        (lambda text: text.replace('"version": 3', '"version": 4'), "is newer than this shim"),
+        (lambda text: text.replace('"version": 4', '"version": 5'), "is newer than this shim"),
         (lambda text: text + " " * 2**24, ".*larger than 16 MiB"),
         (with_sizes(assumptions=json.loads("[" * 300 + "]" * 300)), ".*deeper than 200"),
         (with_sizes(assumptions=[[">", ["**", 9, ["**", 9, 9]], 0]]), "is refused as damaged"),
@@ -216,3 +219,96 @@ def test_a_loaded_derived_dim_decomposes():
     model = module(lambda self, x, y: x.reshape(x.shape[0] * 2, 2) + y[:, None])
     program = reloaded(export(model, (t(3, 4), t(6)), dynamic_shapes=({0: half}, {0: 2 * half})))
     assert_runs(reloaded(program.run_decompositions()), model, t(5, 4), t(10))
+
+
+def weighted(value):
+    return export(module(lambda self, x: x * self.w, w=torch.full((300_000,), value)), (t(1),))
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_saves_that_race_leave_one_whole_file(tmp_path, exists):
+    programs = [weighted(1.0), weighted(2.0)]
+    for number in range(5):
+        path = tmp_path / f"{number}.pt2"
+        if exists:
+            path.write_bytes(b"old")
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(torch.export.save, programs, [path, path]))
+        assert torch.export.load(path).state_dict["w"].unique().item() in (1, 2)
+    assert len(list(tmp_path.iterdir())) == 5
+
+
+def test_a_disk_that_fills_during_the_copy_keeps_the_new_file(program, tmp_path, monkeypatch):
+    def fill(source, target):
+        raise OSError("no space left")
+
+    (path := tmp_path / "model.pt2").write_bytes(b"old")
+    monkeypatch.setattr(shutil, "copyfileobj", fill)
+    with pytest.warns(RuntimeWarning, match="was replaced"):
+        torch.export.save(program, path)
+    assert_runs(torch.export.load(path), even(), t(6))
+
+
+def test_a_folder_whose_files_cannot_be_updated(program, tmp_path, monkeypatch):
+    def without_updates(file, mode="r", *args, **options):
+        if "+" in mode and str(file).startswith(str(tmp_path)):
+            raise PermissionError(file)
+        return real(file, mode, *args, **options)
+
+    real, path = io.open, tmp_path / "model.pt2"
+    monkeypatch.setattr("builtins.open", without_updates)
+    monkeypatch.setattr("io.open", without_updates)
+    for _ in range(2):
+        torch.export.save(program, path)
+        assert_runs(torch.export.load(path), even(), t(6))
+
+
+@pytest.mark.parametrize(
+    ("file", "message"),
+    [
+        (None, "is no file, but None"),
+        (io.StringIO("PK"), "is open as text"),
+        (io.BytesIO(b"version 1"), "is no zip archive"),
+    ],
+)
+def test_what_is_no_file_is_named(file, message):
+    with pytest.raises(shim.StructureError, match=f"^this file {message}"):
+        torch.export.load(file)
+
+
+@only_on("2.9", because="files whose weights name their device in JSON")
+@pytest.mark.skipif(torch.cuda.is_available(), reason="every release: this machine has a GPU")
+def test_a_file_from_a_gpu_is_named():
+    file = io.BytesIO()
+    with zipfile.ZipFile(saved(weighted(1.0))) as old, zipfile.ZipFile(file, "w") as new:
+        for name in old.namelist():
+            new.writestr(name, old.read(name).replace(b'"type": "cpu"', b'"type": "cuda"'))
+    file.seek(0)
+    with pytest.raises(shim.StructureError, match="on cuda, which this machine lacks"):
+        torch.export.load(file)
+
+
+@only_on("2.8", because="packages")
+def test_programs_of_a_package_share_a_buffer(tmp_path):
+    from torch.export.pt2_archive._package import load_pt2, package_pt2
+
+    total, x = torch.zeros(2), t(2)
+    write = export(module(lambda self, x: self.total.add_(x) * 1, total=total), (x,))
+    read = export(module(lambda self, x: self.seen + x, seen=total), (x,))
+    path = str(tmp_path / "both.pt2")
+    package_pt2(path, exported_programs={"write": write, "read": read})
+    loaded = load_pt2(path).exported_programs
+    loaded["write"].module()(x)
+    assert_same(loaded["read"].module()(x), x * 2)
+
+
+@pytest.mark.mends("slow-loading", fails="again")
+def test_load_resolves_each_class_of_the_schema_once(program, monkeypatch):
+    asked, resolve = [], typing.get_type_hints
+    monkeypatch.setattr(
+        typing, "get_type_hints", lambda x, *a, **k: asked.append(x) or resolve(x, *a, **k)
+    )
+    file = saved(program)
+    asked.clear()
+    assert_runs(torch.export.load(file), even(), t(6))
+    assert len(asked) == len(set(asked)), "resolved again"

@@ -12,7 +12,7 @@ from shim._patching.changes import release_of
 from ..support import RELEASE, assert_same, reloaded, size_warnings_raised
 from .programs import Clipped, Even, Shards
 
-FORMAT_1, FORMAT_2 = "8d15156", "128483a"
+FORMAT_1, FORMAT_2, FORMAT_3 = "8d15156", "128483a", "8c5bbe9"
 
 
 def stored(commit, model):
@@ -48,3 +48,8 @@ def test_format_2_warns_outside_its_assumptions_also_when_decomposed_and_saved(p
             assert_same(each.module()(*Clipped.args(6)), Clipped()(*Clipped.args(6)))
         with pytest.warns(shim.SizeWarning, match="export again"):
             each.module()(*Clipped.args(3))
+
+
+@stored(FORMAT_3, Even)
+def test_format_3_still_checks_and_compiles(path):
+    assert_checks_and_compiles(torch.export.load(path), "n % 2 == 0")

@@ -94,19 +94,14 @@ def compiled(model):
     return shim.compile_iree(aot.export(builder))
 
 
-def refused(when, releases):
-    reason = f"{releases}: the whole context has another layout, and the model writes in place"
-    return pytest.mark.xfail(when, reason=reason, raises=shim.StructureError, strict=True)
-
-
 @pytest.mark.parametrize(
     ("function", "blocks", "page_count"),
     [
         (prefill, 3, 9),
         (decode, 3, 9),
         (decode, 7, 20),
-        pytest.param(prefill, 8, 20, marks=refused(RELEASE < (2, 6), "up to torch 2.5")),
-        pytest.param(decode, 8, 20, marks=refused(True, "every release")),
+        (prefill, 8, 20),
+        (decode, 8, 20),
     ],
 )
 def test_logits_and_cache_match_eager(model, compiled, function, blocks, page_count):

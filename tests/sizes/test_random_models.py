@@ -7,6 +7,7 @@ import random
 import torch
 from torch.export import Dim, export
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 import shim
 
@@ -22,6 +23,41 @@ def written(whole, part):
     return whole.sum(0)
 
 
+class Branching(torch.Tensor):
+    """A subclass whose own code asks about a size, inside a function that is forgiven."""
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        if func is not torch.matmul:
+            return super().__torch_function__(func, types, args, kwargs)
+        return args[0] * (2 if args[0].shape[0] > 6 else 3)
+
+
+class Doubling(TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        return result * 2 if func is torch.relu and result.shape[0] % 2 else result
+
+
+def under_a_mode(x):
+    with Doubling():
+        return torch.relu(x)
+
+
+def written_by_out(whole, part):
+    torch.add(part(whole), 1, out=part(whole))
+    return whole.sum(0)
+
+
+WEIGHT = torch.ones(1).as_subclass(Branching)
+# Dynamo cannot trace all of these on every release.
+WITHOUT_DYNAMO = [
+    lambda x, y: torch.matmul(x, WEIGHT),
+    lambda x, y: under_a_mode(x),
+    lambda x, y: written_by_out(x.repeat(2, 1), lambda z: z[:, :4].reshape(-1)),
+    lambda x, y: functional.max_pool2d(x.expand(1, 2, -1), 2).relu_()[0, 0],
+    lambda x, y: x + 9 if (z := x.repeat(2, 1)[:, :4]).contiguous() is z else x - 9,
+]
 OPERATORS = [
     lambda x, y: x[:5],
     lambda x, y: x[1:],
@@ -57,8 +93,10 @@ USES = [
 ]
 
 
-def random_model(choose):
+def random_model(choose, strict):
     steps = [choose(OPERATORS), choose(USES), choose(OPERATORS), choose(USES)]
+    if not strict:
+        steps[choose(range(4))] = choose(WITHOUT_DYNAMO)
 
     def forward(self, x, y):
         for step in steps:
@@ -70,8 +108,8 @@ def random_model(choose):
 
 def sizes_taken(seed):
     choose = random.Random(seed).choice
-    model = random_model(choose)
-    example, strict = tuple(map(t, EXAMPLE)), choose([True, False])
+    example, strict = tuple(map(t, EXAMPLE)), seed % 3 == 0
+    model = random_model(choose, strict)
     program = export(model, example, dynamic_shapes={0: Dim.AUTO}, strict=strict)
     taken = {}
     for route, make in ROUTES.items():

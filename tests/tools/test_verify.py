@@ -202,3 +202,18 @@ def test_several_examples():
     assert shim.verify(torch.nn.Identity(), program, (torch.ones(3),)) == [{}]
     with pytest.raises(AssertionError, match="in example 1"):
         shim.verify(torch.nn.Identity(), program, (torch.ones(3),), examples=examples)
+
+
+COUNTER = module(lambda self, x: self.total.add_(x) * 1, total=torch.zeros(2))
+
+
+def counted(x):
+    return COUNTER(x)
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x: COUNTER(x), lambda x: counted(x), lambda x, model=COUNTER: model(x)]
+)
+def test_a_function_that_names_a_model_leaves_its_state(function):
+    shim.verify(function, export(COUNTER, (t(2),)), (t(2),))
+    assert COUNTER.total.tolist() == [0, 0]

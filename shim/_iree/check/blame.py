@@ -8,37 +8,44 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.export import graph_signature as signatures
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from ... import _compat
-from ..._graph.editing import names_a_device, value_of
-from ..._graph.rewriting import editable
+from ..._compat import Leaf, Original
+from ..._graph.editing import value_of
 from ..._sizes.lines import line_of
 from ..._verify import tolerance
+from ..lower.rules import overloads_of
 from ..run.entry import as_array, as_tensor
-from ..run.machine import Array, Call
-from .checking import SIDES, TOLERANCE, Finding, Reference, descendants
+from ..run.machine import Array, Invocation
+from . import exposing
+from .comparing import SIDES, TOLERANCE, Finding, Reference, descendants
 
-_PICKS_AMONG_TIES = "argmax argmin argsort sort topk max min median kthvalue mode cummax cummin"
+_PICKS_AMONG_TIES = overloads_of(
+    "argmax argmin argsort sort topk max min median kthvalue mode cummax cummin"
+)
+_POOLS = overloads_of("max_pool1d_with_indices max_pool2d_with_indices max_pool3d_with_indices")
 _TAKEN = torch.Tensor | torch.SymInt  # a constant is no argument of the compiled function
-_UNDEFINED = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty")
+_UNDEFINED = overloads_of("empty empty_like empty_strided empty_permuted new_empty")
 
 
 def explain(
-    program: ExportedProgram, finding: Finding, run: Callable[[ExportedProgram, Call], list[Array]]
+    program: ExportedProgram,
+    finding: Finding,
+    run: Callable[[ExportedProgram, Invocation], list[Array]],
 ) -> str | None:
-    """None if rounding or a tie accounts for the difference. `run` compiles and calls."""
-    exposed, nodes = _exposed(program)
+    """Say why the results differ. None if it is rounding or a tie. `run` compiles and calls."""
+    nodes = exposing.tensor_nodes(program)
     placeholders = zip(program.graph.nodes, finding.inputs, strict=False)
     taken = [each for node, each in placeholders if isinstance(value_of(node), _TAKEN)]
     try:
-        arrays = run(exposed, Call("main", list(map(as_array, taken))))
+        arrays = run(
+            exposing.giving(program, nodes), Invocation("main", list(map(as_array, taken)))
+        )
     except Exception as error:
         return f"The operator could not be looked for: {str(error).strip()[:300]}"
     values = {x: as_tensor(each, value_of(x).dtype) for x, each in zip(nodes, arrays, strict=True)}
@@ -57,31 +64,10 @@ def explain(
     return None
 
 
-def _exposed(program: ExportedProgram) -> tuple[ExportedProgram, list[Node]]:
-    """A copy that gives every tensor, takes its weights as inputs, and runs on one device."""
-    nodes = [
-        node
-        for node in program.graph.nodes
-        if node.op == "call_function" and torch.is_tensor(value_of(node)) and node.users
-    ]
-    copy = editable(program)
-    copied, signature = {node.name: node for node in copy.graph.nodes}, copy.graph_signature
-    for node in filter(names_a_device, copy.graph.nodes):
-        node.target, node.args = torch.ops.aten.clone.default, node.args[1:]
-    list(copy.graph.nodes)[-1].args = (tuple(copied[node.name] for node in nodes),)
-    signature.input_specs = [
-        signatures.InputSpec(signatures.InputKind.USER_INPUT, spec.arg, None)
-        for spec in signature.input_specs
-    ]
-    signature.output_specs = [
-        signatures.OutputSpec(signatures.OutputKind.USER_OUTPUT, argument, None)
-        for argument in (signatures.TensorArgument(node.name) for node in nodes)
-    ]
-    return copy, nodes
-
-
 def _has_vanished(finding: Finding, path: str, looked_at: torch.Tensor | None) -> bool:
-    actual, expected = finding.actual.get(path), finding.expected[path]
+    """Whether most of a result's error is gone in the program that gives every tensor."""
+    actual = finding.actual.get(path)
+    expected = finding.expected[path]
     if looked_at is None or actual is None or actual.shape != expected.shape:
         return True
     before, now = (tolerance.largest_error(each, expected) for each in (actual, looked_at))
@@ -94,20 +80,22 @@ class _Steps(Reference):
     def __init__(self, program: ExportedProgram, values: Mapping[Node, torch.Tensor]) -> None:
         super().__init__(program)
         self.garbage_collect_values = False
-        self.values, self.unsteady, self.fault = values, set[Node](), ""
+        self.values = values
+        self.unsteady: set[Node] = set()  # whose results a tie or a rounding may change
+        self.fault = ""
 
-    def run_node(self, n: Node) -> Any:
+    def run_node(self, n: Node) -> Leaf:
         expected = super().run_node(n)
         if n not in self.values:
             return expected
         is_item = n.target is operator.getitem
-        call: Any = n.args[0] if is_item else n
-        if call not in self.random and _compat.name_of_function(call.target) not in _UNDEFINED:
+        call = n.all_input_nodes[0] if is_item else n
+        if call not in self.random and call.target not in _UNDEFINED:
             inputs = self.fetch_args_kwargs_from_env(call)
 
-            def again(change: Callable[[Any], Any]) -> Any:
+            def again(change: Callable[[Leaf], Leaf]) -> Leaf:
                 args, kwargs = pytree.tree_map(change, inputs)
-                result = call.target(*args, **kwargs)
+                result = _compat.target_of(call)(*args, **kwargs)
                 return result[n.args[1]] if is_item else result
 
             if text := self._judge(n, call, expected, again):
@@ -120,13 +108,13 @@ class _Steps(Reference):
                 raise ArithmeticError(self.fault)
         return self.values[n]
 
-    def _judge(self, n: Node, call: Node, expected: Any, again: Callable[..., Any]) -> str | None:
+    def _judge(self, n: Node, call: Node, expected: Leaf, again: Original) -> str | None:
         actual = self.values[n]
         is_discrete = not tolerance.is_inexact(expected)
         if is_discrete and any(not torch.equal(each, expected) for each in _nudged(again)):
             self.unsteady.add(n)
 
-        def run_widened() -> dict[str, Any]:
+        def run_widened() -> dict[str, Leaf]:
             return {"": again(tolerance.widened)}
 
         found = dict(
@@ -142,15 +130,16 @@ class _Steps(Reference):
 
     def _is_a_tie(self, call: Node, actual: torch.Tensor, expected: torch.Tensor) -> bool:
         """Whether both pick equal values, where torch leaves open which or in what order."""
-        name = _compat.name_of_function(call.target)
-        if name.endswith("with_indices"):  # of a pool, whose values are judged beside them
+        if call.target in _POOLS:  # whose values are judged beside their indices
             return actual.dtype == torch.int64
-        if name not in _PICKS_AMONG_TIES.split():
+        if call.target not in _PICKS_AMONG_TIES:
             return False
         arguments = _compat.arguments_of(call)
-        values, axis = self.env[arguments["self"]], arguments.get("dim")
+        values = self.env[arguments["self"]]
+        axis = arguments.get("dim")
         if axis is None:
-            values, axis = values.flatten(), 0
+            values = values.flatten()
+            axis = 0
         picks = [x if x.dim() == values.dim() else x.unsqueeze(axis) for x in (actual, expected)]
         if actual.dtype == torch.int64 and "dim" in arguments:
             picks = [x.reshape(-1) if values.dim() == 1 else x for x in picks]
@@ -162,12 +151,12 @@ class _Steps(Reference):
         return torch.equal(*picks)
 
 
-def _nudged(again: Callable[..., Any]) -> Iterator[torch.Tensor]:
+def _nudged(again: Original) -> Iterator[torch.Tensor]:
     """The result, with each float of the inputs off by about its rounding, in both directions."""
     for sign in (1, -1):
         generator = torch.Generator().manual_seed(0)
 
-        def nudge(value: Any, sign: int = sign, generator: Any = generator) -> Any:
+        def nudge(value: Leaf, sign: int = sign, generator: torch.Generator = generator) -> Leaf:
             if not (torch.is_tensor(value) and value.is_floating_point()):
                 return value
             step = sign * max(1e-6, torch.finfo(value.dtype).eps)
@@ -180,7 +169,7 @@ def _nudged(again: Callable[..., Any]) -> Iterator[torch.Tensor]:
 def _is_within(
     actual: torch.Tensor, expected: torch.Tensor, nudged: Iterator[torch.Tensor]
 ) -> bool:
-    """IREE may keep more digits between fused operators than it returns."""
+    """Whether it lies among the nudged results. IREE keeps more digits within fused operators."""
     others: Sequence[torch.Tensor] = [expected, *nudged]
     if not tolerance.is_inexact(expected):
         return bool(torch.stack([actual == each for each in others]).any(0).all())

@@ -1,138 +1,134 @@
-"""Compare one call of compiled code with its program, and say what went wrong."""
+"""Run compiled code in a process of its own, and say what differs from its program and why."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
+from iree.turbine import aot
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, OutputKind
-from torch.fx import Interpreter, Node
+from torch.utils import _pytree as pytree
 
 from ... import _compat
-from ..._arguments.tree import leaf_paths
-from ..._program.inputs import user_inputs
-from ..._verify.tolerance import Tolerance, differences, run_noting_chance, widened
+from ..._compat import Leaf
+from ..._errors import SizeWarning, StructureError
+from ..._verify.tolerance import outline
+from ..run.archives import Archives
+from ..run.compiler import Compiler, Target
 from ..run.entry import Entry
-from ..run.progress import log
-
-# A fault of IREE's is gross, and looking for one is slow.
-TOLERANCE = Tolerance(slack=10, is_free_of_chance=True)
-SIDES = "compiled code", "program"
-
-
-class CannotCheck(Exception):
-    """Its text is the reason."""
+from ..run.machine import Array, Invocation, Setup, run_apart
+from ..run.module import Module, State, by_name
+from ..run.progress import log, phase
+from . import blame, varying
+from .comparing import CannotCheck, Expectation
 
 
-class Reference(Interpreter):
-    """Runs the graph in eager, and notes the nodes that draw random numbers."""
+class Fault(NamedTuple):
+    headline: str
+    differences: Sequence[str]
+    reason: str
 
-    def __init__(self, program: ExportedProgram) -> None:
-        super().__init__(program.graph_module)
-        self.random: set[Node] = set()
-
-    def run_node(self, n: Node) -> Any:
-        run = super().run_node
-        result, is_random = run_noting_chance(n.target, lambda: run(n))
-        if is_random:
-            self.random.add(n)
-        return result
-
-    def results(self, inputs: Sequence[Any]) -> Sequence[Any]:
-        with torch.random.fork_rng(devices=[]), torch.no_grad(), _compat.without_autocast():
-            results: Sequence[Any] = self.run(*inputs, enable_io_processing=False)
-        return results
+    def __str__(self) -> str:
+        return "\n  ".join([self.headline, *self.differences, self.reason])
 
 
-class Finding(NamedTuple):
-    inputs: list[Any]  # one for each placeholder
-    producers: dict[str, Node]  # of the results that differ, by path, as are the next three
-    actual: dict[str, Any]  # lacks what the compiled code does not store
-    expected: dict[str, Any]
-    texts: dict[str, str]
+class Checker(NamedTuple):
+    """Checks the binary that a module has become for one target."""
 
+    module: Module
+    archives: Archives
+    setup: Setup
+    target: Target
+    flags: Sequence[str]
 
-def compare(
-    entry: Entry,
-    leaves: Sequence[Any],
-    weights: Mapping[str, torch.Tensor],
-    results: tuple[Sequence[Any], Mapping[int, torch.Tensor]],
-    state: Mapping[str, torch.Tensor],
-) -> Finding | None:
-    """`weights` are the program's before the call, and `state` is the compiled code's after it."""
-    program, places = entry.program, _places(entry)
-    inputs = _graph_inputs(program, leaves, weights)
-    reference = Reference(program)
+    def faults(self) -> Iterator[Fault]:
+        """The first fault of each entry point: on its example, or else on a second call."""
+        for entry in self.module.entries:
+            try:
+                fault = self._check(entry)
+            except CannotCheck as reason:
+                log.warning("compile_iree has not checked %s: %s", entry.name, reason)
+                continue
+            if fault:
+                yield fault
 
-    def expect(values: Sequence[Any]) -> dict[str, Any]:
-        outputs = reference.results(values)
-        return {path: outputs[place] for path, place in places.items()}
+    def expectation(self, entry: Entry, leaves: Sequence[Leaf], state: State) -> Expectation:
+        """What the program gives, on the archives' weights and from `state` if there is any."""
+        changed = self.archives.changed_file()
+        if changed:
+            raise CannotCheck(f"{changed} has changed or is gone")
+        own = _compat.tensors_of(entry.program)
+        return Expectation(entry, leaves, own | by_name(entry, {**self.archives.values(), **state}))
 
-    try:
-        expected = expect(inputs)
-    except Exception as error:
-        raise CannotCheck(f"the program fails in eager: {error}") from error
+    def fault_in(
+        self, entry: Entry, leaves: Sequence[Leaf], state: State, expected: Expectation, call: str
+    ) -> Fault | None:
+        """Check one call, which `call` describes. It starts from `state`, if there is any."""
+        module = self.module
+        restore = module.writing_state(state)
+        invocations = [*restore, entry.invocation(leaves), *module.reading_state()]
+        with phase(f"checking {entry.name}"):
+            arrays, *after = run_apart(self.setup, invocations)[len(restore) :]
+            is_hidden = not module.accessible and any(each.is_state for each in module.globals)
+            stored = None if is_hidden else by_name(entry, module.state_in(after))
+            finding = expected.compare(*entry.results(arrays), stored)
+        if finding is None:
+            return None
+        with phase("looking for the operator that is wrong"):
+            reason = blame.explain(entry.program, finding, self._compile_and_run)
+        differences = [f"{path}: {text}" for path, text in finding.texts.items()][:5]
+        if reason is None:
+            log.info("compile_iree takes this for rounding or a tie: %s", "; ".join(differences))
+            return None
+        headline = f"the compiled {entry.name} differs from its program, {call}"
+        return Fault(headline, differences, reason)
 
-    returned, written = results
-    actual = dict(zip(places, returned, strict=False))
-    actual |= {_after(entry.check.leaves[at].path): each for at, each in written.items()}
-    actual |= {_after(name): each for name, each in state.items()}
-    outputs, by_chance = list(program.graph.nodes)[-1].args[0], descendants(reference.random)
-    producers = {path: outputs[at] for path, at in places.items() if outputs[at] not in by_chance}
-    if random := ", ".join(path for path in places if path not in producers):
-        log.warning("compile_iree has not checked what is random in %s: %s", entry.name, random)
-    actual, expected = ({x: each[x] for x in producers if x in each} for each in (actual, expected))
-    found = differences(
-        actual, expected, TOLERANCE, lambda: expect(list(map(widened, inputs))), SIDES
-    )
-    if not (texts := dict(found)):
+    def _check(self, entry: Entry) -> Fault | None:
+        example = _example_of(entry)
+        expected = self.expectation(entry, example, {})
+        fault = self.fault_in(entry, example, {}, expected, "on the example")
+        if fault:
+            return fault
+        for leaves in varying.second_calls(entry, example):
+            try:
+                _leaves_of(entry, pytree.tree_unflatten(leaves, entry.program.call_spec.in_spec))
+                second = self.expectation(entry, leaves, {})
+            except (CannotCheck, StructureError) as reason:
+                log.info("compile_iree passes over a second call of %s: %s", entry.name, reason)
+                continue
+            if _has_nan(expected.results) or not _has_nan(second.results):
+                tensors = ", ".join(outline(each) for each in leaves if torch.is_tensor(each))
+                return self.fault_in(entry, leaves, {}, second, f"on a call with {tensors:.200}")
         return None
-    return Finding(inputs, {path: producers[path] for path in texts}, actual, expected, texts)
+
+    def _compile_and_run(self, program: ExportedProgram, invocation: Invocation) -> list[Array]:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # the whole program has given them all
+            compiler = Compiler(aot.export(program).mlir_module, [program], self.flags)
+        setup = Setup(compiler.compile(self.target), compiler.devices, self.setup.threads, {})
+        return run_apart(setup, [invocation])[0]
 
 
-def descendants(nodes: Iterable[Node]) -> set[Node]:
-    """With the nodes themselves. A size does not depend on the values of its tensor."""
-    found, pending = set(), list(nodes)
-    while pending:
-        if (node := pending.pop()) not in found and node.target is not torch.ops.aten.sym_size.int:
-            found.add(node)
-            pending += node.users
-    return found
+def _example_of(entry: Entry) -> list[Leaf]:
+    example = entry.program.example_inputs
+    if not example:
+        raise CannotCheck("the program has no example")
+    tensors = filter(torch.is_tensor, pytree.tree_leaves(example))
+    if any(each.is_meta or _compat.is_fake(each) for each in tensors):
+        raise CannotCheck("its example has no values")
+    try:
+        return _leaves_of(entry, example)
+    except StructureError as refusal:
+        raise CannotCheck(f"its example is refused: {refusal}") from refusal
 
 
-def _after(name: str) -> str:
-    return f"{name} after the call"
+def _leaves_of(entry: Entry, call: tuple[tuple[object, ...], dict[str, object]]) -> list[Leaf]:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", SizeWarning)
+        return entry.leaves_of(*call)
 
 
-def _places(entry: Entry) -> dict[str, int]:
-    """Where the graph returns each leaf of the output, each written input and its state."""
-    program, places, returned = entry.program, {}, []
-    paths = {
-        node.name: leaf.path
-        for node, leaf in zip(user_inputs(program), entry.check.leaves, strict=False)
-    }
-    for place, spec in enumerate(program.graph_signature.output_specs):
-        if spec.kind == OutputKind.USER_OUTPUT:
-            returned.append(place)
-        elif spec.target is not None:
-            is_input = spec.kind == OutputKind.USER_INPUT_MUTATION
-            places[_after(paths[spec.target] if is_input else spec.target)] = place
-    return (
-        dict(zip(leaf_paths(program.call_spec.out_spec, "output"), returned, strict=True)) | places
-    )
-
-
-def _graph_inputs(
-    program: ExportedProgram, leaves: Sequence[Any], weights: Mapping[str, torch.Tensor]
-) -> list[Any]:
-    rest, inputs = iter(leaves), []
-    for spec in program.graph_signature.input_specs:
-        value = next(rest) if spec.kind == InputKind.USER_INPUT else weights.get(spec.target or "")
-        if torch.is_tensor(value):
-            if value.is_meta or _compat.is_fake(value):
-                raise CannotCheck(f"{spec.target or spec.arg.name} has no values")
-            value = value.detach()
-        inputs.append(value)
-    return inputs
+def _has_nan(results: Mapping[str, Leaf]) -> bool:
+    return any(torch.is_tensor(each) and each.isnan().any() for each in results.values())

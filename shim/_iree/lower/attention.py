@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import torch
 from torch.fx import Node
 
-from ..._compat import arguments_of
-from ..._graph.editing import Before, aten, replace, value_of
-from ..._patches import mends
+from ..._compat import NamedArguments, arguments_of
+from ..._graph.editing import Emitter, Replacement, aten, value_of
+from .rules import rule
 
 _FUSED = aten.scaled_dot_product_attention.default
 _FLASH = aten._scaled_dot_product_flash_attention_for_cpu.default  # what decomposing makes of it
@@ -20,43 +19,62 @@ def is_masked(node: Node) -> bool:
     return node.target in (_FUSED, _FLASH) and arguments_of(node)["attn_mask"] is not None
 
 
-def respell(node: Node, *, mends_masks: bool) -> None:
-    if node.target is not _FUSED and node.target is not _FLASH:
-        return
+@rule("attention-masks", _FUSED, _FLASH)
+def with_a_mask(emit: Emitter, node: Node) -> Replacement | None:
     call = arguments_of(node)
-    reads_logsumexp = node.target is _FLASH and any(u.args[1] and u.users for u in node.users)
     lacks_an_operand = node.target is _FUSED and "enable_gqa" not in call  # up to torch 2.4
-    is_wrong = _has_fault(call, mends_masks) or (lacks_an_operand and mends_masks)
-    if is_wrong and not (call["dropout_p"] or reads_logsumexp):
-        replace(node, _spelt_out(Before(node), call))
+    is_wrong = is_masked(node) or value_of(call["query"]).dim() == 2 or lacks_an_operand
+    return _in_its_place(emit, node) if is_wrong else None
 
 
-def respell_softmax(node: Node) -> None:
-    if node.target not in (aten._softmax.default, aten.softmax.int):
-        return
-    emit, result, call = Before(node), value_of(node), arguments_of(node)
-    if result.dim() and type(result.shape[call["dim"]]) is not int:
-        x = emit.cast(call["self"], torch.promote_types(result.dtype, torch.float32))
-        shifted = emit(aten.sub.Tensor, x, emit(aten.amax.default, x, [call["dim"]], True))
-        total = emit(aten.sum.dim_IntList, emit(aten.exp.default, shifted), [call["dim"]], True)
-        # IREE would turn a division back into its own softmax.
-        logarithm = emit(aten.sub.Tensor, shifted, emit(aten.log.default, total))
-        replace(node, emit.cast(emit(aten.exp.default, logarithm), result.dtype))
-
-
-def _has_fault(call: dict[str, Any], mends_masks: bool) -> bool:
-    query, key, value = (value_of(call[name]) for name in ("query", "key", "value"))
-    scale, width = call["scale"], query.shape[-1]
-    is_usual = scale is None or (type(width) is int and scale == 1 / math.sqrt(width))
-    batches = {str(each.shape[:-2]) for each in (query, key, value)}  # as text, which adds no guard
-    return (
-        (mends_masks and (call["attn_mask"] is not None or query.dim() == 2))
-        or (mends("attention-scale") and not is_usual)
-        or (mends("attention-heads") and len(batches) > 1)
+@rule("attention-scale", _FUSED, _FLASH)
+def with_a_scale(emit: Emitter, node: Node) -> Replacement | None:
+    call = arguments_of(node)
+    width = value_of(call["query"]).shape[-1]
+    is_usual = call["scale"] is None or (
+        type(width) is int and call["scale"] == 1 / math.sqrt(width)
     )
+    return None if is_usual else _in_its_place(emit, node)
 
 
-def _spelt_out(emit: Before, call: dict[str, Any]) -> Node:
+@rule("attention-heads", _FUSED, _FLASH)
+def with_shared_keys(emit: Emitter, node: Node) -> Replacement | None:
+    call = arguments_of(node)
+    # As text, which can be compared without a guard.
+    batches = {str(value_of(call[name]).shape[:-2]) for name in ("query", "key", "value")}
+    return _in_its_place(emit, node) if len(batches) > 1 else None
+
+
+@rule("iree-operators", _FUSED, _FLASH)
+def of_any_kind(emit: Emitter, node: Node) -> Replacement | None:
+    return _in_its_place(emit, node)
+
+
+@rule("dynamic-softmax", aten._softmax.default, aten.softmax.int)
+def softmax(emit: Emitter, node: Node) -> Node | None:
+    result = value_of(node)
+    call = arguments_of(node)
+    if not result.dim() or type(result.shape[call["dim"]]) is int:
+        return None
+    x = emit.cast(call["self"], torch.promote_types(result.dtype, torch.float32))
+    shifted = emit(aten.sub.Tensor, x, emit(aten.amax.default, x, [call["dim"]], True))
+    total = emit(aten.sum.dim_IntList, emit(aten.exp.default, shifted), [call["dim"]], True)
+    # IREE would turn a division back into its own softmax.
+    logarithm = emit(aten.sub.Tensor, shifted, emit(aten.log.default, total))
+    return emit.cast(emit(aten.exp.default, logarithm), result.dtype)
+
+
+def _in_its_place(emit: Emitter, node: Node) -> Replacement | None:
+    """Two products and a softmax. None if the call has dropout, or its logsumexp is read."""
+    call = arguments_of(node)
+    reads_logsumexp = node.target is _FLASH and any(x.args[1] and x.users for x in node.users)
+    if call["dropout_p"] or reads_logsumexp:
+        return None
+    result = _spelt_out(emit, call)
+    return [result] if node.target is _FLASH else result
+
+
+def _spelt_out(emit: Emitter, call: NamedArguments) -> Node:
     dtype = value_of(call["query"]).dtype
     wide = torch.promote_types(dtype, torch.float32)
     query, key, value = (emit.cast(call[name], wide) for name in ("query", "key", "value"))
@@ -85,8 +103,8 @@ def _spelt_out(emit: Before, call: dict[str, Any]) -> Node:
     return emit.cast(emit(aten.matmul.default, weights, value), dtype)
 
 
-def _for_each_head(emit: Before, tensor: Node, query: Node) -> Node:
-    """Grouped queries share a key and a value."""
+def _for_each_head(emit: Emitter, tensor: Node, query: Node) -> Node:
+    """Repeat a key or a value for each of the grouped queries that share it."""
     heads = value_of(tensor).shape[-3] if value_of(tensor).dim() > 2 else 1
     wanted = value_of(query).shape[-3]
     if not (type(heads) is type(wanted) is int and heads < wanted and value_of(tensor).dim() > 2):
@@ -96,11 +114,11 @@ def _for_each_head(emit: Before, tensor: Node, query: Node) -> Node:
     return emit(aten.cat.default, copies, value_of(tensor).dim() - 3)
 
 
-def _positions(emit: Before, tensor: Node, axis: int) -> Node:
+def _positions(emit: Emitter, tensor: Node, axis: int) -> Node:
     return emit(aten.arange.default, emit.size(tensor, axis), device=value_of(tensor).device)
 
 
-def _scale(emit: Before, scale: float | None, query: Node) -> Node | float:
+def _scale(emit: Emitter, scale: float | None, query: Node) -> Node | float:
     if scale is not None:
         return scale
     if isinstance(width := emit.size(query, -1), int):

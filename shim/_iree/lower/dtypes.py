@@ -3,69 +3,87 @@
 from __future__ import annotations
 
 import operator
-from typing import Any
+from collections.abc import Mapping
 
 import torch
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from ... import _compat
-from ..._graph.editing import Before, aten, replace, value_of
-from ..._patches import mends
+from ..._graph.editing import Emitter, Replacement, aten, value_of
+from .rules import overloads_of, rule
 
 _FROM_BYTES = {torch.uint8: torch.int32}
 _FROM_HALVES = {torch.float16: torch.float32, torch.bfloat16: torch.float32}
 
 # These move or combine bits, whatever they stand for. So do views.
-_BLIND_TO_SIGN = frozenset(
-    """cat stack clone copy index index_put index_select gather scatter embedding flip repeat
-    select_scatter slice_scatter _unsafe_view view_copy lift_fresh_copy empty empty_like zeros
-    bitwise_and bitwise_or bitwise_xor bitwise_not""".split()  # noqa: SIM905
+_MOVE_BITS = overloads_of(
+    """cat stack clone copy flip repeat select_scatter slice_scatter _unsafe_view view_copy
+    lift_fresh_copy empty empty_like zeros bitwise_and bitwise_or bitwise_xor bitwise_not"""
 )
-_CASTS = ("to", "type_as")  # views, to torch, since they may return their input
-_REDUCTIONS = frozenset(
+# So do these, which may also take bytes as a mask.
+_INDEXING = overloads_of("index index_put index_select gather scatter embedding")
+_CASTS = overloads_of("to type_as")  # views, to torch, since they may return their input
+_REDUCTIONS = overloads_of(
     """sum nansum mean prod cumsum cumprod var std var_mean std_mean norm linalg_vector_norm
     linalg_norm softmax _softmax _safe_softmax log_softmax _log_softmax logsumexp layer_norm
     native_layer_norm rms_norm _fused_rms_norm group_norm native_group_norm instance_norm
     avg_pool1d avg_pool2d avg_pool3d adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d
-    _adaptive_avg_pool2d _adaptive_avg_pool3d""".split()  # noqa: SIM905
+    _adaptive_avg_pool2d _adaptive_avg_pool3d"""
 )
-_PRODUCTS = ("linear", "matmul", "mv", "dot")
 
 
-def respell(node: Node) -> None:
-    if getattr(node.target, "namespace", None) not in ("aten", "prims"):
-        return
-    name = _compat.name_of_function(node.target)
-    only_moves = name in _BLIND_TO_SIGN or (_compat.target_of(node).is_view and name not in _CASTS)
-    wider = _FROM_BYTES if mends("unsigned-bytes") and not only_moves else {}
-    if (name in _REDUCTIONS and mends("half-reductions")) or (
-        name in _PRODUCTS and mends("half-products")
-    ):
-        wider = wider | _FROM_HALVES
+@rule("unsigned-bytes")
+def unsigned_bytes(emit: Emitter, node: Node) -> Replacement | None:
+    is_view = _compat.target_of(node).is_view and node.target not in _CASTS
+    keeps_bytes = getattr(value_of(node), "dtype", None) == torch.uint8
+    if is_view or node.target in _INDEXING or (node.target in _MOVE_BITS and keeps_bytes):
+        return None
+    return _widened(emit, node, _FROM_BYTES)
+
+
+@rule("half-reductions", *_REDUCTIONS)
+def half_reductions(emit: Emitter, node: Node) -> Replacement | None:
+    return _widened(emit, node, _FROM_HALVES)
+
+
+@rule("half-products", *overloads_of("linear matmul mv dot"))
+def half_products(emit: Emitter, node: Node) -> Replacement | None:
+    return _widened(emit, node, _FROM_HALVES)
+
+
+def _widened(
+    emit: Emitter, node: Node, wider: Mapping[torch.dtype, torch.dtype]
+) -> Replacement | None:
+    """The same call in the wider dtypes, cast back. None if it has none of the narrow ones."""
     results = pytree.tree_leaves(value_of(node))
     values = [*results, *map(value_of, node.all_input_nodes)]
     is_narrow = any(torch.is_tensor(each) and each.dtype in wider for each in values)
-    if is_narrow and results and all(map(torch.is_tensor, results)):
-        _widen(node, wider)
+    if not (is_narrow and results and all(map(torch.is_tensor, results))):
+        return None
+    if node.target is torch.ops.prims.convert_element_type.default and _is_safe_cast(node):
+        return None
 
-
-def _widen(node: Node, wider: dict[torch.dtype, torch.dtype]) -> None:
-    emit = Before(node)
-
-    def widened(argument: Any) -> Any:
+    def widened(argument: object) -> object:
         if isinstance(argument, torch.dtype):
             return wider.get(argument, argument)
         dtype = getattr(value_of(argument), "dtype", None)
-        if dtype not in wider:
+        if not isinstance(argument, Node) or dtype not in wider:
             return argument
         wide = emit.cast(argument, wider[dtype])
         return emit(aten.bitwise_and.Scalar, wide, 0xFF) if dtype == torch.uint8 else wide
 
     args, kwargs = pytree.tree_map(widened, (node.args, dict(node.kwargs)))
-    wide, traced = emit(node.target, *args, **kwargs), value_of(node)
-    if torch.is_tensor(traced):
-        replace(node, emit.cast(wide, traced.dtype))
-    else:
-        parts = (emit(operator.getitem, wide, place) for place in range(len(traced)))
-        replace(node, *map(emit.cast, parts, (each.dtype for each in traced)))
+    wide = emit(_compat.target_of(node), *args, **kwargs)
+    if torch.is_tensor(value_of(node)):
+        return emit.cast(wide, results[0].dtype)
+    parts = [emit(operator.getitem, wide, place) for place in range(len(results))]
+    return [emit.cast(part, like.dtype) for part, like in zip(parts, results, strict=True)]
+
+
+def _is_safe_cast(node: Node) -> bool:
+    """Whether it is one of the casts that widening itself adds."""
+    if value_of(node).dtype == torch.uint8:
+        return bool(value_of(node.args[0]).dtype == torch.int32)
+    readers = [(user.target, user.args[1:]) for user in node.users]
+    return readers == [(aten.bitwise_and.Scalar, (0xFF,))]

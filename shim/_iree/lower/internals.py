@@ -2,26 +2,38 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+import functools
 
 import torch
+from torch._decomp import decomposition_table
 
-if TYPE_CHECKING:
-    pass
+from ..._compat import Operator, Original
 
-from ..._compat import Original
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+aten = torch.ops.aten
 
-COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+# IREE's dialect lacks these, and its importer or its first pass turns them into others.
+RENAMED_BY_IREE = (
+    aten._scaled_dot_product_flash_attention_for_cpu.default,
+    aten.lift_fresh_copy.default,
+    aten.empty.memory_format,
+)
 
 
-def composite_kernel(operator: Any) -> Original | None:
+def composite_kernel(operator: Operator) -> Original | None:
     """The function that computes an operator from other operators, if it is a composite."""
-    if not operator.has_kernel_for_dispatch_key(COMPOSITE):
+    if not operator.has_kernel_for_dispatch_key(_COMPOSITE):
         return None
-    kernel: Original | None = operator.py_kernels.get(COMPOSITE)
-    return kernel or (lambda *args, **kwargs: operator._op_dk(COMPOSITE, *args, **kwargs))
+    return operator.py_kernels.get(_COMPOSITE) or functools.partial(operator._op_dk, _COMPOSITE)
 
 
-def always_decomposes(operator: Any) -> bool:
-    """Whether `run_decompositions` breaks the operator up, whatever table it is given."""
-    return bool(operator._schema.is_mutable or torch._C.DispatchKey.Autograd in operator.py_kernels)
+def registered_decomposition(operator: Operator) -> Original | None:
+    """Torch's decomposition of an operator of aten, or aten's spelling of one of prims."""
+    if operator.namespace == "prims":
+        return getattr(operator, "impl_aten", None)
+    return decomposition_table.get(operator)
+
+
+def is_torchs(function: Original) -> bool:
+    module = getattr(function, "__module__", None) or ""
+    return module.startswith("torch.")

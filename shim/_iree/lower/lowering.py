@@ -5,132 +5,181 @@ Every route ends in `import_exported_program`: a module, a program, a builder an
 
 from __future__ import annotations
 
-import functools
+import traceback
 import warnings
 import weakref
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from iree.compiler.extras import fx_importer
 from iree.turbine.aot import compiled_module
+from iree.turbine.aot.support.ir_utils import ModuleBuilder
 from torch.export import ExportedProgram
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from ... import _compat
 from ..._compat import Original
-from ..._errors import CompileWarning, StructureError
-from ..._graph import editing, rewriting
+from ..._errors import CompileWarning, LoweringError, StructureError, joined
+from ..._export.decomposing import with_further_guards
+from ..._graph.programs import calls_in, editable, nodes_of, rename_outputs, spans_devices
 from ..._patches import mends
-from ..._patching.changes import Releases, iree_release
+from ..._patches.iree import MASKS_ACROSS_DEVICES
 from ..._program.groups import collectives_in
-from . import attention, dtypes, operators, overwrites, spellings, weights, writes
+from ..._sizes.lines import described
+from . import (
+    assertions,
+    attention,
+    branches,
+    dtypes,
+    importer,
+    operators,
+    overwrites,
+    reshapes,
+    rules,
+    weights,
+    writes,
+)
+from .functional import functional
+from .spellings import resampling
 
-# Across devices, spelt-out attention can be wrong in every row there: worse than the fault.
-_KEEPS_SHARDED_MASKS = Releases("3.1", "3.8")
+# The first rule that rewrites a node wins, and all of them then see the nodes that it has added.
+RULES = (
+    branches.cond,
+    branches.while_loop,
+    importer.bitwise,
+    attention.with_a_mask,
+    attention.with_a_scale,
+    attention.with_shared_keys,
+    attention.softmax,
+    weights.weight_norm,
+    reshapes.reshape,
+    resampling.upsample_by_a_factor,
+    writes.select_from_the_start,
+    writes.put_from_the_start,
+    writes.shift_out_of_place,
+    dtypes.unsigned_bytes,
+    dtypes.half_reductions,
+    dtypes.half_products,
+    operators.decompose,
+)
 
 
 class Lowered(NamedTuple):
-    decomposed: ExportedProgram  # which may take fewer sizes than the user's
-    respelt: ExportedProgram
+    reference: ExportedProgram  # with the user's operators, and the sizes of the compiled code
+    rewritten: ExportedProgram  # for the importer
 
 
 # For each `CompiledModule`, by the user's program.
-_LOWERED: weakref.WeakKeyDictionary[Any, dict[ExportedProgram, Lowered]]
+_LOWERED: weakref.WeakKeyDictionary[compiled_module.CompiledModule, dict[ExportedProgram, Lowered]]
 _LOWERED = weakref.WeakKeyDictionary()
 
 
 def import_program(
     import_it: Original,
-    module_builder: Any,
+    module_builder: ModuleBuilder,
     exported_program: ExportedProgram,
     *args: Any,
     **options: Any,
-) -> Any:
-    known = _lower_all_programs(module_builder)
-    lowered = known.get(exported_program) or _lower(exported_program, module_builder)
-    function = import_it(module_builder, lowered.respelt, *args, **options)
-    may_race = mends("copied-inputs") and writes.may_race(lowered.respelt)
-    spans_devices = editing.spans_devices(lowered.respelt.graph)
-    if may_race and spans_devices:
-        overwrites.read_from_snapshots(function.entry_func_op)
+) -> object:
+    """Import the rewritten copy of a program, and then mend and guard its MLIR function."""
+    with module_builder.context:
+        known = _lower_all_programs(module_builder)
+        reference, rewritten = known.get(exported_program) or _lower(exported_program)
+    try:
+        imported = import_it(module_builder, rewritten, *args, **options)
+    except Exception as error:
+        if node := _node_being_imported(error):
+            refusal = LoweringError.of(f"turbine cannot import {described(node)}")
+            raise joined(refusal, error) from error
+        raise
+    function = imported.entry_func_op
+    may_race = mends("copied-inputs") and writes.may_race(rewritten)
+    if may_race and spans_devices(rewritten):
+        overwrites.read_from_snapshots(function)
     if mends("written-integers"):
-        overwrites.read_integers_signless(function.entry_func_op)
-    if may_race and not spans_devices:
-        overwrites.overwrite_last(function.entry_func_op)
-    return function
+        overwrites.read_integers_signless(function)
+    if may_race and not spans_devices(rewritten):
+        overwrites.overwrite_last(function)
+    if mends("compiled-sizes"):
+        assertions.add(function, reference)
+    return imported
 
 
-def decomposed(module: Any, program: ExportedProgram) -> ExportedProgram:
-    """One of a `CompiledModule`'s programs, as it was before it was respelt."""
+def reference_of(
+    module: compiled_module.CompiledModule, program: ExportedProgram
+) -> ExportedProgram:
+    """What the compiled code of one of a module's programs is to be compared with."""
     lowered = _LOWERED.get(module, {}).get(program)
-    return lowered.decomposed if lowered else program
+    return lowered.reference if lowered else program
 
 
-def _lower_all_programs(module_builder: Any) -> dict[ExportedProgram, Lowered]:
-    """At the first of them, since what a later one writes decides how an earlier one reads it."""
-    for module, info in list(compiled_module._all_compiled_module_instance_infos.items()):
-        if info.module_builder is module_builder:
-            if module not in _LOWERED:
-                programs = [each.exported_program for _, each in info.class_info.exported_programs]
-                _LOWERED[module] = {each: _lower(each, module_builder) for each in programs}
-                if mends("shared-state"):
-                    writes.declare_state(
-                        module_builder, [x.respelt for x in _LOWERED[module].values()]
-                    )
-            return _LOWERED[module]
+def _lower_all_programs(module_builder: ModuleBuilder) -> dict[ExportedProgram, Lowered]:
+    """Lower them together, since what a later one writes decides how an earlier one reads it."""
+    infos = list(compiled_module._all_compiled_module_instance_infos.items())
+    for module, info in infos:
+        if info.module_builder is not module_builder:
+            continue
+        if module not in _LOWERED:
+            programs = [each.exported_program for _, each in info.class_info.exported_programs]
+            _LOWERED[module] = {each: _lower(each) for each in programs}
+            if mends("shared-state"):
+                rewritten = [each.rewritten for each in _LOWERED[module].values()]
+                writes.declare_state(module_builder, rewritten)
+        return _LOWERED[module]
     return {}
 
 
-def _lower(program: ExportedProgram, module_builder: Any) -> Lowered:
-    def is_known(target: Any) -> bool:
-        name = f"torch.{target}".removesuffix(".default")
-        return target in fx_importer.SYMBOLIC_TORCH_OPS or bool(
-            module_builder.context.is_registered_operation(name)
-        )
-
+def _lower(program: ExportedProgram) -> Lowered:
     if any(collectives_in(program.graph_module)):
         raise StructureError(
             "IREE takes no collectives, and this is one rank's program of a sharded model. "
             "Export it on each rank, and give IREE the result of shim.link(programs)."
         )
-    spans_devices = editing.spans_devices(program.graph)
-    if spans_devices and mends("lost-transfers"):
-        _warn(
-            "IREE 3.2 may lose a tensor that moves between devices, and compute wrong results. "
-            "Use IREE 3.3 or later."
-        )
-    mends_masks = mends("attention-masks")
-    if mends_masks and spans_devices and (iree_release() or ()) in _KEEPS_SHARDED_MASKS:
-        mends_masks = False
-        if any(map(attention.is_masked, rewriting.nodes_of(program))):
-            _warn(
-                "In a program that spans devices, this IREE's attention gives NaN where a row of "
-                "the mask hides every key. Use IREE 3.9 or later."
-            )
+    chosen = _rules_across_devices(program) if spans_devices(program) else RULES
     if mends("iree-operators"):
-        program = operators.without_refused(program, is_known)
-    copy = rewriting.editable(program)  # the importer itself rewrites nodes, too
-    if mends("compiled-checks"):
-        spellings.drop_size_assertions(copy)
-    rules: list[Callable[[Node], None]] = [
-        *[spellings.respell] * mends("iree-spellings"),
-        functools.partial(attention.respell, mends_masks=mends_masks),
-        *[attention.respell_softmax] * mends("dynamic-softmax"),
-        *[weights.respell_norm] * mends("weight-norm"),
-        *[writes.wrap_negative_indices] * mends("negative-indices"),
-        *[writes.shift_out_of_place] * mends("copied-inputs"),
-        dtypes.respell,
-    ]
-    for rule in rules:
-        for node in rewriting.nodes_of(copy):
-            rule(node)
+        program = functional(program)
+    reference = editable(program)
+    copy = editable(program)  # the importer itself rewrites nodes, too
+    with with_further_guards(reference):
+        for module in list(copy.graph_module.modules()):
+            if isinstance(module, GraphModule) and module in copy.graph_module.modules():
+                rules.apply(chosen, module.graph)
+                branches.erase_unused(module)
+    rename_outputs(copy)
+    if mends("iree-operators"):
+        operators.judge(calls_in(copy))
     if mends("written-parameters"):
         writes.parameters_as_buffers(copy)
     if mends("copied-inputs"):
         writes.keep_copies(copy)
+    if mends("compiled-checks"):
+        importer.drop_size_assertions(copy)
     if mends("iree-spellings"):
-        spellings.drop_constants(copy)
-    return Lowered(program, copy)
+        importer.respell_sizes(copy)
+        importer.drop_constants(copy)
+    return Lowered(reference, copy)
+
+
+def _rules_across_devices(program: ExportedProgram) -> tuple[rules.Rule, ...]:
+    """The rules for a program that spans devices. Warn of what this IREE gets wrong there."""
+    if mends("lost-transfers"):
+        _warn(
+            "IREE 3.2 may lose a tensor that moves between devices, and compute wrong results. "
+            "Use IREE 3.3 or later."
+        )
+    if MASKS_ACROSS_DEVICES.has_installed_iree() or not mends("attention-masks"):
+        return RULES
+    if any(map(attention.is_masked, nodes_of(program))):
+        _warn(
+            "In a program that spans devices, this IREE's attention gives NaN where a row of "
+            "the mask hides every key. Use IREE 3.9 or later."
+        )
+    return tuple(each for each in RULES if each is not attention.with_a_mask)
+
+
+def _node_being_imported(error: Exception) -> Node | None:
+    """The importer's errors do not say where it was, but its frames do."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    nodes = [frame.f_locals.get("node") for frame in frames]
+    return next((x for x in nodes if isinstance(x, Node) and x.op == "call_function"), None)
 
 
 def _warn(message: str) -> None:

@@ -1,129 +1,106 @@
-"""Decompose the operators that IREE's front end refuses, and no others.
-
-`python -m matrix.operators --renew` measures the list. A line is an operator, or, where IREE
-takes some of its uses, the operator and a refused use: the ranks of its tensors, its modes, and
-whether it is given a dtype.
-"""
+"""Let an operator through only if it has been measured right. Decompose or refuse any other."""
 
 from __future__ import annotations
 
-import functools
-import itertools
-from collections.abc import Callable, Iterable
-from pathlib import Path
-from typing import Any
+import logging
+import warnings
+from collections.abc import Iterator, Sequence
 
 import torch
+from iree.compiler import ir
 from iree.turbine import aot
-from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from ... import _compat
-from ..._compat import Original
-from ..._graph.rewriting import editable, is_block, nodes_of
+from ..._compat import Operator, Original
+from ..._errors import CompileWarning, LoweringError
+from ..._graph.editing import Emitter, Replacement, aten, value_of
 from ..._patches import mends
-from . import internals
+from ..._sizes.lines import described
+from . import internals, measured
+from .measured import FAILS, RIGHT, UNTRIED, WRONG
+from .rules import overloads_of, rule
+from .spellings import SPELLINGS
+from .spellings.indexing import as_slices
 
-LIST = Path(__file__).with_name("refused-by-iree.txt")
-_SPLITS = ("chunk", "split", "split_with_sizes", "unbind")
-
-
-@functools.cache
-def listed() -> frozenset[str]:
-    return frozenset(LIST.read_text().splitlines())
-
-
-def without_refused(program: ExportedProgram, is_known: Callable[[Any], bool]) -> ExportedProgram:
-    """`is_known` says whether IREE has heard of an operator at all."""
-    tried: set[Any] = set()
-    if any(is_block(node) or _is_refused_write(node) for node in nodes_of(program)):
-        program = decomposed(program, ())
-    while refused := {
-        node.target
-        for node in calls_in(program)
-        if node.target not in tried
-        and (is_listed(node) or _is_refused_split(node) or not is_known(node.target))
-    }:
-        tried |= refused
-        if any(map(can_decompose, refused)):
-            program = decomposed(program, refused)
-    return program
+_log = logging.getLogger("shim")
+_SPLITS = overloads_of("chunk split split_with_sizes unbind")
 
 
-def decomposed(program: ExportedProgram, operators: Iterable[Any]) -> ExportedProgram:
-    """Turbine's table, as the user has set it, comes first. It covers what decomposing brings."""
-    kernels = {each: _kernel(each) for each in operators}
-    kept = {node.target for node in calls_in(program)} - kernels.keys()
-    own = {op: each for op, each in aot.current_aot_decompositions().items() if op not in kept}
-    table = {op: kernel for op, kernel in kernels.items() if kernel} | own
-    result: ExportedProgram = editable(program).run_decompositions(table)
-    return result
+@rule("iree-operators")
+def decompose(emit: Emitter, node: Node) -> Replacement | None:
+    """By the user's own table, or else by a spelling of ours, or else as torch does."""
+    if not _gives_tensors(node) or goes_as_it_is(node):
+        return None
+    operator = _compat.target_of(node)
+    in_table = aot.current_aot_decompositions().get(operator)
+    if in_table and not internals.is_torchs(in_table):
+        return emit.trace(in_table)
+    for each in SPELLINGS:
+        replacement = each.rewrite(emit, node) if each.applies_to(node) else None
+        if replacement is not None:
+            return replacement
+    for function in _decompositions_of(operator):
+        try:
+            return emit.trace(function)
+        except Exception as error:  # many of torch's are only for some arguments
+            _log.debug("cannot decompose %s: %s", operator, error)
+    return None
 
 
-def calls_in(program: ExportedProgram) -> list[Node]:
-    return [node for node in nodes_of(program) if isinstance(node.target, _compat.OpOverload)]
-
-
-def use_of(node: Node) -> str:
-    words = [str(node.target)]
-    for each in pytree.tree_leaves((node.args, node.kwargs)):
-        value = each.meta.get("val") if isinstance(each, Node) else each
-        if isinstance(value, torch.Tensor):
-            words.append(str(value.dim()))
-        elif isinstance(value, str):
-            words.append(value.replace(" ", ""))
-        elif isinstance(value, torch.dtype):
-            words.append("dtype")
-    return " ".join(words)
-
-
-def is_listed(node: Node) -> bool:
-    return not listed().isdisjoint([str(node.target), use_of(node)])
-
-
-def can_decompose(operator: Any) -> bool:
-    in_table = operator in aot.current_aot_decompositions()
-    return in_table or internals.always_decomposes(operator) or bool(_kernel(operator))
-
-
-def _kernel(operator: Any) -> Original | None:
-    is_fill = operator is torch.ops.aten.index_fill.int_Scalar
-    return _index_fill if is_fill else internals.composite_kernel(operator)
-
-
-def _index_fill(x: torch.Tensor, dim: int, index: torch.Tensor, value: float) -> Any:
-    """Later releases trace `x[index] = 0` as this, and earlier ones as `index_put`."""
-    from_start = torch.where(index < 0, index + x.shape[dim], index)  # IREE does not wrap around
-    indices = [*[None] * (dim % x.dim()), from_start]
-    return torch.ops.aten.index_put(x, indices, x.new_full((), value))
-
-
-def with_splits_as_slices(current_table: Original) -> Any:
-    table, split = current_table(), torch.ops.aten.split_with_sizes.default
-    is_torchs = getattr(table.get(split), "__module__", "").startswith("torch.")
-    return table | {split: _split_with_sizes} if is_torchs else table
-
-
-def _split_with_sizes(x: torch.Tensor, sizes: list[int], dim: int = 0) -> list[torch.Tensor]:
-    bounds = itertools.pairwise([0, *itertools.accumulate(sizes)])
-    return [torch.ops.aten.slice(x, dim, start, end) for start, end in bounds]
-
-
-def _is_refused_split(node: Node) -> bool:
-    return _compat.name_of_function(node.target) in _SPLITS and mends("split-tensors")
-
-
-def _is_refused_write(node: Node) -> bool:
-    """Aten's in-place operators do not import. A custom one does, and turbine may expand it.
-
-    But turbine learns of a write to an input, a buffer or a view only from a functional graph.
-    """
-    if not (isinstance(node.target, _compat.OpOverload) and node.all_input_nodes):
+def goes_as_it_is(node: Node) -> bool:
+    if node.target in _SPLITS and mends("split-tensors"):
         return False
-    if node.target in (torch.ops.aten.batch_norm.default, torch.ops.aten.instance_norm.default):
-        return bool(node.args[3] is not None and node.args[5])  # which their schemas do not say
-    schema, written = _compat.schema_of(node.target), node.all_input_nodes[0]
-    is_in_place = schema.name.startswith("aten::") and schema.name.endswith("_")
-    is_fresh = isinstance(written.target, _compat.OpOverload) and not written.target.is_view
-    return bool(schema.is_mutable) and (is_in_place or not is_fresh or len(written.users) > 1)
+    if node.target is aten.pad.default and _compat.arguments_of(node)["mode"] != "constant":
+        return False  # each mode is an operator of its own
+    return _is_known(node) and measured.of(node).is_right_for(measured.use_of(node))
+
+
+def judge(nodes: Sequence[Node]) -> None:
+    """Refuse or warn of each operator that is still there, and has not been measured right."""
+    doubtful = {}
+    for node in filter(_gives_tensors, nodes):
+        if _compat.target_of(node).namespace not in ("aten", "prims"):
+            continue
+        outcome = measured.of(node).on_installed_release()
+        at_static_sizes = measured.of(node, "static").on_installed_release()
+        if outcome == WRONG:
+            sizes = measured.sizes_of(node)
+            raise LoweringError.of(f"it computes {described(node)} wrongly, with {sizes} sizes")
+        if not _is_known(node) or (outcome in (FAILS, UNTRIED) and at_static_sizes == FAILS):
+            raise LoweringError.of(f"it cannot take {described(node)}")
+        if outcome != RIGHT:
+            doubtful.setdefault(node.target, described(node))
+    if doubtful:
+        warnings.warn(
+            "\n  ".join(["IREE has not been measured right for these calls", *doubtful.values()]),
+            CompileWarning,
+            stacklevel=_compat.frames_to_caller(),
+        )
+
+
+def _decompositions_of(operator: Operator) -> Iterator[Original]:
+    yield from filter(None, [internals.composite_kernel(operator)])
+    yield from filter(None, [internals.registered_decomposition(operator)])
+
+
+def _gives_tensors(node: Node) -> bool:
+    return any(map(torch.is_tensor, pytree.tree_leaves(value_of(node))))
+
+
+def _is_known(node: Node) -> bool:
+    """Whether the installed IREE has heard of the operator at all."""
+    if node.target in internals.RENAMED_BY_IREE:
+        return True
+    name = f"torch.{node.target}".removesuffix(".default")
+    return bool(ir.Context.current.is_registered_operation(name))
+
+
+def with_splits_as_slices(current_table: Original) -> dict[Operator, Original]:
+    """Turbine's table of decompositions, with ours for `split_with_sizes` in place of torch's."""
+    table: dict[Operator, Original] = current_table()
+    split = aten.split_with_sizes.default
+    if split in table and internals.is_torchs(table[split]):
+        return table | {split: as_slices}
+    return table

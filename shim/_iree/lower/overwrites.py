@@ -2,33 +2,34 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from iree.compiler import ir
 from iree.compiler.dialects import arith, flow
 
+from .mlir import call, constant, integer, operations_in
 
-def read_integers_signless(function: Any) -> None:
-    """IREE reads a written input with the sign in its type, and then cannot convert it."""
-    for read in _operations(function, "torch.copy.to_vtensor"):
+
+def read_integers_signless(function: ir.Operation) -> None:
+    """Cast away the sign in the type of each written input, which IREE cannot convert."""
+    for read in operations_in(function, "torch.copy.to_vtensor"):
         value = read.results[0]
-        signed, signless = _builtin_type(value, keep_sign=True), _builtin_type(value)
+        signed = _builtin_type(value, keep_sign=True)
+        signless = _builtin_type(value)
         if signed != signless:
             uses = [(use.owner, use.operand_number) for use in value.uses]
             with ir.InsertionPoint(read), read.location:
-                tensor = _call("torch_c.to_builtin_tensor", signed, value)
+                tensor = call("torch_c.to_builtin_tensor", signed, value)
                 sizes = _dynamic_sizes(tensor)
                 cast = flow.TensorBitCastOp(signless, tensor, sizes, sizes).result
-                mended = _call("torch_c.from_builtin_tensor", value.type, cast)
+                mended = call("torch_c.from_builtin_tensor", value.type, cast)
             read.move_before(tensor.owner)
             for user, number in uses:
                 user.operands[number] = mended
 
 
-def overwrite_last(function: Any) -> None:
+def overwrite_last(function: ir.Operation) -> None:
     """Compute all else first. IREE would write in place while it still reads the old values."""
-    overwrites = _operations(function, "torch.overwrite.tensor.contents")
-    (end,) = _operations(function, "func.return")
+    overwrites = operations_in(function, "torch.overwrite.tensor.contents")
+    (end,) = operations_in(function, "func.return")
     with ir.InsertionPoint(end), end.location:
         for result in end.operands:
             if "vtensor" in str(result.type):
@@ -39,64 +40,51 @@ def overwrite_last(function: Any) -> None:
         each.move_before(end)
 
 
-def read_from_snapshots(function: Any) -> None:
+def read_from_snapshots(function: ir.Operation) -> None:
     """Copy each written input first, and let all else read that copy.
 
     This is for a function that spans devices, in which IREE cannot place a barrier on each result.
     Each new value is made to depend on the copy, so that the write waits for it.
     """
-    reads = {each.operands[0]: each for each in _operations(function, "torch.copy.to_vtensor")}
-    for overwrite in _operations(function, "torch.overwrite.tensor.contents"):
+    reads = {each.operands[0]: each for each in operations_in(function, "torch.copy.to_vtensor")}
+    for overwrite in operations_in(function, "torch.overwrite.tensor.contents"):
         read = reads[overwrite.operands[1]]
         old = read.results[0]
         uses = [(use.owner, use.operand_number) for use in old.uses]
         with ir.InsertionPoint(read), read.location:
             true = _opaque_true()
-            zero = _constant("torch.constant.int", "!torch.int", "0 : i64")
-            copy = _call("torch.aten.where.ScalarOther", old.type, true, old, zero)
+            zero = integer(0)
+            copy = call("torch.aten.where.ScalarOther", old.type, true, old, zero)
             snapshot = _awaited(copy)
         read.move_before(copy.owner)
         for user, number in uses:
             user.operands[number] = snapshot
         with ir.InsertionPoint(overwrite), overwrite.location:
             new = overwrite.operands[0]
-            overwrite.operands[0] = _call("torch.aten.where.self", new.type, true, new, snapshot)
+            overwrite.operands[0] = call("torch.aten.where.self", new.type, true, new, snapshot)
 
 
-def _opaque_true() -> Any:
+def _opaque_true() -> ir.Value:
     """A tensor that is true, which IREE cannot fold."""
-    tensor = _constant("torch.vtensor.literal", "!torch.vtensor<[],i1>", "dense<true> : tensor<i1>")
+    tensor = constant("torch.vtensor.literal", "!torch.vtensor<[],i1>", "dense<true> : tensor<i1>")
     return _awaited(tensor)
 
 
-def _constant(name: str, result: str, value: str) -> Any:
-    attributes = {"value": ir.Attribute.parse(value)}
-    return ir.Operation.create(name, [ir.Type.parse(result)], attributes=attributes).result
+def _awaited(value: ir.Value) -> ir.Value:
+    tensor = call("torch_c.to_builtin_tensor", _builtin_type(value), value)
+    done = call("util.optimization_barrier", tensor.type, tensor)
+    done = call("flow.tensor.tie_shape", tensor.type, done, *_dynamic_sizes(tensor))
+    return call("torch_c.from_builtin_tensor", value.type, done)
 
 
-def _awaited(value: Any) -> Any:
-    tensor = _call("torch_c.to_builtin_tensor", _builtin_type(value), value)
-    done = _call("util.optimization_barrier", tensor.type, tensor)
-    done = _call("flow.tensor.tie_shape", tensor.type, done, *_dynamic_sizes(tensor))
-    return _call("torch_c.from_builtin_tensor", value.type, done)
-
-
-def _dynamic_sizes(tensor: Any) -> list[Any]:
-    shaped, index = ir.RankedTensorType(tensor.type), ir.IndexType.get()
+def _dynamic_sizes(tensor: ir.Value) -> list[ir.Value]:
+    shaped = ir.RankedTensorType(tensor.type)
+    index = ir.IndexType.get()
     axes = filter(shaped.is_dynamic_dim, range(shaped.rank))
-    return [_call("tensor.dim", index, tensor, arith.constant(index, axis)) for axis in axes]
+    return [call("tensor.dim", index, tensor, arith.constant(index, axis)) for axis in axes]
 
 
-def _operations(function: Any, name: str) -> list[Any]:
-    operations = (each.operation for each in function.regions[0].blocks[0].operations)
-    return [each for each in operations if each.name == name]
-
-
-def _call(name: str, result: Any, *operands: Any) -> Any:
-    return ir.Operation.create(name, [result], list(operands)).result
-
-
-def _builtin_type(value: Any, *, keep_sign: bool = False) -> Any:
+def _builtin_type(value: ir.Value, *, keep_sign: bool = False) -> ir.Type:
     """`tensor<?x4xi64>` for a `!torch.vtensor<[?,4],si64>`."""
     shape, _, dtype = str(value.type).removeprefix("!torch.vtensor<[")[:-1].partition("],")
     sizes = "".join(f"{size}x" for size in shape.split(",") if size)

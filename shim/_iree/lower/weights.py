@@ -9,25 +9,28 @@ from iree.compiler import ir
 from torch.fx import Node
 
 from ..._compat import Original, arguments_of
-from ..._graph.editing import Before, aten, replace, value_of
+from ..._graph.editing import Emitter, Replacement, aten, value_of
 from ..._patches import mends
+from .rules import rule
 
 _INTS = {1: torch.int8, 2: torch.int16}
 
 
-def respell_norm(node: Node) -> None:
-    if node.target not in (aten._weight_norm.default, aten._weight_norm_interface.default):
-        return
-    emit, call, traced = Before(node), arguments_of(node), value_of(node)
-    dtype, rank = value_of(call["v"]).dtype, value_of(call["v"]).dim()
-    v, g = (emit.cast(call[name], torch.promote_types(dtype, torch.float32)) for name in "vg")
-    kept = None if call["dim"] == -1 else call["dim"] % rank  # to torch, -1 is no axis
-    squares = emit(aten.mul.Tensor, v, v)
-    if axes := [axis for axis in range(rank) if axis != kept]:
+@rule("weight-norm", aten._weight_norm.default, aten._weight_norm_interface.default)
+def weight_norm(emit: Emitter, node: Node) -> Replacement:
+    call = arguments_of(node)
+    traced = value_of(call["v"])
+    wide = torch.promote_types(traced.dtype, torch.float32)
+    direction = emit.cast(call["v"], wide)
+    kept = None if call["dim"] == -1 else call["dim"] % traced.dim()  # to torch, -1 is no axis
+    axes = [axis for axis in range(traced.dim()) if axis != kept]
+    squares = emit(aten.mul.Tensor, direction, direction)
+    if axes:
         squares = emit(aten.sum.dim_IntList, squares, axes, True)
     norm = emit(aten.sqrt.default, squares)
-    weight = emit.cast(emit(aten.mul.Tensor, v, emit(aten.div.Tensor, g, norm)), dtype)
-    replace(node, weight, *([] if torch.is_tensor(traced) else [norm]))
+    factor = emit(aten.div.Tensor, emit.cast(call["g"], wide), norm)
+    weight = emit.cast(emit(aten.mul.Tensor, direction, factor), traced.dtype)
+    return weight if node.target is aten._weight_norm.default else [weight, norm]
 
 
 class _Bits(torch.Tensor):

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from iree.turbine.aot.support.ir_utils import ModuleBuilder
 from iree.turbine.aot.support.procedural.exported_program import (
     AutoGlobalTensorDef,
     GlobalAttributes,
@@ -19,21 +20,34 @@ from torch.fx import Node
 
 from ... import _compat
 from ..._compat import arguments_of
-from ..._graph import rewriting
-from ..._graph.editing import Before, aten, replace, value_of
+from ..._graph.arithmetic import is_arithmetic
+from ..._graph.editing import Emitter, aten, value_of
+from ..._graph.programs import output_of, rename_outputs
+from .rules import overloads_of, rule
 
-_PUTS = (aten.index_put.default, aten._unsafe_index_put.default)
+_SCATTERS = overloads_of(
+    """index_put _unsafe_index_put index_copy scatter select_scatter slice_scatter diagonal_scatter
+    masked_scatter as_strided_scatter"""
+)
+_OF_A_SLICE = (aten.slice_scatter.default, aten.select_scatter.default)
 
 
-def wrap_negative_indices(node: Node) -> None:
-    call: Any = node.args
-    if node.target is aten.select_scatter.default:
-        size, index = value_of(call[0]).shape[call[2]], call[3]
-        if type(size) is type(index) is int and index < 0:  # IREE wraps it on a dynamic axis
-            node.update_arg(3, size + index)
-    if node.target not in _PUTS:
-        return
-    (tensor, indices, *rest), emit, wrapped, axis = call, Before(node), [], 0
+@rule("negative-indices", aten.select_scatter.default)
+def select_from_the_start(emit: Emitter, node: Node) -> Node | None:
+    """Count a negative index from the start. On a dynamic axis IREE does so itself."""
+    tensor, source, axis, index = arguments_of(node).values()
+    size = value_of(tensor).shape[axis]
+    if not (type(size) is type(index) is int and index < 0):
+        return None
+    return emit(aten.select_scatter.default, tensor, source, axis, size + index)
+
+
+@rule("negative-indices", aten.index_put.default, aten._unsafe_index_put.default)
+def put_from_the_start(emit: Emitter, node: Node) -> Node:
+    """Count each negative index from the start."""
+    tensor, indices, *rest = arguments_of(node).values()
+    wrapped = []
+    axis = 0
     for index in indices:
         is_mask = index is not None and value_of(index).dtype in (torch.bool, torch.uint8)
         if index is not None and not is_mask:
@@ -41,46 +55,47 @@ def wrap_negative_indices(node: Node) -> None:
             index = emit(aten.where.self, emit(aten.lt.Scalar, index, 0), from_end, index)
         wrapped.append(index)
         axis += value_of(index).dim() if is_mask else 1
-    node.args = (tensor, wrapped, *rest)
+    return emit(_compat.target_of(node), tensor, wrapped, *rest)
 
 
-def shift_out_of_place(node: Node) -> None:
-    """As in `x[:-1] = x[1:].clone()`, where IREE would overwrite rows that it has yet to read."""
-    if node.target is not aten.slice_scatter.default:
-        return
-    call, emit = arguments_of(node), Before(node)
-    base, axis, start, end = (call[name] for name in ("self", "dim", "start", "end"))
-    reads = [each for each in _lineage(call["src"]) if each.target is aten.slice.Tensor]
-    if call["step"] == 1 and any(
-        x.args[0] is base and x.args[1:4] != node.args[2:5] for x in reads
-    ):
-        parts = [emit(aten.slice.Tensor, base, axis, 0, start)] if start else []
-        parts.append(call["src"])
-        if end not in (None, sys.maxsize):
-            parts.append(emit(aten.slice.Tensor, base, axis, end, sys.maxsize))
-        replace(node, emit(aten.cat.default, parts, axis))
+@rule("copied-inputs", aten.slice_scatter.default)
+def shift_out_of_place(emit: Emitter, node: Node) -> Node | None:
+    """Concatenate for `x[:-1] = x[1:].clone()`, where IREE overwrites rows that it has to read."""
+    base, source, axis, start, end, step = arguments_of(node).values()
+    reads = [each for each in _lineage(source) if each.target is aten.slice.Tensor]
+    if step != 1 or not any(x.args[0] is base and x.args[1:4] != node.args[2:5] for x in reads):
+        return None
+    parts = [emit(aten.slice.Tensor, base, axis, 0, start)] if start else []
+    parts.append(source)
+    if end not in (None, sys.maxsize):
+        parts.append(emit(aten.slice.Tensor, base, axis, end, sys.maxsize))
+    return emit(aten.cat.default, parts, axis)
 
 
 def keep_copies(program: ExportedProgram) -> None:
-    """IREE folds a copy into its source, although one of the two is overwritten in the call."""
-    signature, output = program.graph_signature, list(program.graph.nodes)[-1]
+    """Compute each copy whose source or target is overwritten. IREE folds a plain one away.
+
+    So it does with the copy beneath an updated slice, and then copies the input onto itself.
+    """
+    signature = program.graph_signature
     written = set(signature.user_inputs_to_mutate.values())
     if not written:
         return
-    results = list(output.args[0])
+    output = output_of(program)
+    results = list(value_of(output.args[0]))
+    is_delayed = may_race(program)
     for place, spec in enumerate(signature.output_specs):
         is_write = spec.kind == OutputKind.USER_INPUT_MUTATION
-        *_, origin = None, *_lineage(results[place])
-        if origin and origin.name in (
-            set(signature.user_inputs) - {spec.target} if is_write else written
-        ):
-            results[place] = copy = _computed_copy(Before(output), results[place])
-            argument = dataclasses.replace(spec.arg, name=copy.name)
-            signature.output_specs[place] = dataclasses.replace(spec, arg=argument)
+        endangered = set(signature.user_inputs) - {spec.target} if is_write else written
+        lineage = list(_lineage(results[place]))
+        is_a_copy = bool(lineage) and lineage[-1].name in endangered
+        if is_a_copy or (is_write and is_delayed and lineage[-1].target in _OF_A_SLICE):
+            results[place] = _computed_copy(Emitter(output), results[place])
     output.args = (tuple(results),)
+    rename_outputs(program)
 
 
-def _lineage(node: Any) -> Iterator[Node]:
+def _lineage(node: object) -> Iterator[Node]:
     """A tensor, then the only one that it is made from, and so on. IREE may fold them into one."""
     while isinstance(node, Node) and torch.is_tensor(value_of(node)):
         yield node
@@ -93,7 +108,7 @@ def _lineage(node: Any) -> Iterator[Node]:
             return
 
 
-def _computed_copy(emit: Before, tensor: Node) -> Node:
+def _computed_copy(emit: Emitter, tensor: Node) -> Node:
     """The same values, by arithmetic that IREE does not see through."""
     dtype = value_of(tensor).dtype
     if dtype == torch.bool:
@@ -107,12 +122,12 @@ def _computed_copy(emit: Before, tensor: Node) -> Node:
 
 
 def may_race(program: ExportedProgram) -> bool:
-    """False where each write is an update in place, as of a cache, and the input's only reader."""
+    """Whether a write to an input may overtake a read. An update of a cache in place cannot."""
     nodes = {node.name: node for node in program.graph.nodes}
     for new, old in program.graph_signature.user_inputs_to_mutate.items():
-        readers = [each for each in nodes[old].users if not rewriting.is_arithmetic(each)]
-        name = _compat.name_of_function(nodes[new].target)
-        is_elementwise = readers == [nodes[new]] and _compat.is_pointwise(name)
+        readers = [each for each in nodes[old].users if not is_arithmetic(each)]
+        is_pointwise = torch.Tag.pointwise in getattr(nodes[new].target, "tags", ())
+        is_elementwise = readers == [nodes[new]] and is_pointwise
         if not (is_elementwise or (len(readers) == 1 and _scatters_into(nodes[new], nodes[old]))):
             return True
     return False
@@ -122,7 +137,7 @@ def _scatters_into(node: Any, written: Node) -> bool:
     """Whether it is `written` itself, after views and at least one scatter."""
     has_scatter = False
     while node is not written:
-        if _compat.name_of_function(node.target).endswith(("index_put", "index_copy", "scatter")):
+        if node.target in _SCATTERS:
             has_scatter = True
         elif not getattr(node.target, "is_view", False):
             return False
@@ -131,8 +146,9 @@ def _scatters_into(node: Any, written: Node) -> bool:
 
 
 def parameters_as_buffers(program: ExportedProgram) -> None:
-    """The importer stores what is written to a buffer, and drops what is written to a parameter."""
-    signature, written = program.graph_signature, set()
+    """Declare written parameters as buffers, since the importer stores only to those."""
+    signature = program.graph_signature
+    written = set()
     for place, spec in enumerate(signature.output_specs):
         if spec.kind.name == "PARAMETER_MUTATION":
             written.add(spec.target)
@@ -147,8 +163,8 @@ def parameters_as_buffers(program: ExportedProgram) -> None:
     ]
 
 
-def declare_state(module_builder: Any, programs: Sequence[ExportedProgram]) -> None:
-    """Turbine inlines a small buffer, unless it has met a program that writes to it."""
+def declare_state(module_builder: ModuleBuilder, programs: Sequence[ExportedProgram]) -> None:
+    """Make a global of each written buffer now. An earlier program would inline a small one."""
     for program in programs[1:]:
         for name in program.graph_signature.buffers_to_mutate.values():
             tensor = program.state_dict.get(name, program.constants.get(name))

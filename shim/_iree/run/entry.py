@@ -3,37 +3,51 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, OutputKind
 
 from ..._arguments.tree import Kind, build
+from ..._compat import Leaf
 from ..._errors import CallError, Problems
-from ..._patching.changes import Releases, iree_release
+from ..._patches.iree import TAKES_LONG_INTS
 from ..._program.calls import CallCheck
-from .machine import Array, Call
+from .indices import Indices
+from .machine import Array, Invocation, has_element_type
 
-_CUTS_INTS = Releases("3.1", "3.12")
 _ELEMENT_TYPES = {
-    torch.bool: "BOOL_8",
-    torch.uint8: "UINT_8",
-    **{getattr(torch, f"int{bits}"): f"SINT_{bits}" for bits in (8, 16, 32, 64)},
-    **{getattr(torch, f"float{bits}"): f"FLOAT_{bits}" for bits in (16, 32, 64)},
-    **{getattr(torch, f"complex{bits}"): f"COMPLEX_{bits}" for bits in (64, 128)},
-    torch.bfloat16: "BFLOAT_16",
+    "bool": "BOOL_8",
+    **{f"int{bits}": f"SINT_{bits}" for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": f"UINT_{bits}" for bits in (8, 16, 32, 64)},
+    **{f"float{bits}": f"FLOAT_{bits}" for bits in (16, 32, 64)},
+    **{f"complex{bits}": f"COMPLEX_{bits}" for bits in (64, 128)},
+    "bfloat16": "BFLOAT_16",
+    "float8_e4m3fn": "FLOAT_8_E4M3_FN",
+    "float8_e4m3fnuz": "FLOAT_8_E4M3_FNUZ",
+    "float8_e5m2": "FLOAT_8_E5M2",
+    "float8_e5m2fnuz": "FLOAT_8_E5M2_FNUZ",
 }
 
 
 class Entry:
-    def __init__(self, name: str, program: ExportedProgram, devices: Mapping[int, Any]) -> None:
-        self.name, self.program = name, program
-        self.check = check = CallCheck(program, needs_contract=True)
-        self.written = list(check.aliases.written)
-        self._taken = [at for at, node in enumerate(check.leaves) if node.kind is Kind.TENSOR]
-        self._devices = {number: int(each.ordinal) for number, each in devices.items()}
-        self._int_bits = 31 if (iree_release() or ()) in _CUTS_INTS else 63
+    def __init__(
+        self,
+        name: str,
+        program: ExportedProgram,
+        devices: Mapping[int, int],
+        symbols: Mapping[str, str],
+    ) -> None:
+        """`devices` is by the number of an argument, and `symbols` by the name of a weight."""
+        self.name = name
+        self.program = program
+        self.symbols = symbols  # of the globals that hold its weights and buffers
+        self.check = CallCheck(program, needs_contract=True)
+        self.written = list(self.check.aliases.written)
+        self.taken = [at for at, node in enumerate(self.check.leaves) if node.kind is Kind.TENSOR]
+        self._devices = devices
+        self._indices = Indices(program)
+        self._int_bits = 63 if TAKES_LONG_INTS.has_installed_iree() else 31
         values = {node.name: node.meta.get("val") for node in program.graph.nodes}
         self._outputs = [
             spec.arg if isinstance(spec.arg, ConstantArgument) else values[spec.arg.name]
@@ -41,26 +55,25 @@ class Entry:
             if spec.kind == OutputKind.USER_OUTPUT
         ]
 
-    def leaves_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    def leaves_of(self, args: tuple[object, ...], kwargs: dict[str, object]) -> list[Leaf]:
+        """The leaves of a call. Raise unless the compiled function is safe to run on them."""
         leaves = [leaf.value for leaf in build(self.check.check(args, kwargs), "").leaves()]
         problems = Problems()
         for node, leaf in zip(self.check.leaves, leaves, strict=True):
-            if torch.is_tensor(node.value):
-                if (found := getattr(leaf, "dtype", type(leaf).__name__)) != node.value.dtype:
-                    taken = node.value.dtype
-                    problems.add(node.path, f"the program takes {taken}, the call has {found}")
-            elif node.kind is Kind.TENSOR and not 0 <= leaf < 2**self._int_bits:
-                limit = f"from 0 to 2**{self._int_bits} - 1"
-                problems.add(node.path, f"is {leaf}, and this IREE takes an int {limit}")
+            if node.kind is Kind.TENSOR and (misfit := self._misfit(node.value, leaf)):
+                problems.add(node.path, misfit)
+        if not problems:
+            paths = [node.path for node in self.check.leaves]
+            self._indices.add_problems(leaves, self.check.shapes_of(leaves), paths, problems)
         problems.raise_any(f"the call does not fit {self.name}", CallError)
         return leaves
 
-    def call(self, leaves: Sequence[Any]) -> Call:
-        places = enumerate(self._taken)
-        inputs = [as_array(leaves[at], self._devices.get(place, 0)) for place, at in places]
-        return Call(self.name, inputs, list(map(self._taken.index, self.written)))
+    def invocation(self, leaves: Sequence[Leaf]) -> Invocation:
+        numbered = enumerate(self.taken)
+        inputs = [as_array(leaves[at], self._devices.get(number, 0)) for number, at in numbered]
+        return Invocation(self.name, inputs, list(map(self.taken.index, self.written)))
 
-    def results(self, arrays: Sequence[Array]) -> tuple[list[Any], dict[int, torch.Tensor]]:
+    def results(self, arrays: Sequence[Array]) -> tuple[list[Leaf], dict[int, torch.Tensor]]:
         """The leaves of the output, and the new value of each written input by its number."""
         rest = iter(arrays)
         outputs = [
@@ -71,18 +84,34 @@ class Entry:
         written = {at: as_tensor(next(rest), leaves[at].value.dtype) for at in self.written}
         return outputs, written
 
+    def _misfit(self, traced: Leaf, given: Leaf) -> str | None:
+        if not torch.is_tensor(traced):
+            limit = f"from 0 to 2**{self._int_bits} - 1"
+            fits = 0 <= given < 2**self._int_bits
+            return None if fits else f"is {given}, and this IREE takes an int {limit}"
+        found = getattr(given, "dtype", type(given).__name__)
+        if found != traced.dtype:
+            return f"the program takes {traced.dtype}, the call has {found}"
+        if not has_element_type(_element_type(traced.dtype)):
+            return f"this IREE's runtime takes no {traced.dtype} from Python"
+        return None
 
-def as_array(value: Any, device: int = 0) -> Array | int:
+
+def as_array(value: Leaf, device: int = 0) -> Array | int:
     if not torch.is_tensor(value):
         return int(value)
     flat = value.detach().cpu().resolve_conj().resolve_neg().reshape(-1)
     if flat.stride(0) != 1:  # `contiguous` leaves any stride on a single element
         flat = torch.empty(flat.shape, dtype=flat.dtype).copy_(flat)
-    element_type = _ELEMENT_TYPES[value.dtype]
-    return Array(flat.view(torch.uint8).numpy(), list(value.shape), element_type, device)
+    data = flat.view(torch.uint8).numpy()
+    return Array(data, list(value.shape), _element_type(value.dtype), device)
 
 
 def as_tensor(array: Array, dtype: torch.dtype) -> torch.Tensor:
     if array.data is None:
         return torch.empty(array.shape, dtype=dtype)
     return torch.from_numpy(array.data).view(dtype).view(array.shape)
+
+
+def _element_type(dtype: torch.dtype) -> str:
+    return _ELEMENT_TYPES.get(str(dtype).removeprefix("torch."), "")

@@ -5,26 +5,33 @@ from __future__ import annotations
 import functools
 import os
 import pickle
+import re
 import signal
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import iree.runtime as runtime
 import numpy
+from numpy.typing import NDArray
+
+# How the runtime says that a module is for a device or an instruction set that is not here.
+_FOR_ANOTHER_MACHINE = re.compile("INCOMPATIBLE|UNAVAILABLE|not found or unavailable")
+_ILLEGAL_INSTRUCTION = (-signal.SIGILL, 0xC000001D)  # the exit codes on POSIX and on Windows
 
 
 class Array(NamedTuple):
-    data: Any  # flat bytes in a numpy array, since numpy lacks some dtypes
+    data: NDArray[numpy.uint8] | None  # its bytes, since numpy lacks some dtypes; None if empty
     shape: Sequence[int]
     element_type: str = ""
     device: int = 0
 
 
-class Call(NamedTuple):
+class Invocation(NamedTuple):
     function: str
     inputs: Sequence[Array | int] = ()
     written: Sequence[int] = ()  # these inputs are returned after the results
@@ -41,28 +48,48 @@ class Crash(RuntimeError):
     """Compiled code has failed, or ended its process."""
 
 
+class CannotRun(Crash):
+    """Compiled code is for another kind of machine."""
+
+
 class Machine:
-    """No buffer leaves a call, since one that outlived the context would crash the process."""
+    """Holds a loaded module. No buffer leaves a call: one that outlived it would crash Python."""
 
     def __init__(self, setup: Setup) -> None:
-        driver, instance = _driver(setup.threads), runtime.VmInstance()
-        self._devices = [driver.create_default_device() for _ in range(setup.devices)]
+        instance = runtime.VmInstance()
+        self._lock = threading.Lock()  # a context has none of its own
+        self._devices = [
+            _driver(setup.threads).create_default_device() for _ in range(setup.devices)
+        ]
         self._module = runtime.VmModule.copy_buffer(instance, setup.binary)
         modules = [runtime.create_hal_module(instance, devices=self._devices), self._module]
-        if providers := [_provider(*each) for each in setup.archives.items()]:
+        providers = [_provider(scope, files) for scope, files in setup.archives.items()]
+        if providers:
             modules.insert(0, runtime.create_io_parameters_module(instance, *providers))
-        self._context = runtime.VmContext(instance, modules=modules)
+        try:
+            self._context = runtime.VmContext(instance, modules=modules)
+        except (RuntimeError, ValueError) as error:
+            if _FOR_ANOTHER_MACHINE.search(str(error)):
+                raise CannotRun("this machine cannot run the target") from error
+            raise
 
-    def run(self, call: Call) -> list[Array]:
-        inputs = [each if isinstance(each, int) else self._upload(each) for each in call.inputs]
-        arguments, results = runtime.VmVariantList(len(inputs)), runtime.VmVariantList(1)
+    def run(self, invocation: Invocation) -> list[Array]:
+        with self._lock:
+            return self._run(invocation)
+
+    def _run(self, invocation: Invocation) -> list[Array]:
+        inputs = [x if isinstance(x, int) else self._upload(x) for x in invocation.inputs]
+        arguments = runtime.VmVariantList(len(inputs))
         for each in inputs:
-            (arguments.push_int if isinstance(each, int) else arguments.push_ref)(each)
-        self._context.invoke(self._module.lookup_function(call.function), arguments, results)
+            push = arguments.push_int if isinstance(each, int) else arguments.push_ref
+            push(each)
+        results = runtime.VmVariantList(1)
+        self._context.invoke(self._module.lookup_function(invocation.function), arguments, results)
         views = [results.get_variant(at).deref(runtime.HalBufferView) for at in range(len(results))]
-        return [_download(each) for each in (*views, *(inputs[at] for at in call.written))]
+        views += [inputs[at] for at in invocation.written]
+        return list(map(_download, views))
 
-    def _upload(self, array: Array) -> Any:
+    def _upload(self, array: Array) -> runtime.HalBufferView:
         device = self._devices[array.device]
         buffer = device.allocator.allocate_buffer_copy(
             memory_type=runtime.MemoryType.DEVICE_LOCAL,
@@ -74,44 +101,70 @@ class Machine:
         return runtime.HalBufferView(buffer, list(array.shape), element_type)
 
 
-def run_apart(setup: Setup, calls: Sequence[Call]) -> list[list[Array]]:
-    """In a new interpreter, since a fork hangs once the runtime has started its threads."""
+def has_element_type(name: str) -> bool:
+    return hasattr(runtime.HalElementType, name)
+
+
+def run_apart(setup: Setup, invocations: Sequence[Invocation]) -> list[list[Array]]:
+    """Run them in a new interpreter. A fork would hang once the runtime has started its threads."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "job")
         with path.open("wb") as file:
-            pickle.dump((setup, calls), file, pickle.HIGHEST_PROTOCOL)
-        code = "import importlib, sys; importlib.import_module(sys.argv[1]).serve(sys.argv[2])"
-        variables = {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "TORCH_EXPORT_SHIM": "off"}
+            pickle.dump((setup, invocations), file, pickle.HIGHEST_PROTOCOL)
+        code = "import importlib, sys; sys.path += sys.argv[3:]; "
+        code += "importlib.import_module(sys.argv[1]).serve(sys.argv[2])"
+        first, last = _import_paths()
         done = subprocess.run(
-            [sys.executable, "-c", code, __name__, path],
-            env=os.environ | variables,
+            [sys.executable, "-c", code, __name__, path, *last],
+            cwd=folder,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(first), "TORCH_EXPORT_SHIM": "off"},
             capture_output=True,
             encoding="utf-8",
             errors="replace",
             check=False,
         )
+        if done.returncode in _ILLEGAL_INSTRUCTION:
+            raise CannotRun("this processor lacks an instruction of the target")
         if done.returncode < 0:
             raise Crash(f"the compiled code crashes: {signal.strsignal(-done.returncode)}")
         if done.returncode:
-            reason = done.stderr.rpartition("Error: ")[2].strip()
-            raise Crash(f"the compiled code fails: {reason}")
+            reason = done.stderr.strip()[-500:] or f"exit code {done.returncode:#x}"
+            raise Crash(f"the compiled code crashes: {reason}")
         with path.open("rb") as file:
-            results: list[list[Array]] = pickle.load(file)
-            return results
+            results: list[list[Array]] | Crash = pickle.load(file)
+    if isinstance(results, Crash):
+        raise results
+    return results
 
 
 def serve(path: str) -> None:
+    """The other end of `run_apart`. It replaces the job in the file by its results."""
     with open(path, "rb") as file:
-        setup, calls = pickle.load(file)
-    machine = Machine(setup)
+        setup, invocations = pickle.load(file)
+    results: list[list[Array]] | Crash
+    try:
+        machine = Machine(setup)
+        results = list(map(machine.run, invocations))
+    except CannotRun as error:
+        results = error
+    except Exception as error:
+        results = Crash(f"the compiled code fails: {error}")
     with open(path, "wb") as file:
-        pickle.dump([machine.run(call) for call in calls], file, pickle.HIGHEST_PROTOCOL)
+        pickle.dump(results, file, pickle.HIGHEST_PROTOCOL)
     os._exit(0)  # the runtime can crash while Python takes it down
 
 
+def _import_paths() -> tuple[list[str], list[str]]:
+    """This process's, in two parts: the user's own folders go last, to hide no library."""
+    paths = list(map(os.path.abspath, sys.path))
+    own = {os.getcwd(), paths[0]}
+    root = str(Path(__file__).parents[__name__.count(".")])
+    return [each for each in paths if each not in own], [root, *own.intersection(paths)]
+
+
 @functools.cache
-def _driver(threads: int) -> Any:
-    """The flag is read when a driver is made, and is put back for the user's own drivers."""
+def _driver(threads: int) -> runtime.HalDriver:
+    """Make a driver. It reads the flag once, so that is put back for the user's own drivers."""
     runtime.flags.parse_flags(f"--task_topology_group_count={threads}")
     try:
         return runtime._binding.create_hal_driver("local-task")
@@ -119,17 +172,15 @@ def _driver(threads: int) -> Any:
         runtime.flags.parse_flags("--task_topology_group_count=0")
 
 
-def _provider(scope: str, files: Sequence[str]) -> Any:
+def _provider(scope: str, files: Sequence[str]) -> runtime.ParameterProvider:
     index = runtime.ParameterIndex()
     for file in files:
-        index.load(file)
+        index.load(file, mmap=False)  # saving over a mapped file would kill the process
     return index.create_provider(scope=scope)
 
 
-def _download(view: Any) -> Array:
-    data = (
-        view.map().asarray([view.byte_length], numpy.dtype("uint8")).copy()
-        if view.byte_length
-        else None
-    )
-    return Array(data, list(view.shape))
+def _download(view: runtime.HalBufferView) -> Array:
+    if not view.byte_length:
+        return Array(None, list(view.shape))
+    data = view.map().asarray([view.byte_length], numpy.dtype("uint8"))
+    return Array(data.copy(), list(view.shape))

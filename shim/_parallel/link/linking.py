@@ -8,6 +8,8 @@ import torch
 from torch.export import Dim, ExportedProgram
 
 from ... import _compat
+from ..._arguments.tree import Node
+from ..._compat import Leaf
 from ..._errors import StructureError
 from ..._patches import mends
 from ..._program.record import record_of, store
@@ -73,9 +75,9 @@ def _whole_axes(plan: Plan) -> Iterator[Axis]:
 
 
 def _spec(plan: Plan, axes: dict[Place, Axis]) -> object:
-    """Each axis is a hint. The ranks' contracts say all that is demanded of it."""
+    """A spec with a hint for each axis. The ranks' contracts say what is demanded of it."""
     leaves = plan.call.leaves()
-    specs: dict[object, object] = {}
+    specs: dict[Node, Leaf] = {}
     for leaf, dim in axes:
         if isinstance(leaves[leaf].value, torch.Tensor):
             specs.setdefault(leaves[leaf], {})[dim] = DimHint(HintType.AUTO)

@@ -13,8 +13,9 @@ from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from ... import _compat
+from ..._compat import Leaf
 from ..._errors import Problems, StructureError
-from ..._graph import rewriting
+from ..._graph.programs import editable, is_block, nodes_of
 from ..._program import groups
 from ..._program.inputs import exported_call, user_inputs
 from ..._program.rank import Rank
@@ -56,7 +57,7 @@ class Part:
                 is_input = spec.kind == OutputKind.USER_INPUT_MUTATION
                 self.new_values[(inputs if is_input else targets)[spec.target]] = result
 
-    def examples(self) -> list[object] | None:
+    def examples(self) -> list[Leaf] | None:
         """The leaves of the call that it was exported with, if it has kept them."""
         example = self.program.example_inputs
         leaves = pytree.tree_leaves(example) if example else []
@@ -121,8 +122,8 @@ def _why_unlinkable(program: ExportedProgram) -> str | None:
 
 def _without_blocks(program: ExportedProgram) -> ExportedProgram:
     """Inline `no_grad` and `autocast` blocks, so that the ranks can meet at each collective."""
-    if any(map(rewriting.is_block, rewriting.nodes_of(program))):
-        program = rewriting.editable(program).run_decompositions({})
+    if any(map(is_block, nodes_of(program))):
+        program = editable(program).run_decompositions({})
     for node in groups.collectives_in(program.graph_module):
         if node.graph is not program.graph:
             raise StructureError(f"{HEADLINE}\n  {node.target}: is inside a branch or a loop")
@@ -142,10 +143,11 @@ def _differences(one: Part, other: Part) -> Iterator[str]:
         if _kind(ours.value) != _kind(theirs.value):
             yield f"{ours.path} is {_kind(ours.value)} and {_kind(theirs.value)}"
     for name in sorted(one.place.weights.keys() & other.place.weights.keys()):
-        ours, theirs = one.place.weights[name], other.place.weights[name]
-        if (ours.placements, ours.shape) != (theirs.placements, theirs.shape):
+        first = one.place.weights[name]
+        second = other.place.weights[name]
+        if (first.placements, first.shape) != (second.placements, second.shape):
             yield f"{name} has another shape or placement"
-        elif all(each.kind == "replicate" for each in ours.placements) and ours == theirs:
+        elif all(each.kind == "replicate" for each in first.placements) and first == second:
             pair = one.tensors[name], other.tensors[name]
             if _has_values(*pair) and not same_values(*pair):
                 yield f"{name} is replicated, and has other values"

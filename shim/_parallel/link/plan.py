@@ -11,6 +11,7 @@ from torch.fx import Node as GraphNode
 from ..._arguments.call import bind_like
 from ..._arguments.tensors import resized
 from ..._arguments.tree import Node, build
+from ..._compat import Leaf
 from ..._errors import Problems
 from . import splits
 from .parts import HEADLINE, Part, same_values
@@ -47,7 +48,7 @@ class Plan:
     def is_written(self, number: int) -> bool:
         return any(part.inputs[number] in self.written for part in self.parts)
 
-    def shards(self, number: int, *, as_traced: bool) -> dict[Index, object]:
+    def shards(self, number: int, *, as_traced: bool) -> dict[Index, Leaf]:
         """The examples of one input, as they were given or at the sizes that were traced."""
         holders = self.inputs[number].holders()
         return {x: self._example(ranks[0], number, as_traced) for x, ranks in holders.items()}
@@ -60,7 +61,7 @@ class Plan:
         holders = self.inputs[number].holders().items()
         return {index: self._by_rank[ranks[0]].contract.example[number] for index, ranks in holders}
 
-    def _example(self, rank: int, number: int, as_traced: bool) -> object:
+    def _example(self, rank: int, number: int, as_traced: bool) -> Leaf:
         part, examples = self._by_rank[rank], self._examples[rank]
         traced = part.call.leaves()[number].value
         shape = part.contract.example[number]
@@ -95,7 +96,10 @@ class Plan:
         return next((part.rank for part, each in pairs if not same_values(first, each)), None)
 
     def _fit_together(self, number: int, split: Split) -> bool:
-        """Only a static axis that is sharded may differ in size, and only between shards."""
+        """Whether the ranks' shapes for an input make up one tensor.
+
+        Only a static axis that is sharded may differ in size, and only between shards.
+        """
         shapes = set()
         for part in self.parts:
             dynamic = {axis.place for axis in part.contract.axes}

@@ -14,6 +14,7 @@ import torch
 from torch.fx import Node
 
 from ... import _compat
+from ..._graph.editing import value_of
 from ..._program import groups
 from ..._sizes.operations import nodes_in
 from ..._sizes.shape_env import Symbols
@@ -55,13 +56,15 @@ class Sameness:
         # State is the same at the start of every call only if it is so at the end of each.
         while True:
             self._run(parts, steps, {**inputs, **state})
-            after = {node: (state[node], self._numbers[node]) for node in state}
+            after: dict[Node, Hashable] = {
+                node: (state[node], self._numbers[node]) for node in state
+            }
             if len(set(after.values())) == len(set(state.values())):
                 break
             state = after
 
     def number_of(self, value: object) -> Hashable:
-        """Of a node or a constant, at the end of the call."""
+        """The number of a node or a constant, at the end of the call."""
         return self._numbers[value] if isinstance(value, Node) else repr(value)
 
     def _run(
@@ -118,13 +121,13 @@ class Sameness:
                 self._write(node, target)
 
     def _arguments(self, part: Part, node: Node) -> str:
-        args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), self._as_text)
+        args: list[object] = list(torch.fx.node.map_arg(node.args, self._as_text))
+        kwargs = torch.fx.node.map_arg(node.kwargs, self._as_text)
         position = _READS_NO_VALUES.get(_compat.name_of_function(node.target), len(args))
         if position < len(args):
-            like = node.args[position].meta["val"]
+            like = value_of(node.args[position])
             if all(self._is_of_inputs(part, size) for size in like.shape):
-                outline = like.dtype, [self._size(part, size) for size in like.shape]
-                args = (*args[:position], outline, *args[position + 1 :])
+                args[position] = like.dtype, [self._size(part, size) for size in like.shape]
         return repr((args, {name: each for name, each in kwargs.items() if name != "device"}))
 
     def _as_text(self, node: Node) -> str:
@@ -157,7 +160,7 @@ class Sameness:
 
 
 def _static(values: object) -> object:
-    """With a question mark for each node and each symbolic size, whose names differ by rank."""
+    """Replace each node and symbolic size by a question mark, since names differ by rank."""
     if isinstance(values, list | tuple):
         return list(map(_static, values))
     return "?" if isinstance(values, Node | torch.SymInt) else values
@@ -176,7 +179,7 @@ def _equal_weights(parts: Sequence[Part]) -> Iterator[tuple[Node, Hashable]]:
 
 
 def _code_of(part: Part, node: Node) -> Hashable:
-    """A branch of `cond` or its kin. One that draws random numbers is like no other."""
+    """A key for a branch of `cond` or its kin. One that draws random numbers gets its own."""
     module = operator.attrgetter(str(node.target))(part.program.graph_module)
     if not isinstance(module, torch.fx.GraphModule) or any(map(_chance_of, nodes_in(module))):
         return node

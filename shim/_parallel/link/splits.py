@@ -14,7 +14,7 @@ from torch import Tensor
 from ..._arguments.call import Call
 from ..._arguments.match import Pairs, match
 from ..._arguments.tree import Kind, Node, is_sequence
-from ..._errors import Problems, StructureError, a, plural
+from ..._errors import Problems, StructureError, plural, with_article
 from ..._program.rank import Mesh, Placement, Sharding
 from ..._spec.align import is_container
 from ..._spec.readings import readings
@@ -36,7 +36,7 @@ class Split(NamedTuple):
 
     @classmethod
     def of(cls, placements: Sequence[Placement], meshes: Mapping[int, Mesh]) -> Split:
-        """`meshes` has the mesh of each rank, which differs between data-parallel replicas."""
+        """The split that placements give. `meshes` is by rank, since replicas have their own."""
         dims = {axis: each.dim for axis, each in enumerate(placements) if each.dim is not None}
         shape = next(iter(meshes.values())).shape
         indices = {
@@ -72,7 +72,7 @@ class Split(NamedTuple):
         return whole
 
     def _size(self, dim: int, index: Index, shapes: Mapping[Index, Sequence[int]]) -> int:
-        """Along `dim`, of the part whose shards begin with `index`."""
+        """The size along `dim` of the part whose shards begin with `index`."""
         level = len(index)
         if level == len(self.dims):
             return shapes[index][dim]
@@ -113,9 +113,9 @@ class Reader:
         return dict(itertools.chain.from_iterable(self._of_tree(*x, problems) for x in pairs))
 
     def of_result(self, tree: Node, spec: object, problems: Problems) -> dict[Node, Split]:
-        pairs = (
-            _at_paths(tree.walk(), spec, problems) if isinstance(spec, ByPath) else [(tree, spec)]
-        )
+        pairs: Pairs = [(tree, spec)]
+        if isinstance(spec, ByPath):
+            pairs = _at_paths(tree.walk(), spec, problems)
         return dict(itertools.chain.from_iterable(self._of_tree(*x, problems) for x in pairs))
 
     def _of_tree(
@@ -126,8 +126,8 @@ class Reader:
         if node.kind is Kind.NOT_PASSED:
             problems.add(node.path, "was not passed")
         elif _is_placement(spec) or (node.type is None and is_sequence(spec)):
-            given = [spec] if _is_placement(spec) else list(spec)
-            if node.kind is Kind.CONSTANT and any(each.is_shard() for each in given):
+            given = list(spec) if is_sequence(spec) else [spec]
+            if node.kind is Kind.CONSTANT and any(hasattr(each, "dim") for each in given):
                 problems.add(node.path, "is a constant, which cannot be sharded")
             for tensor in node.tensors():
                 if split := self._split(tensor, given, problems):
@@ -136,7 +136,9 @@ class Reader:
             for pair in match(node, spec, problems):
                 yield from self._of_tree(*pair, problems)
         else:
-            problems.add(node.path, f"a placement is Shard(dim) or Replicate(), not {a(spec)}")
+            problems.add(
+                node.path, f"a placement is Shard(dim) or Replicate(), not {with_article(spec)}"
+            )
 
     def _split(self, node: Node, given: Sequence[object], problems: Problems) -> Split | None:
         mesh = self._mesh if len(given) > 1 else Mesh((len(self._ranks),), self._ranks)
@@ -149,7 +151,9 @@ class Reader:
         for each in given:
             dim = getattr(each, "dim", None)
             if type(each).__name__ not in ("Shard", "Replicate"):
-                problems.add(node.path, f"a placement is Shard(dim) or Replicate(), not {a(each)}")
+                problems.add(
+                    node.path, f"a placement is Shard(dim) or Replicate(), not {with_article(each)}"
+                )
                 return None
             if dim is not None and not -rank <= dim < rank:
                 problems.add(node.path, f"no axis {dim}; the tensor has {plural(rank, 'axis')}")

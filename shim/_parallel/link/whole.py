@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from inspect import Parameter, Signature
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from torch.fx import Node, traceback
 from torch.utils import _pytree as pytree
 
 from ... import _compat
+from ..._compat import Leaf
 from ..._program import groups
 from ..._sizes import capture
 from ..._sizes.expressions import evaluator
@@ -26,7 +28,7 @@ from .splits import Split
 
 
 def module_of(plan: Plan) -> torch.nn.Module:
-    """Has the weights of rank 0 under `rank0`, and so on. It is for one trace."""
+    """A module for one trace, with the weights of rank 0 under `rank0`, and so on."""
 
     def forward(self: torch.nn.Module, /, *args: object, **kwargs: object) -> object:
         with traceback.preserve_node_meta():
@@ -41,7 +43,7 @@ def module_of(plan: Plan) -> torch.nn.Module:
 
 
 def _as_method(signature: Signature) -> Signature:
-    """A record has no defaults, and the call may have left parameters out."""
+    """The signature with `self`, and with defaults for what the call may have left out."""
     variadic = Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD
     parameters = [
         each if each.kind in variadic else each.replace(default=None)
@@ -51,7 +53,7 @@ def _as_method(signature: Signature) -> Signature:
 
 
 def _weights_of(part: Part, plan: Plan) -> torch.nn.Module:
-    """They share their memory with the rank's program, but for those that a call writes to."""
+    """A module of a rank's weights. It shares all with its program but those that are written."""
     root, signature = torch.nn.Module(), part.program.graph_signature
     parameters, buffers = set(signature.parameters), set(signature.buffers)
     written = {
@@ -81,12 +83,12 @@ class _Run:
 
     def __init__(self, plan: Plan, whole: torch.nn.Module) -> None:
         self._plan = plan
-        self._values: dict[Node, object] = {}
+        self._values: dict[Node, Leaf] = {}
         for part in plan.parts:
             for node, name in part.weights.items():
                 self._values[node] = _attribute(whole, f"rank{part.rank}.{name}")
 
-    def results(self, leaves: Sequence[object]) -> object:
+    def results(self, leaves: Sequence[Leaf]) -> object:
         plan = self._plan
         for number, leaf in enumerate(leaves):
             self._scatter(number, leaf)
@@ -164,7 +166,7 @@ class _Run:
             with _line_of(node):
                 self._values[node] = transfers.result(node, calls, devices, receiver)
 
-    def _value_of(self, argument: object) -> object:
+    def _value_of(self, argument: Any) -> Any:
         return torch.fx.node.map_arg(argument, self._values.__getitem__)
 
 

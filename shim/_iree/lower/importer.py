@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-from typing import Any
 
 import torch
 from iree.compiler.extras import fx_importer
@@ -12,13 +11,15 @@ from torch.export.graph_signature import ConstantArgument
 from torch.fx import Node
 
 from ... import _compat
-from ..._graph import rewriting
-from ..._graph.editing import aten, value_of
-from ..._graph.rewriting import before
-from ..._patching.changes import iree_release
+from ..._compat import Original
+from ..._graph import arithmetic
+from ..._graph.editing import Emitter, aten, become, value_of
+from ..._graph.programs import nodes_of
+from ..._patches.iree import IMPORTS_CONSTANTS
+from .rules import rule
 
 # Only the overloads that IREE lacks, each with the one that takes two tensors.
-_BITWISE: dict[Any, Any] = {
+_BITWISE: dict[object, Original] = {
     aten.__and__.Tensor: aten.bitwise_and.Tensor,
     aten.__or__.Scalar: aten.bitwise_or.Tensor,
     aten.__xor__.Scalar: aten.bitwise_xor.Tensor,
@@ -28,7 +29,7 @@ _BITWISE: dict[Any, Any] = {
     aten.bitwise_or.Scalar: aten.bitwise_or.Tensor,
     aten.bitwise_xor.Scalar: aten.bitwise_xor.Tensor,
 }
-_ON_SIZES: dict[Any, Any] = {
+_ON_SIZES: dict[object, Original] = {
     torch.sym_max: torch.ops.prim.max.int,
     torch.sym_min: torch.ops.prim.min.int,
 }
@@ -36,14 +37,14 @@ _VERSION_1_CHECK = "Guard failed: "
 
 
 def drop_size_assertions(program: ExportedProgram) -> None:
-    """Compiled code checks no sizes in any case. Those that import cleanly stay, for the MLIR."""
+    """Erase the graph's assertions on sizes, unless all of them can be imported."""
     spare: set[Node] = set()
-    for node in reversed(list(rewriting.nodes_of(program))):
+    for node in reversed(list(nodes_of(program))):
         is_assertion = node.target is aten._assert_scalar.default
-        if is_assertion or (rewriting.is_arithmetic(node) and spare.issuperset(node.users)):
+        if is_assertion or (arithmetic.is_arithmetic(node) and spare.issuperset(node.users)):
             spare.add(node)
     if not all(map(_imports_cleanly, spare)):
-        for node in reversed(list(rewriting.nodes_of(program))):
+        for node in reversed(list(nodes_of(program))):
             if node in spare:
                 node.graph.erase_node(node)
 
@@ -59,37 +60,42 @@ def _imports_cleanly(node: Node) -> bool:
     return is_whole and is_known and is_symbolic and node.target is not operator.mod
 
 
-def respell(node: Node) -> None:
-    if node.op != "call_function":
-        return
-    if node.target in _BITWISE:
-        _take_two_tensors(node)
-    elif isinstance(node.target, _compat.OpOverload):
-        _take_size_as_scalar(node)
-        _return_a_list(node)
-    elif node.target is torch.sym_float:
-        rewriting.become(node, (operator.truediv, node.args[0], 1))
-    elif call := rewriting.in_whole_numbers(node):
-        rewriting.become(node, call)
-    if isinstance(node.meta.get("val"), torch.SymInt):
-        if node.target is operator.mod:
-            size, divisor = node.args
-            whole = before(node, operator.floordiv, size, divisor)
-            rewriting.become(node, (operator.sub, size, before(node, operator.mul, whole, divisor)))
-        node.target = _ON_SIZES.get(node.target, node.target)
-
-
-def _take_two_tensors(node: Node) -> None:
+@rule("iree-spellings", *_BITWISE)
+def bitwise(emit: Emitter, node: Node) -> Node | None:
     tensor, other = node.args
     if not torch.is_tensor(value_of(other)):
         if value_of(tensor).dtype != value_of(node).dtype:  # it cannot hold the number
-            return
-        other = before(node, aten.full_like.default, tensor, other)
-    rewriting.become(node, (_BITWISE[node.target], tensor, other))
+            return None
+        other = emit(aten.full_like.default, tensor, other)
+    return emit(_BITWISE[node.target], tensor, other)
+
+
+def respell_sizes(program: ExportedProgram) -> None:
+    """Rewrite how sizes are computed and passed, into what the importer knows."""
+    for node in nodes_of(program):
+        if isinstance(node.target, _compat.OpOverload):
+            _take_size_as_scalar(node)
+            _return_a_list(node)
+        elif node.target is torch.sym_float:
+            become(node, operator.truediv, node.args[0], 1)
+        elif node.op == "call_function":
+            arithmetic.use_whole_numbers(node)
+            if isinstance(value_of(node), torch.SymInt):
+                _use_known_operation(node)
+    arithmetic.erase_unused(program)
+
+
+def _use_known_operation(node: Node) -> None:
+    if node.target is operator.mod:
+        size, divisor = node.args
+        compute = Emitter(node).compute
+        whole = compute(operator.floordiv, size, divisor)
+        become(node, operator.sub, size, compute(operator.mul, whole, divisor))
+    node.target = _ON_SIZES.get(node.target, node.target)
 
 
 def _take_size_as_scalar(node: Node) -> None:
-    """`tensor + size` is traced as `add.Tensor`, whose second argument must be a tensor in MLIR."""
+    """Use `add.Scalar` for `tensor + size`. In MLIR, `add.Tensor` takes only tensors."""
     schema = _compat.schema_of(node.target)
     is_size = len(node.args) > 1 and isinstance(
         value_of(node.args[1]), torch.SymInt | torch.SymFloat
@@ -100,15 +106,16 @@ def _take_size_as_scalar(node: Node) -> None:
 
 
 def _return_a_list(node: Node) -> None:
-    """A loaded `split` or its kin has a tuple, which turbine takes for several results."""
+    """Give a loaded `split` a list as its value. Turbine takes a tuple for several results."""
     if isinstance(value_of(node), tuple) and len(_compat.schema_of(node.target).returns) == 1:
         node.meta["val"] = list(value_of(node))
 
 
 def drop_constants(program: ExportedProgram) -> None:
-    """Turbine takes no constant as a result, and 3.1 none as an input."""
-    signature, nodes = program.graph_signature, list(program.graph.nodes)
-    if (iree_release() or (3, 9)) < (3, 9):
+    """Drop the constants among the results, and for an early turbine those among the inputs."""
+    signature = program.graph_signature
+    nodes = list(program.graph.nodes)
+    if not IMPORTS_CONSTANTS.has_installed_iree():
         for node, spec in zip(nodes, list(signature.input_specs), strict=False):
             if isinstance(spec.arg, ConstantArgument) and not node.users:
                 program.graph.erase_node(node)

@@ -1,0 +1,147 @@
+"""Compile cases for IREE, several in one module, and compare what each gives with eager."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import multiprocessing
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from iree.turbine import aot
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+from shim._graph.programs import calls_in
+from shim._iree import programs
+from shim._iree.check import varying
+from shim._iree.check.comparing import CannotCheck, Expectation
+from shim._iree.lower import measured
+from shim._iree.lower.measured import FAILS, RIGHT, WRONG
+from shim._iree.run.compiler import PORTABLE, Compiler
+from shim._iree.run.entry import Entry
+from shim._iree.run.machine import Machine, Setup
+from shim._iree.run.module import Module
+from shim._verify.tolerance import outline
+
+from .samples import Case
+
+_SECONDS = 15  # on a few cases the compiler never ends
+
+Verdict = tuple[str, str]  # right, wrong, fails or nothing, and the detail
+
+
+class Outcome(NamedTuple):
+    verdict: str
+    sizes: str  # static or dynamic
+    use: str
+    detail: str = ""
+
+
+def outcomes(cases: Sequence[Case], operator: str | None = None) -> list[Outcome]:
+    """Of the cases that export, and whose graph has `operator`. A crash ends only a fork."""
+    exported = [x for x in map(_exported, cases) if x and (not operator or _call_of(x, operator))]
+    found = []
+    for program, (verdict, detail) in zip(exported, _verdicts(exported, operator), strict=True):
+        node = _call_of(program, operator) if operator else None
+        sizes = "dynamic" if program.range_constraints else "static"
+        if verdict and node:
+            found.append(Outcome(verdict, measured.sizes_of(node), measured.use_of(node), detail))
+        elif verdict:
+            found.append(Outcome(verdict, sizes, "", detail))
+    return found
+
+
+def _exported(case: Case) -> ExportedProgram | None:
+    with contextlib.suppress(Exception):
+        return torch.export.export(case.model, case.args, dynamic_shapes=case.dynamic_shapes)
+    return None
+
+
+def _call_of(program: ExportedProgram, operator: str) -> torch.fx.Node | None:
+    return next((node for node in calls_in(program) if str(node.target) == operator), None)
+
+
+def _verdicts(batch: Sequence[ExportedProgram], operator: str | None) -> list[Verdict]:
+    """Put those that the front end takes into one module. If that fails, try each alone."""
+    refusals = _in_a_fork(lambda: list(map(_front_end, batch))) or [("", "")] * len(batch)
+    taken = [each for each, (verdict, _) in zip(batch, refusals, strict=True) if not verdict]
+    found = _in_a_fork(lambda: _try_together(taken, operator)) if taken else []
+    if len(found) < len(taken):
+        attempts = (functools.partial(_try_together, [each], operator) for each in taken)
+        found = [(_in_a_fork(each) or [(WRONG, "it crashes")])[0] for each in attempts]
+    rest = iter(found)
+    return [each if each[0] else next(rest) for each in refusals]
+
+
+def _front_end(program: ExportedProgram) -> Verdict:
+    try:
+        compiler = Compiler(aot.export(program).mlir_module, [], ["--compile-to=input"])
+        compiler.compile(PORTABLE, timeout=_SECONDS / 5)
+    except Exception as error:
+        return _failure(error)
+    return "", ""
+
+
+def _failure(error: Exception) -> Verdict:
+    return FAILS, " ".join(str(error).split())[:400]
+
+
+def _in_a_fork(work: Callable[[], list[Verdict]]) -> list[Verdict]:
+    """What `work` returns, or nothing if it crashes or hangs."""
+    reader, writer = multiprocessing.Pipe(duplex=False)
+    process = multiprocessing.get_context("fork").Process(target=lambda: writer.send(work()))
+    process.start()
+    writer.close()
+    try:
+        return reader.recv() if reader.poll(3 * _SECONDS) else []
+    except EOFError:
+        return []
+    finally:
+        process.kill()
+        process.join()
+
+
+def _try_together(batch: Sequence[ExportedProgram], operator: str | None) -> list[Verdict]:
+    try:
+        module = Module.of(programs.exported({f"case{at}": x for at, x in enumerate(batch)}))
+        compiler = Compiler(module.mlir, module.programs, ["--mlir-disable-threading"])
+        binary = compiler.compile(PORTABLE, timeout=_SECONDS)
+        machine = Machine(Setup(binary, 1, 1, {}))
+    except Exception as error:
+        return [_failure(error)]
+    is_undefined = "empty" in (operator or "")
+    return [_verdict(entry, machine, is_undefined) for entry in module.entries]
+
+
+def _verdict(entry: Entry, machine: Machine, is_undefined: bool) -> Verdict:
+    verdict = ""
+    for leaves in _calls(entry):
+        try:
+            expected = Expectation(
+                entry, leaves, entry.program.state_dict | entry.program.constants
+            )
+        except CannotCheck:
+            continue
+        try:
+            returned, written = entry.results(machine.run(entry.invocation(leaves)))
+        except Exception as error:
+            return _failure(error)
+        outlines = [list(map(outline, x)) for x in (returned, expected.results.values())]
+        if outlines[0] != outlines[1][: len(returned)]:
+            return WRONG, f"it gives {outlines[0]} for {outlines[1]}"
+        finding = None if is_undefined else expected.compare(returned, written, None)
+        if finding:
+            return WRONG, f"{list(map(outline, leaves))}: {finding.texts}"
+        verdict = RIGHT
+    return verdict, ""
+
+
+def _calls(entry: Entry) -> Iterator[list[torch.Tensor]]:
+    """The example, and one call at other sizes."""
+    example = pytree.tree_leaves(entry.program.example_inputs)
+    yield example
+    if entry.program.range_constraints:
+        with contextlib.suppress(Exception):
+            yield from list(varying.second_calls(entry, example))[-1:]

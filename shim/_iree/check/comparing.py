@@ -1,0 +1,166 @@
+"""Compare one call of compiled code with its program, and say what differs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import Interpreter, Node
+
+from ... import _compat
+from ..._arguments.tree import leaf_paths
+from ..._compat import Leaf
+from ..._graph.editing import value_of
+from ..._graph.programs import output_of
+from ..._program.inputs import user_inputs
+from ..._verify.tolerance import Tolerance, differences, run_noting_chance, widened
+from ..run.entry import Entry
+from ..run.progress import log
+
+# A fault of IREE's is gross, and looking for one is slow.
+TOLERANCE = Tolerance(slack=10, is_free_of_chance=True)
+SIDES = "compiled code", "program"
+
+
+class CannotCheck(Exception):
+    """A call cannot be compared with eager, for the reason that the message gives."""
+
+
+class Reference(Interpreter):
+    """Runs the graph in eager, and notes the nodes that draw random numbers."""
+
+    def __init__(self, program: ExportedProgram) -> None:
+        super().__init__(program.graph_module)
+        self.random: set[Node] = set()
+
+    def run_node(self, n: Node) -> Leaf:
+        run = super().run_node
+        result, is_random = run_noting_chance(n.target, lambda: run(n))
+        if is_random:
+            self.random.add(n)
+        return result
+
+    def results(self, inputs: Sequence[Leaf]) -> Sequence[Leaf]:
+        with torch.random.fork_rng(devices=[]), torch.no_grad(), _compat.without_autocast():
+            results: Sequence[Leaf] = self.run(*inputs, enable_io_processing=False)
+        return results
+
+
+class Finding(NamedTuple):
+    """A call in which some results differ."""
+
+    inputs: list[Leaf]  # one for each placeholder
+    producers: dict[str, Node]  # of the results that differ, by path, as are the next three
+    actual: dict[str, Leaf]  # lacks what the compiled code does not store
+    expected: dict[str, Leaf]
+    texts: dict[str, str]
+
+
+class Expectation:
+    """What a program gives in eager, for one call."""
+
+    def __init__(
+        self, entry: Entry, leaves: Sequence[Leaf], weights: Mapping[str, torch.Tensor]
+    ) -> None:
+        """`weights` has the program's weights and state before the call."""
+        self._entry = entry
+        self._places = _places(entry)
+        self._inputs = _graph_inputs(entry.program, leaves, weights)
+        self._reference = Reference(entry.program)
+        try:
+            self.results = self._run(self._inputs)  # by path
+        except Exception as error:
+            raise CannotCheck(f"the program fails in eager: {error}") from error
+
+    def compare(
+        self,
+        returned: Sequence[Leaf],
+        written: Mapping[int, torch.Tensor],
+        state: Mapping[str, torch.Tensor] | None,
+    ) -> Finding | None:
+        """Compare with what the compiled code gave. `state` is None if it cannot be read."""
+        entry = self._entry
+        actual = dict(zip(self._places, returned, strict=False))
+        actual |= {_after(entry.check.leaves[at].path): each for at, each in written.items()}
+        actual |= {_after(name): each for name, each in (state or {}).items()}
+        producers = self._steady_producers()
+        if state is None:
+            producers = {path: node for path, node in producers.items() if path in actual}
+        actual = {path: actual[path] for path in producers if path in actual}
+        expected = {path: self.results[path] for path in producers}
+
+        def run_widened() -> dict[str, Leaf]:
+            return self._run(list(map(widened, self._inputs)))
+
+        texts = dict(differences(actual, expected, TOLERANCE, run_widened, SIDES))
+        if not texts:
+            return None
+        return Finding(self._inputs, {x: producers[x] for x in texts}, actual, expected, texts)
+
+    def _run(self, inputs: Sequence[Leaf]) -> dict[str, Leaf]:
+        outputs = self._reference.results(inputs)
+        return {path: outputs[place] for path, place in self._places.items()}
+
+    def _steady_producers(self) -> dict[str, Node]:
+        """The node of each result that depends on no random number."""
+        outputs = value_of(output_of(self._entry.program).args[0])
+        by_chance = descendants(self._reference.random)
+        random = [path for path, at in self._places.items() if outputs[at] in by_chance]
+        if random:
+            message = "compile_iree has not checked what is random in %s: %s"
+            log.warning(message, self._entry.name, ", ".join(random))
+        return {path: outputs[at] for path, at in self._places.items() if path not in random}
+
+
+def descendants(nodes: Iterable[Node]) -> set[Node]:
+    """The nodes, and all whose values depend on theirs. A size does not."""
+    found = set()
+    pending = list(nodes)
+    while pending:
+        node = pending.pop()
+        if node not in found and node.target is not torch.ops.aten.sym_size.int:
+            found.add(node)
+            pending += node.users
+    return found
+
+
+def _after(name: str) -> str:
+    return f"{name} after the call"
+
+
+def _places(entry: Entry) -> dict[str, int]:
+    """Where the graph returns each leaf of the output, each written input and its state."""
+    program = entry.program
+    places = {}
+    returned = []
+    paths = {
+        node.name: leaf.path
+        for node, leaf in zip(user_inputs(program), entry.check.leaves, strict=False)
+    }
+    for place, spec in enumerate(program.graph_signature.output_specs):
+        if spec.kind == OutputKind.USER_OUTPUT:
+            returned.append(place)
+        elif spec.target is not None:
+            is_input = spec.kind == OutputKind.USER_INPUT_MUTATION
+            places[_after(paths[spec.target] if is_input else spec.target)] = place
+    return (
+        dict(zip(leaf_paths(program.call_spec.out_spec, "output"), returned, strict=True)) | places
+    )
+
+
+def _graph_inputs(
+    program: ExportedProgram, leaves: Sequence[Leaf], weights: Mapping[str, torch.Tensor]
+) -> list[Leaf]:
+    rest = iter(leaves)
+    inputs = []
+    for spec in program.graph_signature.input_specs:
+        value = next(rest) if spec.kind == InputKind.USER_INPUT else weights.get(spec.target or "")
+        if torch.is_tensor(value):
+            if value.is_meta or _compat.is_fake(value):
+                raise CannotCheck(f"{spec.target or spec.arg.name} has no values")
+            value = value.detach()
+        inputs.append(value)
+    return inputs

@@ -1,0 +1,78 @@
+"""Find the operator that the compiler fails on, and the model's line."""
+
+from __future__ import annotations
+
+import bisect
+import re
+import subprocess
+import time
+import warnings
+from collections.abc import Sequence
+
+from iree.turbine import aot
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from ..._graph.programs import calls_in
+from ..._sizes.lines import described
+from ..run.compiler import CompileError, Compiler, Target
+from . import exposing
+
+_SECONDS = 60  # that the search may take
+
+
+def named_in(error: CompileError, programs: Sequence[ExportedProgram]) -> Node | None:
+    """The call that IREE's front end has named in its error. No other target would take it."""
+    text = "\n".join(error.errors)
+    names = re.findall(r"'torch\.([\w.]+)'", text)
+    calls = [node for each in programs for node in calls_in(each)]
+    named = [node for node in calls if str(node.target).removesuffix(".default") in names]
+    at_the_line = [x for x in named if f"{described(x).partition(', at ')[2]}:" in text]
+    return next(iter(at_the_line or named), None)
+
+
+def explained(
+    error: CompileError, programs: Sequence[ExportedProgram], target: Target, flags: Sequence[str]
+) -> CompileError:
+    """The error, with the first operator that cannot be compiled."""
+    if any("iree-compile: " in line for line in error.errors):  # it is about a flag
+        return error
+    node = named_in(error, programs)
+    try:
+        for program in programs if node is None else ():
+            node = node or _first_that_fails(program, target, flags)
+    except subprocess.TimeoutExpired:
+        return CompileError([*error.errors, f"the operator was not found within {_SECONDS} s"])
+    if node is None:
+        reason = "each operator compiles, so the fault lies in a write, a weight or a device"
+        return CompileError([*error.errors, reason])
+    return CompileError([*error.errors, f"it cannot take {described(node)}"])
+
+
+def _first_that_fails(
+    program: ExportedProgram, target: Target, flags: Sequence[str]
+) -> Node | None:
+    """Compile ever longer beginnings of the graph, and then bisect."""
+    nodes = exposing.tensor_nodes(program)
+    deadline = time.monotonic() + _SECONDS
+
+    def fails(count: int) -> bool:
+        kept = set(nodes[:count])
+        still_needed = [node for node in nodes[:count] if not kept.issuperset(node.users)]
+        beginning = exposing.giving(program, still_needed)
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # the whole program has given them all
+                compiler = Compiler(aot.export(beginning).mlir_module, [beginning], flags)
+            compiler.compile(target, timeout=deadline - time.monotonic())
+        except CompileError:
+            return True
+        return False
+
+    passed = 0
+    while passed < len(nodes):
+        count = min(4 * passed + 4, len(nodes))
+        if fails(count):
+            return nodes[bisect.bisect_left(range(count), True, passed + 1, key=fails) - 1]
+        passed = count
+    return None

@@ -1,0 +1,56 @@
+"""Compute both branches of `cond` and choose between their results. IREE imports no branch."""
+
+from __future__ import annotations
+
+import torch
+from torch._higher_order_ops.cond import cond_op
+from torch._higher_order_ops.while_loop import while_loop_op
+from torch.fx import GraphModule, Node
+
+from ..._errors import LoweringError
+from ..._graph.editing import Emitter, Replacement, aten, value_of
+from ..._sizes.lines import described
+from .rules import rule
+
+
+@rule("iree-branches", cond_op)
+def cond(emit: Emitter, node: Node) -> Replacement:
+    """Torch has made sure that the branches write to nothing."""
+    predicate, *branches, operands = node.args
+    assert isinstance(operands, tuple | list)
+    if_true, if_false = (emit.inline(_module_of(each), operands) for each in branches)
+    if list(map(_shape_of, if_true)) != list(map(_shape_of, if_false)):
+        raise LoweringError.of(f"the branches of {described(node)} give different shapes")
+    if isinstance(predicate, Node) and torch.is_tensor(value_of(predicate)):
+        flag = emit(aten.view.default, predicate, [])
+    else:
+        flag = emit(aten.scalar_tensor.default, predicate, dtype=torch.int64)
+    flag = emit.cast(flag, torch.bool)
+    return [emit(aten.where.self, flag, *pair) for pair in zip(if_true, if_false, strict=True)]
+
+
+@rule("iree-branches", while_loop_op)
+def while_loop(emit: Emitter, node: Node) -> None:
+    raise LoweringError.of(f"it cannot take {described(node)}. Loop in the caller")
+
+
+def erase_unused(module: GraphModule) -> None:
+    """Remove the branches that have been inlined, since the importer would import them."""
+    for node in list(module.graph.nodes):
+        if node.op == "get_attr" and not node.users:
+            module.graph.erase_node(node)
+    read = {node.target for node in module.graph.nodes if node.op == "get_attr"}
+    for name, child in list(module.named_children()):
+        if isinstance(child, GraphModule) and name not in read:
+            delattr(module, name)
+
+
+def _module_of(branch: object) -> GraphModule:
+    assert isinstance(branch, Node)
+    module: GraphModule = getattr(branch.graph.owning_module, str(branch.target))
+    return module
+
+
+def _shape_of(result: Node) -> str:
+    """The shape as text, which can be compared without a guard."""
+    return str(getattr(value_of(result), "shape", None))

@@ -1,0 +1,38 @@
+"""Make a graph functional, if it has a write or a block that turbine cannot import."""
+
+from __future__ import annotations
+
+from iree.turbine import aot
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from ... import _compat
+from ..._graph.editing import aten
+from ..._graph.programs import calls_in, editable, is_block, nodes_of
+
+
+def functional(program: ExportedProgram) -> ExportedProgram:
+    """Turbine's table of decompositions covers only the operators that this brings in."""
+    calls = calls_in(program)
+    if not (any(map(is_block, nodes_of(program))) or any(map(_is_refused_write, calls))):
+        return program
+    kept = {node.target for node in calls}
+    table = {op: each for op, each in aot.current_aot_decompositions().items() if op not in kept}
+    result: ExportedProgram = editable(program).run_decompositions(table)
+    return result
+
+
+def _is_refused_write(node: Node) -> bool:
+    """Whether it is an in-place operator of aten, or writes to an input, a buffer or a view.
+
+    A custom operator that writes to a fresh tensor does import, and turbine may expand it.
+    """
+    if not node.all_input_nodes:
+        return False
+    if node.target in (aten.batch_norm.default, aten.instance_norm.default):
+        return bool(node.args[3] is not None and node.args[5])  # their schemas do not say so
+    schema = _compat.schema_of(node.target)
+    written = node.all_input_nodes[0]
+    is_in_place = schema.name.startswith("aten::") and schema.name.endswith("_")
+    is_fresh = isinstance(written.target, _compat.OpOverload) and not written.target.is_view
+    return bool(schema.is_mutable) and (is_in_place or not is_fresh or len(written.users) > 1)

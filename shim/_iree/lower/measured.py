@@ -1,0 +1,75 @@
+"""What the sweep found for each operator. `python -m matrix.operators` writes the file."""
+
+from __future__ import annotations
+
+import csv
+import functools
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch.fx import Node
+from torch.utils import _pytree as pytree
+
+from ..._graph.editing import value_of
+from ..._patches.iree import SWEPT
+from ..._patching.changes import iree_release, release_of
+
+FILE = Path(__file__).with_name("measured.csv")
+# An operator is right if some of its calls came out as in eager, and none came out otherwise.
+RIGHT, WRONG, FAILS, UNTRIED = "right", "wrong", "fails", ""
+BUT = " but "  # in a cell, before each use that did not compile
+
+
+class Measured(NamedTuple):
+    """An operator, at static sizes or at dynamic ones."""
+
+    outcomes: tuple[str, ...] = (UNTRIED,) * len(SWEPT)  # on each release of `SWEPT`
+    failing_uses: frozenset[str] = frozenset()  # which did not compile
+
+    def is_right_for(self, use: str) -> bool:
+        return set(self.outcomes) == {RIGHT} and use not in self.failing_uses
+
+    def on_installed_release(self) -> str:
+        """The outcome on the latest swept release that is not later, or else on the first."""
+        release = iree_release() or release_of(SWEPT[-1])
+        return self.outcomes[sum(release_of(each) <= release for each in SWEPT[1:])]
+
+
+def of(node: Node, sizes: str | None = None) -> Measured:
+    """`sizes` is "static" or "dynamic", and by default what the node has."""
+    return table().get((str(node.target), sizes or sizes_of(node)), Measured())
+
+
+@functools.cache
+def table() -> dict[tuple[str, str], Measured]:
+    found = {}
+    for row in csv.DictReader(FILE.read_text("utf-8").splitlines()):
+        for sizes in ("static", "dynamic"):
+            cells = [row[f"{sizes} {release}"].split(BUT) for release in SWEPT]
+            outcomes = tuple(outcome for outcome, *_ in cells)
+            failing = frozenset(use for _, *uses in cells for use in uses)
+            found[row["operator"], sizes] = Measured(outcomes, failing)
+    return found
+
+
+def sizes_of(node: Node) -> str:
+    values = pytree.tree_leaves(list(map(value_of, [node, *node.all_input_nodes])))
+    sizes = (size for each in values if torch.is_tensor(each) for size in each.shape)
+    is_dynamic = any(isinstance(x, torch.SymInt) and x.node.expr.free_symbols for x in sizes)
+    return "dynamic" if is_dynamic else "static"
+
+
+def use_of(node: Node) -> str:
+    """What tells calls of one operator apart: ranks, modes, a dtype, and which results are read."""
+    words = []
+    for value in map(value_of, pytree.tree_leaves((node.args, node.kwargs))):
+        if isinstance(value, torch.Tensor):
+            words.append(str(value.dim()))
+        elif isinstance(value, str):
+            words.append(value.replace(" ", ""))
+        elif isinstance(value, torch.dtype):
+            words.append("dtype")
+    if isinstance(value_of(node), tuple) and any(x.args[1] and x.users for x in node.users):
+        words.append("all-results")
+    return " ".join(words) or "plain"

@@ -1,0 +1,24 @@
+"""Add operations to a function that turbine has imported."""
+
+from __future__ import annotations
+
+from iree.compiler import ir
+
+
+def call(name: str, result: ir.Type | str, *operands: ir.Value) -> ir.Value:
+    result_type = ir.Type.parse(result) if isinstance(result, str) else result
+    return ir.Operation.create(name, [result_type], list(operands)).result
+
+
+def constant(name: str, result: str, value: str) -> ir.Value:
+    attributes = {"value": ir.Attribute.parse(value)}
+    return ir.Operation.create(name, [ir.Type.parse(result)], attributes=attributes).result
+
+
+def integer(value: int) -> ir.Value:
+    return constant("torch.constant.int", "!torch.int", f"{value:d} : i64")
+
+
+def operations_in(function: ir.Operation, name: str) -> list[ir.Operation]:
+    operations = (each.operation for each in function.regions[0].blocks[0].operations)
+    return [each for each in operations if each.name == name]

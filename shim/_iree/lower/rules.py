@@ -1,0 +1,90 @@
+"""The one form of a rule, and how rules are applied to a graph."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch.fx import Node
+
+from ... import _compat
+from ..._compat import Operator, Original
+from ..._graph.editing import Emitter, Replacement, aten, replace
+from ..._patches import patcher
+from ..._patching.changes import Patch
+
+# Adds nodes ahead of the given one, and returns what takes its place. None leaves it as it is.
+Rewrite = Callable[[Emitter, Node], Replacement | None]
+
+
+class Rule(NamedTuple):
+    patch: Patch  # has the rule's id, and its releases of IREE
+    overloads: Collection[object] | None  # None for all of torch's own operators
+    rewrite: Rewrite
+
+    def applies_to(self, node: Node) -> bool:
+        if self.overloads is None:
+            return getattr(node.target, "namespace", None) in ("aten", "prims")
+        return node.op == "call_function" and node.target in self.overloads
+
+
+def rule(id: str, *overloads: object) -> Callable[[Rewrite], Rule]:
+    """Make a rule of a function that edits the graph. `id` names its patch."""
+    patch = patcher.patches[id]
+    return lambda rewrite: Rule(patch, frozenset(overloads) or None, rewrite)
+
+
+def spelling(id: str, *overloads: object) -> Callable[[Original], Rule]:
+    """Make a rule of a function of tensors, which takes the operator's own arguments.
+
+    The function raises `NotImplementedError` for arguments that it is not for.
+    """
+
+    def as_rule(function: Original) -> Rule:
+        def rewrite(emit: Emitter, node: Node) -> Replacement | None:
+            try:
+                return emit.trace(function)
+            except NotImplementedError:
+                return None
+
+        return rule(id, *overloads)(rewrite)
+
+    return as_rule
+
+
+def overloads_of(names: str) -> frozenset[Operator]:
+    """All overloads of these operators of aten. An older torch may lack one of them."""
+    packets = (getattr(aten, name) for name in names.split() if hasattr(aten, name))
+    return frozenset(getattr(each, overload) for each in packets for overload in each.overloads())
+
+
+def apply(rules: Sequence[Rule], graph: torch.fx.Graph) -> None:
+    """Rewrite each node by the first rule that will, and then the nodes that this has added."""
+    active = [each for each in rules if patcher.mends(each.patch.id)]
+    for node in list(graph.nodes):
+        _rewrite(active, node, frozenset())
+
+
+def _rewrite(rules: Sequence[Rule], node: Node, lineage: frozenset[object]) -> None:
+    """`lineage` has the steps that led to the node. None is taken twice, so that rewriting ends."""
+    for each in rules:
+        step = each.rewrite, node.target
+        if not each.applies_to(node) or step in lineage:
+            continue
+        previous = node.prev
+        replacement = each.rewrite(Emitter(node), node)
+        if replacement is not None:
+            added = list(itertools.takewhile(lambda x: x is not node, _nodes_after(previous)))
+            replace(node, replacement)
+            for new in added:
+                if isinstance(new.target, _compat.OpOverload | _compat.HigherOrderOperator):
+                    _rewrite(rules, new, lineage | {step})
+            return
+
+
+def _nodes_after(node: Node) -> Iterator[Node]:
+    while True:
+        node = node.next
+        yield node

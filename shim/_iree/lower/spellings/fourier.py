@@ -1,0 +1,63 @@
+"""The Fourier transform of a static number of points, as a product with its matrix."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ...._graph.editing import aten
+from ..rules import spelling
+
+_MOST_POINTS = 4096  # the matrix grows with their square
+
+
+@spelling("iree-operators", aten.stft.default)
+def stft(
+    x: Tensor,
+    n_fft: int,
+    hop_length: int | None = None,
+    win_length: int | None = None,
+    window: Tensor | None = None,
+    normalized: bool = False,
+    onesided: bool | None = None,
+    return_complex: bool | None = None,
+    align_to_window: bool | None = None,
+) -> Tensor:
+    """`torch.stft` has padded the signal already."""
+    if x.is_complex() or (window is not None and window.is_complex()) or align_to_window:
+        raise NotImplementedError
+    length = win_length or n_fft
+    left = (n_fft - length) // 2
+    window = x.new_ones(length) if window is None else window
+    window = functional.pad(window, (left, n_fft - length - left))
+    hop = hop_length or n_fft // 4
+    starts = torch.arange(1 + (x.shape[-1] - n_fft) // hop, device=x.device) * hop
+    frames = x[..., starts[:, None] + torch.arange(n_fft, device=x.device)] * window
+    count = n_fft if onesided is False else n_fft // 2 + 1
+    parts = _transform(frames, count, n_fft**-0.5 if normalized else 1).transpose(-3, -2)
+    return torch.view_as_complex(parts.contiguous()) if return_complex else parts
+
+
+@spelling("iree-operators", aten._fft_r2c.default)
+def rfft(x: Tensor, dims: list[int], normalization: int, onesided: bool) -> Tensor:
+    """`normalization` is 0 for none, 1 for the root of the length, and 2 for the length."""
+    points = x.shape[dims[0]]
+    if len(dims) > 1 or not isinstance(points, int):
+        raise NotImplementedError
+    axis = dims[0] % x.dim()
+    count = points // 2 + 1 if onesided else points
+    parts = _transform(x.transpose(axis, -1), count, points ** (-normalization / 2))
+    return torch.view_as_complex(parts.transpose(axis, -2).contiguous())
+
+
+def _transform(x: Tensor, count: int, factor: float) -> Tensor:
+    """The first frequencies along the last axis, with a new axis for their two parts."""
+    points = x.shape[-1]
+    if points > _MOST_POINTS:
+        raise NotImplementedError
+    turns = torch.arange(points, device=x.device)[:, None] * torch.arange(count, device=x.device)
+    angles = (turns % points).to(x.dtype) * (-2 * math.pi / points)
+    return torch.stack([x @ angles.cos(), x @ angles.sin()], -1) * factor

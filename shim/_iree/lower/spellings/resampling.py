@@ -1,0 +1,122 @@
+"""Upsampling and padding, as a gather along one axis at a time."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from fractions import Fraction
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from ...._compat import arguments_of, target_of
+from ...._graph.editing import Emitter, Replacement, value_of
+from ..rules import overloads_of, rule
+
+_NEAREST = overloads_of("upsample_nearest1d upsample_nearest2d upsample_nearest3d")
+_EXACT = overloads_of(
+    "_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d"
+)
+_LINEAR = overloads_of("upsample_linear1d upsample_bilinear2d upsample_trilinear3d")
+_CUBIC = overloads_of("upsample_bicubic2d")
+_UPSAMPLE = _NEAREST | _EXACT | _LINEAR | _CUBIC
+_REFLECT = overloads_of("reflection_pad1d reflection_pad2d reflection_pad3d")
+_REPLICATE = overloads_of("replication_pad1d replication_pad2d replication_pad3d")
+_SHARPNESS = -0.75  # of torch's cubic kernel
+
+
+@rule("dynamic-upsampling", *_UPSAMPLE)
+def upsample_by_a_factor(emit: Emitter, node: Node) -> Replacement | None:
+    """IREE computes such a dynamic size in floats, which a convolution after it cannot take."""
+    is_static = all(isinstance(size, int) for size in value_of(node).shape[2:])
+    has_factors = arguments_of(node).get("scale_factors") is not None
+    return None if is_static or not has_factors else upsample.rewrite(emit, node)
+
+
+@rule("iree-operators", *_UPSAMPLE)
+def upsample(emit: Emitter, node: Node) -> Replacement | None:
+    if not value_of(node).is_floating_point() and node.target not in _NEAREST | _EXACT:
+        return None
+    call = arguments_of(node)
+    each_scale = [value for name, value in call.items() if name.startswith("scales")]
+    factors = call.get("scale_factors") or each_scale or [None] * 3
+    if any(isinstance(each, Node) for each in factors):
+        return None
+
+    def spelt(x: Tensor, sizes: Sequence[int] | None, *_: object, **__: object) -> Tensor:
+        result = x.to(torch.promote_types(x.dtype, torch.float32)) if x.is_floating_point() else x
+        for axis, factor in zip(range(2, x.dim()), factors, strict=False):
+            size = sizes[axis - 2] if sizes else _scaled(x.shape[axis], factor)
+            result = _resample(result, axis, size, factor, node, call.get("align_corners", False))
+        return result.to(x.dtype)
+
+    return emit.trace(spelt)
+
+
+@rule("iree-operators", *_REFLECT, *_REPLICATE)
+def pad(emit: Emitter, node: Node) -> Replacement:
+    def spelt(x: Tensor, padding: Sequence[int]) -> Tensor:
+        for number, (before, after) in enumerate(zip(padding[::2], padding[1::2], strict=True)):
+            axis = x.dim() - 1 - number
+            last = x.shape[axis] - 1
+            places = torch.arange(x.shape[axis] + before + after, device=x.device) - before
+            if target_of(node) in _REFLECT:
+                x = x.index_select(axis, -(places.abs() - last).abs() + last)
+            else:
+                x = x.index_select(axis, _clamped(places, last))
+        return x
+
+    return emit.trace(spelt)
+
+
+def _scaled(size: int, factor: float) -> int:
+    """Scale a size in whole numbers. The test below refuses a call where floats would differ."""
+    ratio = Fraction(factor).limit_denominator(1000)
+    scaled = size * ratio.numerator // ratio.denominator
+    if ratio != factor and scaled != torch.sym_int(size * factor):
+        return int(size * factor)
+    return scaled
+
+
+def _resample(
+    x: Tensor, axis: int, size: int, factor: float | None, node: Node, aligns: bool
+) -> Tensor:
+    def as_tensor(number: float) -> Tensor:
+        return torch.ones((), device=x.device) * number
+
+    last = x.shape[axis] - 1
+    places = torch.arange(size, device=x.device).float()
+    step = 1 / factor if factor else as_tensor(x.shape[axis]) / as_tensor(size)
+    if node.target in _NEAREST | _EXACT:
+        centres = places + 0.5 if node.target in _EXACT else places
+        return x.index_select(axis, _clamped((centres * step).long(), last))
+    if aligns:
+        sources = places * (as_tensor(last) / as_tensor(size - 1).clamp(min=1))
+    else:
+        sources = (places + 0.5) * step - 0.5
+    if node.target in _LINEAR:
+        sources = sources.clamp(min=0)
+    below = sources.floor()
+    beyond = (sources - below).view(size, *[1] * (x.dim() - 1 - axis))
+    weights = {0: -beyond + 1, 1: beyond} if node.target in _LINEAR else _cubic_weights(beyond)
+    taps = (
+        x.index_select(axis, _clamped(below.long() + at, last)) * w for at, w in weights.items()
+    )
+    return functools.reduce(torch.add, taps)
+
+
+def _cubic_weights(beyond: Tensor) -> dict[int, Tensor]:
+    """The weight of each neighbour, by its offset from the one below."""
+
+    def near(distance: Tensor) -> Tensor:
+        return (distance * (_SHARPNESS + 2) - (_SHARPNESS + 3)) * distance * distance + 1
+
+    def far(distance: Tensor) -> Tensor:
+        return (((distance - 5) * distance + 8) * distance - 4) * _SHARPNESS
+
+    return {-1: far(beyond + 1), 0: near(beyond), 1: near(-beyond + 1), 2: far(-beyond + 2)}
+
+
+def _clamped(places: Tensor, last: int) -> Tensor:
+    return (places.clamp(min=0) - last).clamp(max=0) + last

@@ -1,0 +1,113 @@
+"""Parameter archives, compared with what a module reads from them. IREE compares only lengths."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+from iree.turbine import aot
+from iree.turbine.aot.params import ParameterArchiveEntry
+
+from ... import _compat
+from ..._errors import CompileWarning, Problems, StructureError
+from ..._verify.tolerance import outline
+from .module import Global
+
+File = str | os.PathLike[str]
+Parameters = File | Sequence[File] | Mapping[str, File | Sequence[File]]
+_Key = tuple[str, str]  # a scope and a name
+
+
+class Archives:
+    def __init__(self, parameters: Parameters, globals: Sequence[Global]) -> None:
+        """Raise unless they hold each of the external `globals`, in its dtype and shape."""
+        scopes = parameters if isinstance(parameters, Mapping) else {"model": parameters}
+        self.files = {scope: list(_paths(each)) for scope, each in scopes.items() if each}
+        self._wanted = {each.external: each for each in globals if each.external}
+        by_file = dict(self._open())
+        self._stamps = {file: _stamp(file) for _, file in by_file}
+        self._refuse_misfits(_first_of_each(by_file))
+        for (_, file), entries in by_file.items():
+            if entries.keys().isdisjoint(self._wanted):
+                warnings.warn(
+                    f"nothing reads {file}, so the weights inside the program run. Call "
+                    "aot.externalize_module_parameters before aot.export; `save` and `load` lose "
+                    "its marks, so for a loaded program call it on `program.module()`.",
+                    CompileWarning,
+                    stacklevel=_compat.frames_to_caller(),
+                )
+
+    def changed_file(self) -> str | None:
+        """One that has been replaced or removed since it was first read."""
+        return next((file for file, stamp in self._stamps.items() if _stamp(file) != stamp), None)
+
+    def values(self) -> dict[str, torch.Tensor]:
+        """The tensor of each external global, by its symbol. Each is a view of a mapped file."""
+        entries = _first_of_each(dict(self._open()))
+        return {x.symbol: _as_tensor(entries[key], x.like) for key, x in self._wanted.items()}
+
+    def _open(self) -> Iterator[tuple[tuple[str, str], dict[_Key, ParameterArchiveEntry]]]:
+        for scope, files in self.files.items():
+            for file in files:
+                items = reversed(aot.ParameterArchive(file).items())
+                yield (scope, file), {(scope, name): entry for name, entry in items}
+
+    def _refuse_misfits(self, entries: Mapping[_Key, ParameterArchiveEntry]) -> None:
+        problems = Problems()
+        for (scope, name), wanted in self._wanted.items():
+            if scope not in self.files:
+                problems.add(name, f"is external, and `parameters` has no scope {scope!r}")
+            elif (scope, name) not in entries:
+                known = [other for its_scope, other in entries if its_scope == scope]
+                problems.add_unknown(name, "entry", name, known)
+            elif found := _misfit(entries[scope, name], wanted):
+                taken = outline(wanted.like)
+                problems.add(name, f"the program takes {taken}, the archive has {found}")
+        problems.raise_any("the archives are missing weights, or have others", _ArchiveError)
+
+
+class _ArchiveError(StructureError, RuntimeError):
+    """IREE raises a `RuntimeError` for an entry that it cannot find."""
+
+
+def _first_of_each(
+    by_file: Mapping[tuple[str, str], Mapping[_Key, ParameterArchiveEntry]],
+) -> dict[_Key, ParameterArchiveEntry]:
+    """Of two entries with one key, IREE runs the first."""
+    return {key: x for entries in reversed(list(by_file.values())) for key, x in entries.items()}
+
+
+def _misfit(entry: ParameterArchiveEntry, wanted: Global) -> str | None:
+    """What the entry holds instead. Another writer than turbine records only its length."""
+    with contextlib.suppress(ValueError, RuntimeError, TypeError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that the file is not writable
+        found = entry.as_tensor()
+        if found.dtype not in wanted.dtypes or found.shape != wanted.like.shape:
+            return outline(found)
+    return None if entry.raw.length == wanted.like.nbytes else f"{entry.raw.length} bytes"
+
+
+def _as_tensor(entry: ParameterArchiveEntry, like: torch.Tensor) -> torch.Tensor:
+    if entry.raw.is_splat:
+        pattern = torch.tensor(list(bytes(entry.raw.splat_pattern)), dtype=torch.uint8)
+        data = pattern.repeat(entry.raw.length // len(pattern))
+    else:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that the file is not writable
+            data = entry.as_flat_tensor().view(torch.uint8)
+    aligned = data.clone() if data.data_ptr() % like.element_size() else data
+    return aligned.view(like.dtype).view(like.shape)
+
+
+def _paths(files: File | Sequence[File]) -> Iterator[str]:
+    return map(os.path.abspath, [files] if isinstance(files, str | os.PathLike) else files)
+
+
+def _stamp(file: str) -> tuple[int, int] | None:
+    with contextlib.suppress(OSError):
+        status = os.stat(file)
+        return status.st_size, status.st_mtime_ns
+    return None

@@ -1,0 +1,84 @@
+"""Keep compiled and checked code in a folder, under a digest of all that it depends on."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import json
+import os
+import platform
+import subprocess
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import torch
+from iree import _runtime_libs
+
+from ..._patches import VERSION
+from ..._patching.changes import installed
+from .archives import Archives, File
+from .compiler import Compiler, Target
+from .progress import log
+
+_DAMAGE = (OSError, EOFError, KeyError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error)
+
+
+class Built(NamedTuple):
+    target: Target
+    binary: bytes
+    cannot_run: str = ""  # why this machine cannot run it
+
+
+def path_of(
+    folder: File, compiler: Compiler, targets: Sequence[Target], archives: Archives, check: bool
+) -> Path:
+    """Where the entry for this build is, or is to be."""
+    digest = hashlib.sha256()
+    compiler.mlir.write_bytecode(SimpleNamespace(write=digest.update))
+    for files in archives.files.values():
+        for name in files:
+            with open(name, "rb") as file:
+                while chunk := file.read(2**24):
+                    digest.update(chunk)
+    releases = VERSION, torch.__version__, installed("iree-base-compiler")
+    flags = list(map(compiler.all_flags, targets))
+    digest.update(repr((releases, flags, list(archives.files), check, _processor())).encode())
+    return Path(folder, f"{digest.hexdigest()}.zip")
+
+
+def read(path: Path) -> Built | None:
+    """None if the entry is missing, or fails the checksums of its zip file."""
+    try:
+        with zipfile.ZipFile(path) as entry:
+            about = json.loads(entry.read("about.json"))
+            return Built(tuple(about["target"]), entry.read("model.vmfb"), about["cannot_run"])
+    except _DAMAGE as error:
+        log.info("compile_iree finds no whole entry in its cache: %s", error)
+        return None
+
+
+def write(path: Path, built: Built) -> None:
+    """Write it beside its place and rename it, so that another process sees all of it or none."""
+    about = {"target": built.target, "cannot_run": built.cannot_run}
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            draft = Path(folder, path.name)
+            with zipfile.ZipFile(draft, "w") as entry:
+                entry.writestr("about.json", json.dumps(about))
+                entry.writestr("model.vmfb", built.binary)
+            os.replace(draft, path)
+    except OSError as error:
+        log.warning("compile_iree cannot write to its cache: %s", error)
+
+
+@functools.cache
+def _processor() -> str:
+    """The features of this CPU, as IREE sees them."""
+    tool = Path(_runtime_libs.__file__).with_name("iree-cpuinfo")
+    return platform.machine() + subprocess.check_output([tool], encoding="utf-8")

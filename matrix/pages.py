@@ -106,12 +106,13 @@ def patches_page() -> str:
 
 def operators_page() -> str:
     from shim._iree.lower import measured
+    from shim._patches.iree import SWEPT
 
     results = json.loads((DOCS / "operators.json").read_text("utf-8"))
     rows = []
     for sizes in ("static", "dynamic"):
         cells = [x.outcomes for (_, its), x in measured.table().items() if its == sizes]
-        for at, release in enumerate(measured.SWEPT):
+        for at, release in enumerate(SWEPT):
             counts = [sum(each[at] == verdict for each in cells) for verdict in _VERDICTS]
             rows.append(("Operators that IREE knows, as they are", release, sizes, *counts))
     wrong = set()

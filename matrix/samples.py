@@ -223,7 +223,7 @@ class _Recorder(TorchDispatchMode):
     """Under inference mode, a dispatch mode sees composite operators before they decompose."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.calls: dict[str, list[Call]] = defaultdict(list)
         self._seen: set[object] = set()
         self._pending: list[Call] = []

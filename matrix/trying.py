@@ -105,7 +105,9 @@ def _in_a_fork(work: Callable[[], list[Verdict]]) -> list[Verdict]:
 
 def _try_together(batch: Sequence[ExportedProgram], operator: str | None) -> list[Verdict]:
     try:
-        module = Module.of(programs.exported({f"case{at}": x for at, x in enumerate(batch)}))
+        module = Module.of(
+            programs.exported({f"case{at}": x for at, x in enumerate(batch)}, PORTABLE)
+        )
         compiler = Compiler(module.mlir, module.programs, ["--mlir-disable-threading"])
         binary = compiler.compile(PORTABLE, timeout=_SECONDS)
         machine = Machine(Setup(binary, 1, 1, {}))

@@ -54,6 +54,10 @@ def _with_one_input_for_each_buffer(program: ExportedProgram) -> ExportedProgram
     nodes = {node.name: node for node in copy.graph.nodes}
     for constant, buffer in aliases.items():
         nodes[constant].replace_all_uses_with(nodes[buffer])
+        copy.graph.erase_node(nodes[constant])
+        del copy.constants[signature.inputs_to_lifted_tensor_constants[constant]]
+    specs = signature.input_specs
+    copy.graph_signature.input_specs = [each for each in specs if each.arg.name not in aliases]
     rename_outputs(copy)
     copy.graph_module.recompile()
     return copy

@@ -43,7 +43,7 @@ def without_values(program: ExportedProgram) -> ExportedProgram:
 def shared_between(programs: Mapping[str, ExportedProgram]) -> dict[str, Shared]:
     """For each program of a package, the tensors that an earlier one has too."""
     first: dict[torch.Tensor, tuple[str, str]] = {}  # a tensor hashes by its identity
-    shared = {}
+    shared: dict[str, Shared] = {}
     for key, program in programs.items():
         tensors = _compat.tensors_of(program)
         shared[key] = {name: first[each] for name, each in tensors.items() if each in first}

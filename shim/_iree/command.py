@@ -22,7 +22,7 @@ from .._errors import CompileWarning, StructureError
 from .._explain.explain import explain
 from . import pipeline, programs
 from .run.archives import Archives
-from .run.compiler import PORTABLE, Compiler, require_one_release
+from .run.compiler import PORTABLE, Compiler, names_a_target, require_one_release
 from .run.entry import Entry
 from .run.module import Module
 from .run.progress import log, phase
@@ -31,6 +31,7 @@ from .run.progress import log, phase
 def run(files: Sequence[str], output: str, weights: str | None, flags: Sequence[str]) -> None:
     """Compile and check. Nothing is written unless the code is right, or cannot be run here."""
     require_one_release()
+    flags = flags if names_a_target(flags) else [*PORTABLE, *flags]
     if weights and not weights.endswith(".irpa"):
         raise StructureError(f"{weights}: IREE knows an archive by the suffix .irpa")
     with _progress_shown(), warnings.catch_warnings(), contextlib.ExitStack() as drafts:
@@ -42,14 +43,14 @@ def run(files: Sequence[str], output: str, weights: str | None, flags: Sequence[
         if archive:
             _externalize(loaded, archive)
         with phase("importing"):
-            module = Module.of(programs.exported(loaded))
+            module = Module.of(programs.exported(loaded, flags))
         is_read = archive and any(each.external for each in module.globals)
         archives = Archives(archive if archive and is_read else (), module.globals)
         # Only a module with accessors shows its state, so such a one is checked first.
         accessible = module.with_accessors()
         for each in [accessible, module] if accessible.accessible else [module]:
             compiler = Compiler(each.mlir, each.programs, flags)
-            built = pipeline.build(pipeline.Job(each, compiler, archives, True), [PORTABLE])
+            built = pipeline.build(pipeline.Job(each, compiler, archives, True), compiler.targets())
         binary.write_bytes(built.binary)
     for entry in module.entries:
         print(f"{entry.name}: {explain(entry.program)}\n")

@@ -21,7 +21,7 @@ from .check.comparing import CannotCheck
 from .pipeline import Job
 from .programs import Program
 from .run.archives import Archives, File, Parameters
-from .run.compiler import PORTABLE, Compiler, require_one_release
+from .run.compiler import PORTABLE, Compiler, names_a_target, require_one_release
 from .run.entry import Entry
 from .run.machine import Array, CannotRun, Invocation, Machine
 from .run.module import Module, State, by_name
@@ -49,7 +49,7 @@ def compile_iree(
     """
     require_one_release()
     if not isinstance(output, aot.ExportOutput):
-        output = programs.exported(programs.loaded(output))
+        output = programs.exported(programs.loaded(output), flags)
     module = Module.of(output).with_accessors()
     archives = Archives(parameters, module.globals)
     compiler = Compiler(module.mlir, module.programs, flags)
@@ -72,7 +72,7 @@ class Compiled:
     @functools.cached_property
     def binary(self) -> bytes:
         """For a generic CPU, or the target in `flags`. Compiled and checked when first read."""
-        if self._built.target == PORTABLE:
+        if self._built.target == PORTABLE or names_a_target(self._job.compiler.flags):
             return self._built.binary
         return pipeline.build(self._job, [PORTABLE]).binary
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from iree.turbine import aot
@@ -15,7 +15,9 @@ from .._errors import Problems, with_article
 from .._graph.programs import with_tensors
 from .._parallel.link.parts import same_values
 from .._verify.tolerance import outline
+from .lower import attention, lowering
 from .run.archives import File
+from .run.compiler import is_tiled_for_avx2
 
 Program = ExportedProgram | File
 _HEADLINE = "cannot compile these programs as one module"
@@ -37,10 +39,16 @@ def loaded(programs: Program | Mapping[str, Program]) -> dict[str, ExportedProgr
     return _sharing({name: _load(each) for name, each in named.items()})
 
 
-def exported(programs: Mapping[str, ExportedProgram]) -> aot.ExportOutput:
+def exported(
+    programs: Mapping[str, ExportedProgram], flags: Sequence[str] = ()
+) -> aot.ExportOutput:
+    """Import them, in the spelling that is quickest on the target that the flags name."""
     holder = aot.FxPrograms()
     holder.programs = {name: ExportTargetDef(each) for name, each in programs.items()}
-    return aot.export(holder)
+    # With AVX2, IREE's fused causal attention takes longer than all the rest of a decoder.
+    first = [attention.if_causal] if is_tiled_for_avx2(flags) else []
+    with lowering.with_first(*first):
+        return aot.export(holder)
 
 
 def _can_be_an_attribute(name: object) -> bool:

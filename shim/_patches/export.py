@@ -199,7 +199,7 @@ PATCHES = (
     ),
     Patch(
         "short-axes",
-        Releases("2.9"),
+        Releases("2.14"),
         "DTensor's search for a strategy rules out each size that is smaller than the mesh.",
         (
             Hook(

@@ -26,6 +26,7 @@ from .._errors import (
     with_torchs_words,
 )
 from .._patches import mends
+from .._sizes import capture
 from .._sizes.check import SizeCheck
 from . import groups, internals
 from .aliases import Aliases
@@ -189,7 +190,7 @@ def has_proxy(values: Sequence[Any]) -> bool:
 
 def _is_being_traced(leaves: Sequence[object]) -> bool:
     """Whether the call is a trace, which starts no collective and may be done anywhere."""
-    return any(map(_compat.is_traced, leaves)) or has_proxy(leaves)
+    return bool(capture.current.get()) or any(map(_compat.is_traced, leaves)) or has_proxy(leaves)
 
 
 def _shape(node: Node, leaf: Any) -> Any:

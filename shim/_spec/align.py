@@ -167,7 +167,7 @@ def align(call: Call, spec: Any) -> Alignment:
     raise StructureError(alignment.problems.message(headline, *footer))
 
 
-def is_container(spec: object) -> TypeGuard[Mapping[object, object] | Sequence[object]]:
+def is_container(spec: object) -> TypeGuard[Any]:
     return isinstance(spec, Mapping) or is_sequence(spec)
 
 

@@ -120,7 +120,7 @@ def test_a_compiler_and_a_runtime_of_different_releases(monkeypatch):
         shim.compile_iree(export(torch.nn.ReLU(), (t(3),)))
 
 
-@pytest.mark.parametrize("flags", [[], ["--iree-llvmcpu-target-cpu=host"]], ids=["none", "named"])
+@pytest.mark.parametrize("flags", [[], compiler.PORTABLE], ids=["none", "named"])
 def test_portable_code_is_compiled_when_it_is_first_read(monkeypatch, flags):
     seen, original = [], compiler.Compiler.compile
 

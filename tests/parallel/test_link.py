@@ -80,9 +80,8 @@ def test_a_linked_model_runs_on_two_devices():
         return mlp(self, x) * (2 if x.shape[0] % 2 else 3)
 
     linked = reloaded(shim.link(programs_of(odd, dynamic_shapes={0: "rows"})[::-1]))
-    aot.externalize_module_parameters(linked.module())
-    text = str(aot.export(linked).mlir_module)
-    linked = reloaded(linked)
+    aot.externalize_module_parameters((external := reloaded(linked)).module())
+    text = str(aot.export(external).mlir_module)
     assert len(re.findall(r"util\.global .*@__device_1", text)) == 3
     x = t(9, 8)
     for run in linked.module(), compiled(linked):

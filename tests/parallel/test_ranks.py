@@ -111,7 +111,8 @@ def test_a_replica_takes_the_file_of_its_place_only():
 @pytest.mark.mends("short-axes", fails="rows")
 def test_an_example_smaller_than_the_mesh_keeps_its_axis():
     def forward(self, x):
-        return self.linear(x).transpose(0, 1).softmax(0).to_local()
+        y = self.linear(x)
+        return (y @ y.t()).full_tensor()
 
     with as_rank(0, 3):
         model = sharded(forward, use_local_output=False)

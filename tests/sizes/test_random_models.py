@@ -55,7 +55,7 @@ WITHOUT_DYNAMO = [
     lambda x, y: torch.matmul(x, WEIGHT),
     lambda x, y: under_a_mode(x),
     lambda x, y: written_by_out(x.repeat(2, 1), lambda z: z[:, :4].reshape(-1)),
-    lambda x, y: functional.max_pool2d(x.expand(1, 2, -1), 2).relu_()[0, 0],
+    lambda x, y: functional.max_pool2d(x.expand(1, 2, -1), 2).relu_().sum((0, 1)),
     lambda x, y: x + 9 if (z := x.repeat(2, 1)[:, :4]).contiguous() is z else x - 9,
 ]
 OPERATORS = [

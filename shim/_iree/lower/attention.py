@@ -13,6 +13,7 @@ from .rules import rule
 
 _FUSED = aten.scaled_dot_product_attention.default
 _FLASH = aten._scaled_dot_product_flash_attention_for_cpu.default  # what decomposing makes of it
+_LARGEST_FLOAT = torch.finfo(torch.float32).max
 
 
 def is_masked(node: Node) -> bool:
@@ -48,6 +49,11 @@ def with_shared_keys(emit: Emitter, node: Node) -> Replacement | None:
 @rule("iree-operators", _FUSED, _FLASH)
 def of_any_kind(emit: Emitter, node: Node) -> Replacement | None:
     return _in_its_place(emit, node)
+
+
+@rule("iree-operators", _FUSED, _FLASH)
+def if_causal(emit: Emitter, node: Node) -> Replacement | None:
+    return _in_its_place(emit, node) if arguments_of(node)["is_causal"] else None
 
 
 @rule("dynamic-softmax", aten._softmax.default, aten.softmax.int)
@@ -89,8 +95,12 @@ def _spelt_out(emit: Emitter, call: NamedArguments) -> Node:
         visible = emit(aten.ne.Scalar, mask, -math.inf)
     if call["is_causal"]:
         rows = emit(aten.unsqueeze.default, _positions(emit, query, -2), 1)
-        earlier = emit(aten.ge.Tensor, rows, _positions(emit, key, -2))
-        visible = earlier if mask is None else emit(aten.logical_and.default, visible, earlier)
+        ahead = emit(aten.sub.Tensor, rows, _positions(emit, key, -2))
+        if mask is None:  # by arithmetic, since IREE cannot tile a tensor of bools
+            hidden = emit(aten.clamp.default, emit.cast(ahead, wide), -1, 0)
+            scores = emit(aten.add.Tensor, scores, emit(aten.mul.Scalar, hidden, _LARGEST_FLOAT))
+        else:
+            visible = emit(aten.logical_and.default, visible, emit(aten.ge.Scalar, ahead, 0))
     if visible is not None:
         scores = emit.where(visible, scores, -math.inf)
     if mask is not None:  # a row that sees no key is 0, where the softmax would give NaN

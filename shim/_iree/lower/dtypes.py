@@ -67,8 +67,10 @@ def _widened(
     def widened(argument: object) -> object:
         if isinstance(argument, torch.dtype):
             return wider.get(argument, argument)
-        dtype = getattr(value_of(argument), "dtype", None)
-        if not isinstance(argument, Node) or dtype not in wider:
+        if not (isinstance(argument, Node) and torch.is_tensor(value_of(argument))):
+            return argument
+        dtype = value_of(argument).dtype
+        if dtype not in wider:
             return argument
         wide = emit.cast(argument, wider[dtype])
         return emit(aten.bitwise_and.Scalar, wide, 0xFF) if dtype == torch.uint8 else wide

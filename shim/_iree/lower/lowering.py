@@ -8,6 +8,9 @@ from __future__ import annotations
 import traceback
 import warnings
 import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from iree.turbine.aot import compiled_module
@@ -60,6 +63,7 @@ RULES = (
     dtypes.half_products,
     operators.decompose,
 )
+_FIRST: ContextVar[Sequence[rules.Rule]] = ContextVar("first_rules", default=())
 
 
 class Lowered(NamedTuple):
@@ -103,6 +107,16 @@ def import_program(
     return imported
 
 
+@contextmanager
+def with_first(*first: rules.Rule) -> Iterator[None]:
+    """Within the block, apply these rules ahead of the others to each program for one device."""
+    token = _FIRST.set(first)
+    try:
+        yield
+    finally:
+        _FIRST.reset(token)
+
+
 def reference_of(
     module: compiled_module.CompiledModule, program: ExportedProgram
 ) -> ExportedProgram:
@@ -133,7 +147,7 @@ def _lower(program: ExportedProgram) -> Lowered:
             "IREE takes no collectives, and this is one rank's program of a sharded model. "
             "Export it on each rank, and give IREE the result of shim.link(programs)."
         )
-    chosen = _rules_across_devices(program) if spans_devices(program) else RULES
+    chosen = _rules_across_devices(program) if spans_devices(program) else (*_FIRST.get(), *RULES)
     if mends("iree-operators"):
         program = functional(program)
     reference = editable(program)

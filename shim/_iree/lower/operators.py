@@ -59,7 +59,7 @@ def goes_as_it_is(node: Node) -> bool:
 
 def judge(nodes: Sequence[Node]) -> None:
     """Refuse or warn of each operator that is still there, and has not been measured right."""
-    doubtful = {}
+    doubtful: dict[object, str] = {}
     for node in filter(_gives_tensors, nodes):
         if _compat.target_of(node).namespace not in ("aten", "prims"):
             continue

@@ -31,6 +31,7 @@ _UNFUSED = (
     "util.func(iree-linalg-ext-decompose-aggregated-ops{filter-ops=iree_linalg_ext.attention})"
 )
 
+_AVX2 = ("x86-64-v3", "haswell", "broadwell", "skylake", "alderlake", "znver1", "znver2", "znver3")
 _DOUBLES = (torch.float64, torch.complex128)
 _TARGET_FLAGS = ("--iree-llvmcpu-target-", "--iree-hal-target-", "--iree-hal-local-target-")
 _LARGE_FRAME = re.compile(r"stack frame size.* exceeds")  # a warning, and the code then crashes
@@ -61,6 +62,20 @@ def names_a_target(flags: Sequence[str]) -> bool:
     return any(flag.startswith(_TARGET_FLAGS) for flag in flags)
 
 
+def is_tiled_for_avx2(flags: Sequence[str]) -> bool:
+    """Whether the code is for a CPU whose widest vectors are those of AVX2, and is tiled."""
+    cpu = _tiled_cpu(flags)
+    return torch.backends.cpu.get_cpu_capability() == "AVX2" if cpu == "host" else cpu in _AVX2
+
+
+def _tiled_cpu(flags: Sequence[str]) -> str | None:
+    """The CPU to tile for. None for a generic one, and if the flags say more of the target."""
+    named = [flag for flag in flags if flag.startswith(_TARGET_FLAGS)] or _HOST
+    name, _, cpu = named[0].partition("=")
+    is_one_cpu = len(named) == 1 and name == "--iree-llvmcpu-target-cpu" and cpu != "generic"
+    return cpu if is_one_cpu and TILES_RIGHT.has_installed_iree() else None
+
+
 class Compiler:
     """Compiles one MLIR module. Each of `flags` replaces one of ours that has its name."""
 
@@ -76,15 +91,14 @@ class Compiler:
 
     def targets(self) -> list[Target]:
         """Fastest first. The last is the one that is shipped, which the flags may change."""
-        if names_a_target(self.flags):
-            return [PORTABLE]
-        if not TILES_RIGHT.has_installed_iree() or self.devices > 1:
-            return [_HOST, PORTABLE]
+        plain: list[Target] = [PORTABLE] if names_a_target(self.flags) else [_HOST, PORTABLE]
+        if _tiled_cpu(self.flags) is None or self.devices > 1:
+            return plain
         calls = (node for each in self._programs for node in calls_in(each))
         is_causal = any(arguments_of(node).get("is_causal") for node in calls)
         passes = _CHANNELS_LAST if is_causal else f"{_CHANNELS_LAST},{_UNFUSED}"
         tuned = f"--iree-preprocessing-pass-pipeline=builtin.module({passes})", *_HOST, *_TILED
-        return [tuned, _HOST, PORTABLE]
+        return [tuned, *plain]
 
     def all_flags(self, target: Target) -> list[str]:
         given = {flag.partition("=")[0] for flag in self.flags}

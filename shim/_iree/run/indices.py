@@ -36,7 +36,7 @@ _COPIES = overloads_of("clone _to_copy _unsafe_view repeat flip") | {
 
 class _Use(NamedTuple):
     node: Node
-    index: Node
+    indices: Node
     size: int | torch.SymInt
     may_be_negative: bool
 
@@ -48,8 +48,8 @@ class Indices:
         self._inputs = {node: leaf for leaf, node in enumerate(user_inputs(program))}
         self._symbols = Symbols(traced_inputs(program))
         uses = (use for node in program.graph.nodes for use in _uses_in(node))
-        distinct = {(x.index, str(x.size), x.may_be_negative): x for x in uses}
-        self._uses = [x for x in distinct.values() if self._leaf_behind(x.index) is not None]
+        distinct = {(x.indices, str(x.size), x.may_be_negative): x for x in uses}
+        self._uses = [x for x in distinct.values() if self._leaf_behind(x.indices) is not None]
 
     def add_problems(
         self, leaves: Sequence[object], shapes: Shapes, paths: Sequence[str], problems: Problems

@@ -51,7 +51,7 @@ class Module(NamedTuple):
         info = aot.CompiledModule.get_info(output.compiled_module)
         programs = []
         entries = []
-        dtypes = {}
+        dtypes: dict[str, torch.dtype] = {}
         for _, definition in info.class_info.exported_programs:
             program = reference_of(output.compiled_module, definition.exported_program)
             programs.append(program)

@@ -19,6 +19,7 @@ from ..._program.rank import Mesh, Placement, Sharding
 from ..._spec.align import is_container
 from ..._spec.readings import readings
 from .parts import Part
+from .transfers import piece_of
 
 Index = tuple[int, ...]  # of a shard: one number for each axis of the mesh that shards the tensor
 
@@ -68,7 +69,7 @@ class Split(NamedTuple):
                 sizes = [whole.shape[dim] // count] * count
             else:
                 sizes = [self._size(dim, (*index[:level], at), shapes) for at in range(count)]
-            whole = whole.narrow(dim, sum(sizes[: index[level]]), sizes[index[level]])
+            whole = piece_of(whole, dim, sum(sizes[: index[level]]), sizes[index[level]])
         return whole
 
     def _size(self, dim: int, index: Index, shapes: Mapping[Index, Sequence[int]]) -> int:

@@ -35,6 +35,12 @@ def transfer(tensor: Tensor, device: int) -> Tensor:
     return moved
 
 
+def piece_of(tensor: Tensor, dim: int, start: int, size: int) -> Tensor:
+    """`narrow`, without its assertions on sizes, which not every release can save."""
+    piece: Tensor = torch.ops.aten.slice(tensor, dim, start, start + size)
+    return piece
+
+
 def only_waits(node: Node) -> bool:
     """Whether the operator gives its argument back, once the collective that made it is done."""
     return _compat.name_of_function(node.target) in ("wait_tensor", "_wrap_tensor_autograd")
@@ -84,13 +90,13 @@ def _equal_share(call: Arguments, receiver: int, count: int) -> Tensor:
     tensor: Tensor = call["input"]
     dim = call.get("shard_dim", 0)
     size = tensor.shape[dim] // count
-    return tensor.narrow(dim, receiver * size, size)
+    return piece_of(tensor, dim, receiver * size, size)
 
 
 def _given_share(call: Arguments, receiver: int, count: int) -> Tensor:
     tensor: Tensor = call["input"]
     sizes = call["input_split_sizes"]
-    return tensor.narrow(0, sum(sizes[:receiver]), sizes[receiver])
+    return piece_of(tensor, 0, sum(sizes[:receiver]), sizes[receiver])
 
 
 # What a member sends to another, in each collective.

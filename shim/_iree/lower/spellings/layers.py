@@ -60,7 +60,7 @@ def _attend(
     def project(x: Tensor, part: int) -> Tensor:
         rows = slice(part * width, (part + 1) * width)
         projected = functional.linear(x, in_weight[rows], in_bias[rows])
-        return projected.unflatten(-1, (heads, width // heads)).transpose(1, 2)
+        return projected.view(*x.shape[:2], heads, width // heads).transpose(1, 2)
 
     scores = project(query, 0) @ project(key, 1).transpose(2, 3) / math.sqrt(width // heads)
     if mask is not None:

@@ -62,7 +62,8 @@ def pad(emit: Emitter, node: Node) -> Replacement:
             last = x.shape[axis] - 1
             places = torch.arange(x.shape[axis] + before + after, device=x.device) - before
             if target_of(node) in _REFLECT:
-                x = x.index_select(axis, -(places.abs() - last).abs() + last)
+                places = torch.where(places < 0, -places, places)  # IREE has no `abs` of an index
+                x = x.index_select(axis, torch.where(places > last, -places + 2 * last, places))
             else:
                 x = x.index_select(axis, _clamped(places, last))
         return x

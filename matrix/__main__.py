@@ -19,7 +19,8 @@ def main(argv: list[str], command: str = "python -m matrix") -> int:
     chosen = options.releases or RELEASES
     releases = [each.torch for each in chosen]
     plan = Plan(releases, options.tests, options.requirements, options.keep, options.iree)
-    runner, environments = Runner(plan), list(plan.releases)
+    runner = Runner(plan)
+    environments = list(plan.releases)
     if not plan.tests and (options.models or not options.releases):
         environments += [name for each in chosen for name in each.model_environments]
         environments += [] if options.releases else [UNSUPPORTED]

@@ -74,7 +74,8 @@ def _is_the_shims(frame: FrameType | None) -> bool:
 
 def _share_of(action: Callable[[], Any]) -> float:
     """By sampling the stack, since two whole exports differ by more than the shim takes."""
-    spent, last = {True: 0.0, False: 0.0}, time.perf_counter()
+    spent = {True: 0.0, False: 0.0}
+    last = time.perf_counter()
 
     def sample(_: int, frame: FrameType | None) -> None:
         nonlocal last
@@ -109,10 +110,12 @@ def _exporting() -> Figures:
 
 def _scaling() -> Figures:
     def normalise(tensors: int) -> Callable[[], Any]:
-        args, spec = (_cache(tensors),), ([[{0: "batch"}] * 2] * (tensors // 2),)
+        args = (_cache(tensors),)
+        spec = ([[{0: "batch"}] * 2] * (tensors // 2),)
         return lambda: shim.normalize(_on_cache(), args, None, spec)
 
-    small, large = normalise(1_000), normalise(10_000)
+    small = normalise(1_000)
+    large = normalise(10_000)
     time, memory = (measure(large) / measure(small) for measure in (_best, _peak_memory))
     return [
         ("normalising 10,000 tensors, to 1,000: time", f"{time:.1f}x", "13x"),
@@ -159,10 +162,13 @@ def _replaying() -> Figures:
     layer = torch.nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
     model.encoder = torch.nn.TransformerEncoder(layer, 12)
     model.register_buffer("table", torch.ones(2, 32, 16))
-    start, shapes = time.perf_counter(), {1: "seq"}
+    start = time.perf_counter()
+    shapes = {1: "seq"}
     program = torch.export.export(model.eval(), (torch.ones(2, 8, 16),), dynamic_shapes=shapes)
-    export, run = time.perf_counter() - start, program.module()
-    inside, outside = torch.ones(2, 31, 16), torch.ones(2, 32, 16)
+    export = time.perf_counter() - start
+    run = program.module()
+    inside = torch.ones(2, 31, 16)
+    outside = torch.ones(2, 32, 16)
     run(inside)
     first = _time(run, outside)
     later = statistics.median(_time(run, outside) / _time(run, inside) for _ in range(20))
@@ -175,8 +181,10 @@ def _replaying() -> Figures:
 class _DecoderLayer(torch.nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.norm, self.qkv = torch.nn.LayerNorm(width), torch.nn.Linear(width, 3 * width)
-        self.out, self.up = torch.nn.Linear(width, width), torch.nn.Linear(width, 4 * width)
+        self.norm = torch.nn.LayerNorm(width)
+        self.qkv = torch.nn.Linear(width, 3 * width)
+        self.out = torch.nn.Linear(width, width)
+        self.up = torch.nn.Linear(width, 4 * width)
         self.down = torch.nn.Linear(4 * width, width)
 
     def forward(self, x: torch.Tensor) -> Any:
@@ -191,7 +199,8 @@ def _decoder(layers: int) -> torch.nn.Module:
 
 
 def _decoding() -> Figures:
-    shapes, token = {0: "batch", 1: "seq"}, torch.ones(1, 1, 512)
+    shapes = {0: "batch", 1: "seq"}
+    token = torch.ones(1, 1, 512)
     program = torch.export.export(_decoder(8), (torch.ones(2, 8, 512),), dynamic_shapes=shapes)
 
     def first_to_later() -> float:
@@ -215,8 +224,10 @@ def _compiled() -> Figures:
     """It needs turbine and transformers, and downloads two models."""
     from transformers import AutoModel, ResNetConfig, ResNetModel
 
-    text, ids = _model(lambda self, *args: self.inner(*args)[0]), torch.randint(999, (8, 43))
-    speech, shapes = _model(type(text).forward), {0: "batch", 1: "seq"}
+    text = _model(lambda self, *args: self.inner(*args)[0])
+    ids = torch.randint(999, (8, 43))
+    speech = _model(type(text).forward)
+    shapes = {0: "batch", 1: "seq"}
     text.inner = AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
     speech.inner = AutoModel.from_pretrained("openai/whisper-tiny").encoder
     resnet = _model(type(text).forward)
@@ -270,7 +281,8 @@ def _storing() -> Figures:
         os.remove(path)
         return [*times, *peaks]
 
-    ours, stock = [], []
+    ours = []
+    stock = []
     with tempfile.TemporaryDirectory() as folder:
         for _ in range(5):
             ours.append(measure(os.path.join(folder, "model.pt2")))

@@ -52,7 +52,8 @@ class Runner:
             has_saved = environment not in self._saved or self._wait_for_files(environment)
             if not self._tox(environment, "run", "--notest"):
                 return Result("not installed")
-            tests, stock = self.plan.tests, dict[str, str]()
+            tests = self.plan.tests
+            stock = dict[str, str]()
             if environment in self.plan.releases:
                 selection = "--continue-on-collection-errors", *(tests or _ROWS_OF_THE_GRID)
                 _, stock = self._pytest(environment, "off", *selection)

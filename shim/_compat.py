@@ -155,9 +155,11 @@ def stored_argument_names(program: ExportedProgram) -> list[str]:
 
 def frames_to_caller() -> int:
     """The `stacklevel` that points a warning at the nearest code outside torch and the shim."""
-    frame, level = sys._getframe(1), 1
+    frame = sys._getframe(1)
+    level = 1
     while frame.f_back and frame.f_code.co_filename.startswith(_BETWEEN):
-        frame, level = frame.f_back, level + 1
+        frame = frame.f_back
+        level = level + 1
     return level
 
 

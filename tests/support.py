@@ -28,7 +28,8 @@ BOTH_MODES = (True, False)
 
 def only_on(first, last=None, *, because):
     releases = Releases(first, last)
-    return pytest.mark.skipif(RELEASE not in releases, reason=f"{because}: torch {releases} only")
+    reason = f"{because}: torch {releases} only"
+    return pytest.mark.skipif(RELEASE not in releases, reason=reason, releases=releases)
 
 
 slow = pytest.mark.skipif(

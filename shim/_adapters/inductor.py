@@ -36,7 +36,7 @@ def write_specs(
     return inputs, settings | dict(zip(names, texts, strict=True))
 
 
-def call(run: Original, self: Any, /, *args: Any, **kwargs: Any) -> Any:
+def call(run: Original, self: Any, /, *args: object, **kwargs: object) -> object:
     in_text, out_text = self.loader.get_call_spec()
     if not in_text:
         return run(self, *args, **kwargs)

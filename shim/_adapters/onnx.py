@@ -13,7 +13,7 @@ from .._spec.align import align, is_container
 from .._spec.emit import emit
 
 
-def raise_refusal(capture: Original, /, *args: Any, **kwargs: Any) -> Any:
+def raise_refusal(capture: Original, /, *args: object, **kwargs: object) -> object:
     """Raise a refusal of the shim's at once.
 
     After a failure the exporter tries other tracers, some of which ignore the spec.

@@ -54,12 +54,13 @@ class Call:
         return {name: _parameter(name, bound.get(name)) for name in signature.parameters}
 
 
-def bind(model: Any, args: Any, kwargs: Any = None) -> Call:
+def bind(model: object, args: object, kwargs: object = None) -> Call:
     """The argument tree of `model(*args, **kwargs)`."""
     title, signatures = _describe(model)
     if isinstance(args, torch.Tensor):
         args = (args,)
-    args, kwargs = () if args is None else args, {} if kwargs is None else kwargs
+    args = () if args is None else args
+    kwargs = {} if kwargs is None else kwargs
     if not is_sequence(args):
         raise CallError(f"args must be a sequence or one tensor, not {with_article(args)}")
     if not isinstance(kwargs, Mapping):
@@ -91,7 +92,8 @@ def argument_paths(signature: Signature, count: int, keywords: Iterable[str]) ->
         by_kind.setdefault(parameter.kind, []).append(parameter.name)
     only_by_position = by_kind.get(Parameter.POSITIONAL_ONLY, [])
     named = only_by_position + by_kind.get(Parameter.POSITIONAL_OR_KEYWORD, [])
-    star, stars = by_kind.get(Parameter.VAR_POSITIONAL), by_kind.get(Parameter.VAR_KEYWORD)
+    star = by_kind.get(Parameter.VAR_POSITIONAL)
+    stars = by_kind.get(Parameter.VAR_KEYWORD)
 
     paths = named[:count]
     for index in range(len(named), count):
@@ -112,7 +114,8 @@ def _describe(model: Any) -> tuple[str, tuple[Signature, ...]]:
     if _compat.is_compiled(model):
         title, inner = _describe(model._orig_mod)
         return title, (signature, inner[-1])
-    title, recorded = f"{type(model).__name__}.forward", getattr(model.forward, "recorded", None)
+    title = f"{type(model).__name__}.forward"
+    recorded = getattr(model.forward, "recorded", None)
     return title, (signature, recorded) if isinstance(recorded, Signature) else (signature,)
 
 

@@ -16,7 +16,7 @@ from .match import by_key, match, match_keys
 from .tree import Kind, Node, build
 
 
-def conform_or_raise(call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+def conform_or_raise(call: Call, args: tuple[object, ...], kwargs: dict[str, Any]) -> Arguments:
     problems = Problems(ours="the program takes", theirs="the call has")
     arguments = conform(call, args, kwargs, problems)
     problems.raise_any(f"the call does not fit {call.title}", CallError)
@@ -24,7 +24,7 @@ def conform_or_raise(call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 
 
 def conform(
-    call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], problems: Problems
+    call: Call, args: tuple[object, ...], kwargs: dict[str, Any], problems: Problems
 ) -> Arguments:
     """The arguments as `call` passed them, in its containers. Unchanged if there are faults."""
     given: dict[str, Any] = {}
@@ -80,7 +80,7 @@ def _assign_to_keywords(call: Call, given: dict[str, Any], surplus: list[str]) -
     return {names.get(path, path): value for path, value in given.items()}
 
 
-def _could_be(node: Node, value: Any) -> bool:
+def _could_be(node: Node, value: object) -> bool:
     problems = Problems()
     leaves = build(_conform(node, value, problems), "").leaves()
     return not problems and all(map(_leaf_could_be, node.leaves(), leaves))
@@ -94,7 +94,7 @@ def _leaf_could_be(ours: Node, theirs: Node) -> bool:
     return same_sizes and bool(ours.value.dim() == theirs.value.dim())
 
 
-def _conform(node: Node, value: Any, problems: Problems) -> Any:
+def _conform(node: Node, value: object, problems: Problems) -> Any:
     if isinstance(value, torch.fx.Proxy) or is_opaque(node):
         return value
     if node.type is None:

@@ -65,17 +65,17 @@ def by_key(path: str, children: Mapping[Any, Node]) -> Node:
     return Node(path, Kind.MAPPING, {}, tuple(children.values()), tuple(children), dict)
 
 
-def _match_places(node: Node, other: Sequence[Any], problems: Problems) -> Pairs:
+def _match_places(node: Node, other: Sequence[object], problems: Problems) -> Pairs:
     if len(other) != len(node.children):
         problems.add_count(node.path, "element", len(node.children), len(other))
         return []
     return list(zip(node.children, other, strict=True))
 
 
-def _same_class(node: Node, other: Any) -> bool:
+def _same_class(node: Node, other: object) -> bool:
     # By name, as torch compares them, so that a class may be defined again.
     return type(other) in pytree.SUPPORTED_NODES and str(type(other)) == str(node.type)
 
 
-def _is_namedtuple(value: Any) -> bool:
+def _is_namedtuple(value: object) -> bool:
     return isinstance(value, tuple) and hasattr(value, "_asdict")

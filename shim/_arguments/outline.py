@@ -38,7 +38,8 @@ def collect(outline: Outline, container: Any, leaves: list[Any]) -> bool:
         values = container
     else:
         if outline.cls is dict:
-            values, context = list(container.values()), list(container)
+            values = list(container.values())
+            context = list(container)
         else:
             values, context = pytree.SUPPORTED_NODES[outline.cls].flatten_fn(container)
             values = list(values)

@@ -13,7 +13,7 @@ _MUTABLE = (dict, list, set, deque)
 
 @contextmanager
 def preserved(
-    objects: Iterable[Any], only_if: Callable[[Any], bool] = lambda _: True
+    objects: Iterable[object], only_if: Callable[[Any], bool] = lambda _: True
 ) -> Iterator[None]:
     """Restore, in place, these objects' attributes and the plain containers that they hold.
 
@@ -30,17 +30,17 @@ def preserved(
                 _refill(container, before)
 
 
-def contents_of(objects: Iterable[Any]) -> Iterator[Any]:
+def contents_of(objects: Iterable[object]) -> Iterator[Any]:
     """These objects' attributes, and what the lists and dicts among them hold."""
     return (value for container in _containers(objects) for value in _contents(container))
 
 
-def _differs(container: Any, before: list[Any]) -> bool:
+def _differs(container: object, before: list[Any]) -> bool:
     now = _contents(container)
     return len(now) != len(before) or not all(map(operator.is_, now, before))
 
 
-def _added(container: Any, before: list[Any]) -> list[Any]:
+def _added(container: object, before: list[Any]) -> list[Any]:
     known = set(map(id, before))
     return [value for value in _contents(container) if id(value) not in known]
 

@@ -59,7 +59,7 @@ class Node:
     def tensors(self) -> list[Node]:
         return [node for node in self.walk() if node.kind is Kind.TENSOR]
 
-    def holding(self, values: Iterable[Any]) -> Any:
+    def holding(self, values: Iterable[object]) -> Any:
         """A new container like this node's, with `values` for its children."""
         return pytree.SUPPORTED_NODES[self.type].unflatten_fn(list(values), self.context)
 
@@ -79,7 +79,7 @@ class Node:
         return self.holding(child.rebuild(new) for child in self.children)
 
 
-def build(value: Any, path: str, above: tuple[int, ...] = ()) -> Node:
+def build(value: object, path: str, above: tuple[int, ...] = ()) -> Node:
     """The tree of a Python value."""
     node_type = _compat.node_type(value)
     if node_type not in pytree.SUPPORTED_NODES:
@@ -110,7 +110,7 @@ def build_from_spec(spec: pytree.TreeSpec, path: str, leaf: Callable[[str], Node
     return Node(path, kind, None, children, keys, spec.type, spec.context)
 
 
-def open_container(value: Any) -> tuple[list[Any], tuple[Any, ...], Any]:
+def open_container(value: object) -> tuple[list[Any], tuple[Any, ...], Any]:
     """One level of a pytree node: its children, their keys if they have any, and its context."""
     node_type = _compat.node_type(value)
     entry = pytree.SUPPORTED_NODES[node_type]
@@ -133,7 +133,7 @@ def is_sequence(value: object) -> TypeGuard[Sequence[object]]:
     return isinstance(value, Sequence) and not isinstance(value, str | bytes)
 
 
-def _keys_in_context(node_type: Any, context: Any, count: int) -> tuple[Any, ...]:
+def _keys_in_context(node_type: object, context: Any, count: int) -> tuple[Any, ...]:
     if node_type is namedtuple:
         return tuple(context._fields)
     if node_type is defaultdict:

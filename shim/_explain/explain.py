@@ -52,7 +52,9 @@ class Report:
         return "\n".join([summary, "", *lines, "", self.source])
 
 
-def explain(model: Any, args: Any = None, kwargs: Any = None, dynamic_shapes: Any = None) -> Any:
+def explain(
+    model: object, args: object = None, kwargs: object = None, dynamic_shapes: object = None
+) -> Any:
     """Report each input that the exported graph would have. Traces nothing.
 
     Given only a program or the path of a saved one, report what it takes and gives.
@@ -95,7 +97,8 @@ def _dims_of(call: Call, taken: interface.Interface) -> dict[Node, Any]:
 
 
 def _rows(call: Call, alignment: Alignment) -> Iterator[Row]:
-    numbers, seen = itertools.count(), set()
+    numbers = itertools.count()
+    seen = set()
 
     def visit(node: Node, repairs: tuple[str, ...]) -> Iterator[Row]:
         if (repair := alignment.repairs.get(node)) and repair not in repairs:
@@ -105,7 +108,8 @@ def _rows(call: Call, alignment: Alignment) -> Iterator[Row]:
             if id(node.value) in seen:
                 repairs += ("copy of a tensor used twice",)
             seen.add(id(node.value))
-            axes, shape = axes_of(spec), []
+            axes = axes_of(spec)
+            shape = []
             for axis, size in enumerate(node.value.shape):
                 dim = axes.get(axis)
                 if is_dynamic(dim) and size < 2:
@@ -127,7 +131,7 @@ def _rows(call: Call, alignment: Alignment) -> Iterator[Row]:
         yield from visit(argument, above.get(argument, ()))
 
 
-def _name(dim: Any, size: int) -> int | str:
+def _name(dim: object, size: int) -> int | str:
     if not is_dynamic(dim):
         return size
     return dim if isinstance(dim, str) else getattr(dim, "__name__", repr(as_hint(dim) or dim))

@@ -83,18 +83,23 @@ def of_file(f: File) -> FileReport:
 
 
 def _report(archive: Archive) -> FileReport:
-    programs, needs_shim, about = {}, False, dict[str, Any]()
+    programs = {}
+    needs_shim = False
+    about = dict[str, Any]()
     for name, entry in archive.graphs().items():
         if len(text := archive.read(entry, MOST_BYTES + 1)) > MOST_BYTES:
             raise ValueError(f"its graph is larger than {MOST_BYTES >> 20} MiB")
-        graph, kept = json.loads(text), archive.record_of(name)
+        graph = json.loads(text)
+        kept = archive.record_of(name)
         signature = graph["graph_module"]["module_call_graph"][0]["signature"]
         needs_shim |= any(structures.needs_shim(signature[x]) for x in ("in_spec", "out_spec"))
         programs[name] = _interface(graph, record.read(kept) if kept else record.Record(None, None))
         about = json.loads(kept) if kept else about
-    writer, schema = migration.writer_of(graph), graph["schema_version"]
+    writer = migration.writer_of(graph)
+    schema = graph["schema_version"]
     release = ".".join(map(str, release_of(writer)))
-    later, is_stranded = f"{release} and later", release_of(writer) < (2, 6)
+    later = f"{release} and later"
+    is_stranded = release_of(writer) < (2, 6)
     is_recent = release_of(writer) > (2, 9)  # the archive has not changed since
     return FileReport(
         writer,
@@ -110,9 +115,11 @@ def _report(archive: Archive) -> FileReport:
 
 def _interface(graph: Json, kept: record.Record) -> Interface:
     module = graph["graph_module"]
-    signature, fields = module["module_call_graph"][0]["signature"], _fields_of(module)
+    signature = module["module_call_graph"][0]["signature"]
+    fields = _fields_of(module)
     args, kwargs = json.loads(signature["in_spec"])[1]["children_spec"]
-    count, names = len(args["children_spec"]), signature.get("forward_arg_names") or []
+    count = len(args["children_spec"])
+    names = signature.get("forward_arg_names") or []
     known = kept.signature or stored_signature(names[:count])
     roots = argument_paths(known, count, tuple(json.loads(kwargs["context"])))
     trees = zip(args["children_spec"] + kwargs["children_spec"], roots, strict=True)
@@ -151,7 +158,8 @@ def _paths(node: Json, path: str, fields: dict[str, list[str]]) -> Iterator[str]
     if node["type"] is None:
         yield path
         return
-    children, context = node["children_spec"], node["context"]
+    children = node["children_spec"]
+    context = node["context"]
     with contextlib.suppress(ValueError, TypeError):
         context = fields.get(context) or json.loads(context)
     if isinstance(context, dict):  # a defaultdict's, or a tuple in the shim's notation

@@ -17,7 +17,7 @@ from .._spec.align import align
 from .._spec.emit import emit
 
 
-def infer_shapes(model: Any, examples: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
+def infer_shapes(model: object, examples: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
     """Return a spec in which the axes that vary between `(args, kwargs)` examples are dynamic.
 
     Axes that are equal in every example share one name.
@@ -45,7 +45,7 @@ def infer_shapes(model: Any, examples: Iterable[tuple[Any, Any]]) -> dict[str, A
     return dict(emit(first, specs))
 
 
-def _bind_all(model: Any, examples: list[Any]) -> list[Call]:
+def _bind_all(model: object, examples: list[Any]) -> list[Call]:
     if len(examples) < 2:
         raise StructureError(f"infer_shapes needs two or more examples, not {len(examples)}")
     for number, example in enumerate(examples):

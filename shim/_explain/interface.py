@@ -90,7 +90,9 @@ def in_users_names(
     inputs: list[Value], outputs: list[Value], ranges: Mapping[str, Range], record: Record
 ) -> Interface:
     """Restate shapes and ranges that have torch's symbols in the user's names for the dims."""
-    contract, names, notes = record.contract, dict[str, str](), []
+    contract = record.contract
+    names = dict[str, str]()
+    notes = []
     ints = {leaf for leaf, each in enumerate(inputs) if each.dtype == "int"}
     wording = contract and Wording(contract, [each.path for each in inputs], ints)
     for leaf, value in enumerate(inputs):
@@ -158,7 +160,7 @@ def _conditions(record: Record, wording: Wording) -> Iterator[dict[str, Any]]:
         yield {"holds": wording.show(each.holds), "line": each.line, "only_warns": each.only_warns}
 
 
-def _value(path: str, value: Any) -> Value:
+def _value(path: str, value: object) -> Value:
     if not isinstance(value, torch.Tensor | torch.SymInt):
         return Value(path, "constant", value=repr(value))
     sizes = [settled_size(n) if isinstance(n, torch.SymInt) else n for n in sizes_of(value)]

@@ -58,7 +58,8 @@ class _Writer:
                 f"{{{', '.join(f'{a}: {self.dim(dim)}' for a, dim in axes)}}}" if axes else "None"
             )
 
-        items, container = [self.node(child) for child in node.children], spec_container(node)
+        items = [self.node(child) for child in node.children]
+        container = spec_container(node)
         if issubclass(container, dict):
             return _mapping(node.keys, items)
         if container is list or container is tuple:
@@ -87,7 +88,8 @@ class _Writer:
             return repr(dim)
         if not hasattr(dim, "root"):
             return self.variable(dim.__name__, dim)
-        root, (scale, offset) = self.variable(dim.root.__name__, dim.root), derivation(dim)
+        root = self.variable(dim.root.__name__, dim.root)
+        (scale, offset) = derivation(dim)
         term = root if scale == 1 else f"{scale} * {root}"
         return f"{term} {'-' if offset < 0 else '+'} {abs(offset)}" if offset else term
 
@@ -108,7 +110,7 @@ class _Writer:
         return self.variables[name]
 
 
-def _mapping(keys: tuple[Any, ...], items: list[str]) -> str:
+def _mapping(keys: tuple[object, ...], items: list[str]) -> str:
     if len(items) >= _FEWEST_TO_FOLD and len(set(items)) == 1:
         return f"dict.fromkeys({_keys(keys)}, {items[0]})"
     pairs = zip(keys, items, strict=True)
@@ -142,5 +144,5 @@ def _sequence(items: list[str], container: type) -> str:
     )
 
 
-def _literal(key: Any) -> str:
+def _literal(key: object) -> str:
     return json.dumps(key, ensure_ascii=False) if type(key) is str else repr(key)

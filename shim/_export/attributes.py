@@ -36,12 +36,12 @@ def watch(detect_assignment: Original, mod: torch.nn.Module) -> Iterator[None]:
             stand_in.__dict__.update(_flattened_attributes(mod))
 
 
-def _is_node(value: Any) -> bool:
+def _is_node(value: object) -> bool:
     node_type = _compat.node_type(value)
     return node_type in pytree.SUPPORTED_NODES and node_type not in pytree.BUILTIN_TYPES
 
 
-def _nodes_in(value: Any) -> list[Any]:
+def _nodes_in(value: object) -> list[Any]:
     return list(filter(_is_node, pytree.tree_leaves(value, is_leaf=_is_node)))
 
 

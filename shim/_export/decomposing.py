@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from torch.export import ExportedProgram
 
@@ -19,7 +18,7 @@ from . import internals, leaks
 from .state import one_at_a_time
 
 
-def decompose(run: Original, self: ExportedProgram, /, *args: Any, **options: Any) -> Any:
+def decompose(run: Original, self: ExportedProgram, /, *args: object, **options: object) -> object:
     with one_at_a_time(), leaks.undone(None):
         record = record_of(self)
         source = _with_one_input_for_each_buffer(self)

@@ -74,7 +74,8 @@ def settle(export: Export, traced: Traced) -> None:
 def check_promises(export: Export, sizes: dict[Axis, Any]) -> None:
     problems = Problems()
     for axis, size in sizes.items():
-        hint, example = as_hint(axis.dim), axis.example
+        hint = as_hint(axis.dim)
+        example = axis.example
         subject = f"axis {axis.index} is {name_of(axis.dim) or hint!r}"
         if must_be_dynamic(axis.dim) and (fixed := static_size(size)) is not None:
             problems.add(axis.node.path, f"{subject}, but {_why_static(export, axis, size, fixed)}")

@@ -48,7 +48,7 @@ def read_hints(
     return result
 
 
-def _with_named_bounds(node: Node, spec: Any) -> Any:
+def _with_named_bounds(node: Node, spec: object) -> Any:
     """Give torch a hint that has bounds as a named dim, since no record will hold them."""
     axes = axes_of(spec)
     for index, dim in axes.items():

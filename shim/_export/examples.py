@@ -41,7 +41,7 @@ def tensors_of(model: object) -> Iterator[torch.Tensor]:
 class _Uncompiled(torch.nn.Module):
     _orig_mod: Any
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> Any:
         return self._orig_mod(*args, **kwargs)
 
 

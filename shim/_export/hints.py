@@ -64,11 +64,11 @@ def relax(produce_guards: Original, shape_env: ShapeEnv, *args: Any, **options: 
 
 def skip_fixed_axes(
     process: Original,
-    fake_mode: Any,
+    fake_mode: object,
     graph_module: torch.fx.GraphModule,
     num_lifted_params_buffers: int,
     example_inputs: list[Any],
-) -> Any:
+) -> object:
     """Leave out the constraints on axes that have become static.
 
     Torch takes it for granted that an axis with a named dim has stayed symbolic.
@@ -99,7 +99,7 @@ class _Equalities:
     def is_equal(self, one: Source, other: Source) -> bool:
         return self._either_is_free(one, other) or self.declared.is_equal(one, other)
 
-    def is_derived(self, one: Source, other: Source, relation: Any) -> bool:
+    def is_derived(self, one: Source, other: Source, relation: object) -> bool:
         return self._either_is_free(one, other) or self.declared.is_derived(one, other, relation)
 
     def _either_is_free(self, one: Source, other: Source) -> bool:

@@ -38,7 +38,8 @@ def show_graph_to_dynamo(module: torch.fx.GraphModule) -> None:
     """
     from torch._dynamo.code_context import code_context
 
-    forward, reference = inspect.unwrap(type(module).forward), weakref.ref(module)
+    forward = inspect.unwrap(type(module).forward)
+    reference = weakref.ref(module)
 
     def unwrapped() -> torch.fx.GraphModule | None:
         """The module with its own `forward`, since dynamo counts lines from the start of that."""

@@ -30,7 +30,7 @@ def undone(model: object) -> Iterator[None]:
     modules = list(model.modules()) if isinstance(model, torch.nn.Module) else []
     leaks: list[Any] = []
 
-    def is_leak(value: Any) -> bool:
+    def is_leak(value: object) -> bool:
         if is_fake := _is_fake(value):
             leaks.append(value)
         return is_fake
@@ -55,10 +55,10 @@ def _plain_objects_in(modules: list[torch.nn.Module]) -> list[Any]:
     return [each for each in held.values() if type(each).__dictoffset__]
 
 
-def _is_fake(value: Any) -> bool:
+def _is_fake(value: object) -> bool:
     leaves = [each for leaf in pytree.tree_leaves(value) for each in _with_attributes(leaf)]
     return any(map(_compat.is_traced, leaves))
 
 
-def _with_attributes(value: Any) -> list[Any]:
+def _with_attributes(value: object) -> list[Any]:
     return [value, *pytree.tree_leaves(list(getattr(value, "__dict__", {}).values()))]

@@ -75,7 +75,8 @@ def export(
             try:
                 export.examples = examples.replacements(export)
                 export.stand_ins = dims.stand_ins(export)
-                call, spec = export.call.values(export.examples), write_spec(export)
+                call = export.call.values(export.examples)
+                spec = write_spec(export)
                 if isinstance(export.model, local.Local):
                     with leaks.undone(mod):
                         sharded.trace_first(export, export.model, call)
@@ -96,7 +97,9 @@ def export(
         raise errors[0]
 
 
-def read_call(model: torch.nn.Module, args: Any, kwargs: Any, spec: Any, is_strict: bool) -> Export:
+def read_call(
+    model: torch.nn.Module, args: object, kwargs: object, spec: object, is_strict: bool
+) -> Export:
     registry.complete()
     call = bind(model, args, kwargs)
     if (check := check_of(model)) and isinstance(model, torch.fx.GraphModule):
@@ -113,7 +116,7 @@ def read_call(model: torch.nn.Module, args: Any, kwargs: Any, spec: Any, is_stri
     return Export(model, call, spec, specs, is_strict)
 
 
-def _is_for_torch(refusal: StructureError, spec: Any) -> bool:
+def _is_for_torch(refusal: StructureError, spec: object) -> bool:
     """Whether torch's own check can be asked. It needs arguments that bind and flatten."""
     return spec is not None and not isinstance(refusal, CallError)
 

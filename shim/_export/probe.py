@@ -23,7 +23,8 @@ def probe() -> None:
     def inputs(*columns: int) -> tuple[torch.Tensor, ...]:
         return tuple(torch.ones(2, each) for each in columns)
 
-    model, shapes = _Asking(), [{1: torch.export.Dim.AUTO}] * 3
+    model = _Asking()
+    shapes = [{1: torch.export.Dim.AUTO}] * 3
     for strict in (False, True):
         run = torch.export.export(model, inputs(6, 6, 6), dynamic_shapes=shapes, strict=strict)
         for columns in [(7, 6, 6), (6, 12, 6), (6, 6, 4)]:

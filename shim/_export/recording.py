@@ -57,7 +57,8 @@ def _declared(export: Export, traced: Traced) -> dict[Place, Any]:
 
 
 def _try_example(export: Export, traced: Traced, contract: Contract) -> str | None:
-    paths, shapes = [""] * len(traced.inputs), list(map(list, contract.example))
+    paths = [""] * len(traced.inputs)
+    shapes = list(map(list, contract.example))
     for leaf, number in traced.numbers.items():
         paths[number] = leaf.path
     for axis in export.widened:

@@ -18,7 +18,7 @@ from .state import Export, current
 
 @contextmanager
 def noted(export: Export) -> Iterator[None]:
-    def note(module: torch.nn.Module, args: Any, result: Any) -> None:
+    def note(module: torch.nn.Module, args: object, result: object) -> None:
         if current.get() is export:
             export.results[:] = [result]
 
@@ -34,7 +34,9 @@ def noted(export: Export) -> Iterator[None]:
             yield
 
 
-def note_outermost(finish: Original, graph: Any, tx: Any, /, *args: Any, **kwargs: Any) -> Any:
+def note_outermost(
+    finish: Original, graph: object, tx: Any, /, *args: object, **kwargs: object
+) -> object:
     _note(tx, lambda: tx.stack[-1])
     return finish(graph, tx, *args, **kwargs)
 

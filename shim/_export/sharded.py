@@ -106,7 +106,8 @@ def with_rank(record: Record, export: Export, traced: Traced) -> Record:
 
 
 def _with_peers(record: Record) -> Record:
-    contract, rank = record.contract, record.rank
+    contract = record.contract
+    rank = record.rank
     if not (contract and contract.axes and rank and rank.groups) or dist.get_backend() == "fake":
         return record
     members = sorted({each for group in rank.groups.values() for each in group})

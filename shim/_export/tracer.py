@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-from typing import Any
 
 from .._arguments.snapshot import preserved
 from .._arguments.tree import build
@@ -13,7 +12,7 @@ from .._spec.emit import emit_node
 from .state import current
 
 
-def order_constraints(make_constraints: Original, *args: Any, **kwargs: Any) -> Any:
+def order_constraints(make_constraints: Original, *args: object, **kwargs: object) -> object:
     """Give torch the spec in the order of the graph's inputs.
 
     Torch pairs the graph's inputs with a spec that it flattens in the order of the signature.
@@ -24,13 +23,14 @@ def order_constraints(make_constraints: Original, *args: Any, **kwargs: Any) -> 
     if not (export and export.call.keywords and export.specs):
         return make_constraints(*args, **kwargs)
     bound = inspect.signature(make_constraints).bind(*args, **kwargs)
-    nodes, specs = export.call.arguments, export.specs_for_torch()
+    nodes = export.call.arguments
+    specs = export.specs_for_torch()
     bound.arguments["combined_args"] = {node.path: node.replace(export.examples) for node in nodes}
     bound.arguments["dynamic_shapes"] = {node.path: emit_node(node, specs) for node in nodes}
     return make_constraints(*bound.args, **bound.kwargs)
 
 
-def keep_unread_axes(init: Original, *args: Any, **kwargs: Any) -> None:
+def keep_unread_axes(init: Original, *args: object, **kwargs: object) -> None:
     """Keep the dynamic axes of inputs that the model does not read.
 
     Dynamo makes up a placeholder for a tensor that it did not visit, and misses some axes.
@@ -54,8 +54,13 @@ def keep_unread_axes(init: Original, *args: Any, **kwargs: Any) -> None:
 
 
 def keep_containers(
-    trace: Original, f: Any, args: Any, kwargs: Any = None, *rest: Any, **options: Any
-) -> Any:
+    trace: Original,
+    f: object,
+    args: object,
+    kwargs: object = None,
+    *rest: object,
+    **options: object,
+) -> object:
     """Restore the caller's containers right after dynamo, before export flattens them again."""
     if current.get() is None:
         return trace(f, args, kwargs, *rest, **options)

@@ -39,14 +39,16 @@ _Result = TypeVar("_Result")
 _is_nested = ContextVar("is_nested", default=False)  # `save` and `load` go through a package's
 
 
-def save(write: Original, ep: ExportedProgram, f: File, **options: Any) -> None:
+def save(write: Original, ep: ExportedProgram, f: File, **options: object) -> None:
     if not isinstance(ep, ExportedProgram):
         write(ep, f, **options)
     else:
         _save(lambda target, programs: write(programs[MAIN], target, **options), f, {MAIN: ep})
 
 
-def package(write: Original, f: File, *, exported_programs: Any = None, **options: Any) -> Any:
+def package(
+    write: Original, f: File, *, exported_programs: object = None, **options: object
+) -> object:
     given = exported_programs
     programs = {MAIN: given} if isinstance(given, ExportedProgram) else given
     if _is_nested.get() or not (programs and isinstance(programs, dict)):
@@ -66,7 +68,7 @@ def load(read: Original, f: File, **options: Any) -> ExportedProgram:
     return _load(read_or_migrate, f, lambda program: {MAIN: program})
 
 
-def load_package(read: Original, f: File, **options: Any) -> Any:
+def load_package(read: Original, f: File, **options: object) -> object:
     if _is_nested.get():
         return read(f, **options)
     return _load(functools.partial(read, f, **options), f, lambda each: each.exported_programs)

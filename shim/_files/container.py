@@ -25,7 +25,9 @@ _LARGE = 2**22
 class Archive:
     def __init__(self, entries: zipfile.ZipFile, position: int = 0) -> None:
         """`position` is where a stream stood before it was looked into."""
-        self.entries, self.position, names = entries, position, entries.namelist()
+        self.entries = entries
+        self.position = position
+        names = entries.namelist()
         # Torch's later archives keep all entries in one folder, of any name.
         self.top = "" if not names or "version" in names else names[0].partition("/")[0] + "/"
         self.names = [name.removeprefix(self.top) for name in names]
@@ -128,7 +130,7 @@ def why_it_is_no_program(f: File) -> str | None:
     )
 
 
-def is_from_before_2_3(graph: Any) -> bool:
+def is_from_before_2_3(graph: object) -> bool:
     return isinstance(graph, dict) and not isinstance(graph.get("schema_version"), dict)
 
 

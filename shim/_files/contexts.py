@@ -72,7 +72,7 @@ def encode(value: Any) -> Any:
     )
 
 
-def decode(data: Any) -> Any:
+def decode(data: object) -> Any:
     if isinstance(data, list):
         return list(map(decode, data))
     if not isinstance(data, dict):

@@ -33,8 +33,12 @@ if hasattr(os, "register_at_fork"):  # a thread that holds the lock is not in th
 
 
 def read(
-    deserialize: Original, self: Any, serialized_graph_module: Any, *args: Any, **kwargs: Any
-) -> Any:
+    deserialize: Original,
+    self: Any,
+    serialized_graph_module: object,
+    *args: object,
+    **kwargs: object,
+) -> object:
     # Ask for a missing class before torch unpickles the example inputs, which would import it.
     classes = {cls for spec in _structures(serialized_graph_module) for cls in _classes_in(spec)}
     with lock, contextlib.ExitStack() as stack:
@@ -52,7 +56,7 @@ def read(
     return result
 
 
-def know_functions(deserialize: Original, self: Any, serialized_graph: Any) -> Any:
+def know_functions(deserialize: Original, self: Any, serialized_graph: object) -> object:
     """Let the reader parse torch's own functions of sizes.
 
     Torch writes sizes with its own sympy functions, and reads them back without.
@@ -64,7 +68,7 @@ def know_functions(deserialize: Original, self: Any, serialized_graph: Any) -> A
     return deserialize(self, serialized_graph)
 
 
-def complete_warning(load: Original, /, *args: Any, **kwargs: Any) -> Any:
+def complete_warning(load: Original, /, *args: object, **kwargs: object) -> object:
     """Supply the missing argument of a warning.
 
     Torch's warning about pickled example inputs has two `%s` and one argument.
@@ -130,7 +134,7 @@ def _classes_in(spec: TreeSpec) -> Iterator[type]:
         yield from _classes_in(child)
 
 
-def write_module_stack(serialize: Original, self: Any, node: torch.fx.Node) -> Any:
+def write_module_stack(serialize: Original, self: object, node: torch.fx.Node) -> object:
     """Write a node's modules so that they can be read back.
 
     Torch joins the names with commas. Where that cannot be split again, they are kept apart.
@@ -147,7 +151,7 @@ def write_module_stack(serialize: Original, self: Any, node: torch.fx.Node) -> A
     return metadata
 
 
-def read_module_stack(deserialize: Original, self: Any, metadata: dict[str, str]) -> Any:
+def read_module_stack(deserialize: Original, self: object, metadata: dict[str, str]) -> object:
     meta = deserialize(self, metadata)
     if text := metadata.get(_EXACT_STACK):
         meta["nn_module_stack"] = {key: (path, cls) for key, path, cls in json.loads(text)}

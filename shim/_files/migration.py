@@ -56,8 +56,11 @@ def load(
     extra_files: dict[str, Any] | None = None,
     expected_opset_version: dict[str, int] | None = None,
 ) -> ExportedProgram:
-    program, names = json.loads(archive.read(_GRAPH)), archive.namelist()
-    written, writer, current = _version_of(program), writer_of(program), internals.schema_version()
+    program = json.loads(archive.read(_GRAPH))
+    names = archive.namelist()
+    written = _version_of(program)
+    writer = writer_of(program)
+    current = internals.schema_version()
     try:
         for version, step in _STEPS.items():
             if written < version <= current:
@@ -174,7 +177,7 @@ def _version_of(program: Json) -> tuple[int, int]:
     return program["schema_version"]["major"], program["schema_version"]["minor"]
 
 
-def _objects(data: Any) -> Iterator[Json]:
+def _objects(data: object) -> Iterator[Json]:
     """Every JSON object, those in the graphs of `cond` and its kin too."""
     if isinstance(data, dict):
         yield data

@@ -88,10 +88,12 @@ def _as_torch_writes(spec: TreeSpec) -> Entry | None:
 
 def _as_shim_writes(spec: TreeSpec) -> Entry:
     if spec.type is namedtuple:
-        cls, context = spec.context, spec.context._fields
+        cls = spec.context
+        context = spec.context._fields
     else:
         codec = _own_codec(spec.type)
-        cls, context = spec.type, codec.to_dumpable_context(spec.context) if codec else spec.context
+        cls = spec.type
+        context = codec.to_dumpable_context(spec.context) if codec else spec.context
     return {
         "type": contexts.PREFIX + contexts.name_of(cls),
         "context": json.dumps(contexts.encode(context)),
@@ -99,7 +101,8 @@ def _as_shim_writes(spec: TreeSpec) -> Entry:
 
 
 def _load(entry: Entry) -> TreeSpec:
-    name, children = entry["type"], [_load(child) for child in entry["children_spec"]]
+    name = entry["type"]
+    children = [_load(child) for child in entry["children_spec"]]
     if name is None:
         return _LEAF
     if not name.startswith(contexts.ANY_VERSION):

@@ -88,7 +88,7 @@ def restore(program: ExportedProgram, described: Described) -> None:
         holder.update({name: tensors[name] for name in holder if name in tensors})
 
 
-def read_as_tensors(read: Original, /, *args: Any, **kwargs: Any) -> Any:
+def read_as_tensors(read: Original, /, *args: object, **kwargs: object) -> object:
     """Have parameters read as tensors. Torch makes each trainable, which fails for integers."""
     config = read(*args, **kwargs)
     for each in config.config.values():
@@ -96,7 +96,7 @@ def read_as_tensors(read: Original, /, *args: Any, **kwargs: Any) -> Any:
     return config
 
 
-def make_parameters(load: Original, archive_reader: Any, model_name: str) -> Any:
+def make_parameters(load: Original, archive_reader: object, model_name: str) -> object:
     from torch.export.pt2_archive import _package, constants
 
     weights = load(archive_reader, model_name)

@@ -27,13 +27,13 @@ class Emitter:
     def __init__(self, node: Node) -> None:
         self._node = node
 
-    def __call__(self, function: Original, /, *args: Any, **kwargs: Any) -> Node:
+    def __call__(self, function: Original, /, *args: object, **kwargs: object) -> Node:
         values, named_values = _values_of((args, kwargs))
         with internals.without_guards(self._mode):
             value = function(*values, **named_values)
         return self._add(function, args, kwargs, value)
 
-    def compute(self, function: Callable[..., Any], *args: Any) -> Any:
+    def compute(self, function: Callable[..., Any], *args: object) -> Any:
         """Add arithmetic on sizes. If all arguments are plain numbers, return the number."""
         value = function(*_values_of(args))
         if not any(isinstance(each, Node) for each in args):

@@ -15,7 +15,7 @@ _LACKING_DTYPE = object()  # a key of the importer's tables, which no tensor's d
 _contexts: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
-def _can_cast(cls: type, value: Any) -> bool:
+def _can_cast(cls: type, value: object) -> bool:
     """Python's `isinstance` would miss a type or a value that MLIR has not downcast."""
     try:
         cls(value)
@@ -42,7 +42,7 @@ def lend_dtype(get_attribute: Callable[[str], Any], name: str) -> Any:
     return value
 
 
-def note_context(init: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+def note_context(init: Callable[..., None], self: Any, *args: object, **kwargs: object) -> None:
     init(self, *args, **kwargs)
     _contexts.add(self.context)
 

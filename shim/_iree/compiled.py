@@ -90,7 +90,7 @@ class Function(CompiledFunction):
         self._checker = checker
         self._module = checker.module
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
         entry = self._entry
         leaves = entry.leaves_of(args, kwargs)
         outputs, written = entry.results(self._run(entry.invocation(leaves)))

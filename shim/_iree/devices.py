@@ -58,7 +58,7 @@ def check_program(export: Original, builder: Any, /, f: Any = None, **options: A
     return export(builder, f, **options)
 
 
-def _refuse_before_tracing(model: Any, args: Any, options: dict[str, Any]) -> None:
+def _refuse_before_tracing(model: object, args: object, options: dict[str, Any]) -> None:
     arg_device = options.get("arg_device") or {}
     if any(isinstance(key, str) for key in arg_device):
         _named_devices(bind(model, args, options.get("kwargs")), arg_device)
@@ -107,7 +107,7 @@ def _named_devices(call: Call, arg_device: Mapping[Any, Any]) -> dict[Node, Any]
     return devices
 
 
-def _place(node: Node, device: Any, problems: Problems) -> Iterator[tuple[Node, Any]]:
+def _place(node: Node, device: object, problems: Problems) -> Iterator[tuple[Node, Any]]:
     if device is None:
         return
     if node.kind is Kind.NOT_PASSED:
@@ -127,6 +127,6 @@ def _place(node: Node, device: Any, problems: Problems) -> Iterator[tuple[Node, 
         )
 
 
-def _affinity(device: Any) -> Any:
+def _affinity(device: object) -> Any:
     is_ordinal = type(device) in (int, str) and str(device).isdecimal()
     return DeviceAffinity(str(device)) if is_ordinal else device

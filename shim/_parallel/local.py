@@ -55,7 +55,8 @@ class Local(torch.nn.Module):
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__()
         self._trace = _Trace(model)
-        self.training, local = model.training, dict[int, torch.Tensor]()
+        self.training = model.training
+        local = dict[int, torch.Tensor]()
         for prefix, theirs in model.named_modules(remove_duplicate=False):
             parent, _, name = prefix.rpartition(".")
             if prefix:
@@ -74,7 +75,7 @@ class Local(torch.nn.Module):
     def of(cls, model: torch.nn.Module) -> Local:
         """Make one that has the model's signature, by which torch reads a spec."""
 
-        def forward(self: Local, /, *args: Any, **kwargs: Any) -> Any:
+        def forward(self: Local, /, *args: object, **kwargs: object) -> Any:
             return self._trace.replay(self, args, kwargs)
 
         parameters = inspect.signature(model.forward).parameters.values()
@@ -120,7 +121,8 @@ class _Trace:
         leaves, self.in_spec = pytree.tree_flatten(call)
         self.constants = [None if torch.is_tensor(each) else each for each in leaves]
         self.tensors = [at for at, each in enumerate(leaves) if torch.is_tensor(each)]
-        mode, traced = internals.tracing_mode(), capture.Capture()
+        mode = internals.tracing_mode()
+        traced = capture.Capture()
         shards = [internals.as_fake(mode, _shard_of(each), ()) for each in self.state.values()]
         inputs = list(leaves)
         for leaf in self.tensors:
@@ -141,7 +143,8 @@ class _Trace:
         collectives.refuse_unrecorded(self.graph, self._is_lost)
         for node in self.graph.graph.nodes:  # 2.13 and 2.14 record one `mul` of three sizes
             if node.target is operator.mul and len(node.args) > 2:
-                node.target, node.args = math.prod, (node.args,)
+                node.target = math.prod
+                node.args = (node.args,)
         self.contract = traced.contract(self.graph, inputs, {}, is_first_trace=True)
         fixed = {}
         for leaf, axis in dynamic:
@@ -153,7 +156,7 @@ class _Trace:
     def _is_lost(self, node: torch.fx.Node) -> bool:
         return node.op == "get_attr" and _compat.is_traced(getattr(self.graph, str(node.target)))
 
-    def replay(self, local: Local, args: Any, kwargs: Any) -> Any:
+    def replay(self, local: Local, args: object, kwargs: object) -> Any:
         leaves = pytree.tree_leaves((args, kwargs))
         if outer := capture.current.get():
             outer.called.append((lambda: self.contract, list(map(sizes_of, leaves))))
@@ -215,7 +218,7 @@ def _like(tensor: Any, shard: torch.Tensor) -> Any:
     )
 
 
-def _refuse_partial(output: Any) -> None:
+def _refuse_partial(output: object) -> None:
     problems = Problems()
     for leaf in build(output, "output").leaves():
         if is_dtensor(leaf.value) and any(each.is_partial() for each in leaf.value.placements):

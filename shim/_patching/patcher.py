@@ -27,7 +27,8 @@ class Patcher:
         self, patches: Sequence[Patch], supported: Releases, package: str, newest_tested: str
     ) -> None:
         self.patches = {patch.id: patch for patch in patches}
-        self.supported, self.newest_tested = supported, newest_tested
+        self.supported = supported
+        self.newest_tested = newest_tested
         self.active = False
         self.failures: dict[str, str] = {}  # why a patch is skipped, by its id
         self._package = package  # where the mends live
@@ -44,7 +45,8 @@ class Patcher:
     def install(self) -> None:
         with self._lock:
             self.active = True
-            is_watching, self._watches_imports = self._watches_imports, True
+            is_watching = self._watches_imports
+            self._watches_imports = True
         if is_watching:
             return self._apply()
         for name in [*(each for each in self.modules() if each != "torch"), "torch"]:

@@ -52,7 +52,8 @@ def report(patcher: Patcher, notes: Mapping[Releases, str], own_version: str) ->
     support = support_of(version, patcher)
     release = release_of(version) if version and support != "unsupported" else ()
     noted = [note for releases, note in notes.items() if release in releases]
-    patches, iree = [], iree_release()
+    patches = []
+    iree = iree_release()
     for patch in patcher.patches.values():
         state = _state(patcher, patch, release, iree)
         detail = patcher.why_skipped(patch.id) or patch.reason

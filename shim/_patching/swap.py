@@ -33,12 +33,13 @@ def swap(change: Change, mend: Any) -> Undo:
     if isinstance(change, Redirect):
         return _redirect(inspect.unwrap(find(change), stop=_is_redirected), mend)
 
-    original, inherited = find(change), name not in vars(owner)
+    original = find(change)
+    inherited = name not in vars(owner)
     is_member = "." in change.target.partition(":")[2]
     active = True
 
     @functools.wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
+    def wrapper(*args: object, **kwargs: object) -> Any:
         return mend(original, *args, **kwargs) if active else original(*args, **kwargs)
 
     def rebind(old: Any, new: Any) -> None:
@@ -68,7 +69,7 @@ def _place_of(change: Change) -> tuple[Any, str]:
     return functools.reduce(getattr, parents, sys.modules[change.module]), name
 
 
-def _add(owner: Any, name: str, value: Any) -> Undo:
+def _add(owner: object, name: str, value: object) -> Undo:
     def undo() -> None:
         if vars(owner).get(name) is value:
             delattr(owner, name)
@@ -78,7 +79,7 @@ def _add(owner: Any, name: str, value: Any) -> Undo:
     return undo
 
 
-def _redirect(function: FunctionType, mend: Callable[..., Any]) -> Undo:
+def _redirect(function: FunctionType, mend: Callable[..., object]) -> Undo:
     """Give the function itself other code, and hand the mend a copy of what it was."""
     before = function.__code__, function.__defaults__, function.__kwdefaults__, dict(vars(function))
     original = FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
@@ -86,7 +87,7 @@ def _redirect(function: FunctionType, mend: Callable[..., Any]) -> Undo:
     original.__kwdefaults__, original.__dict__ = before[2:]
     route = [functools.partial(mend, original)]
 
-    def redirected(*args: Any, _shim_route: Any = route, **kwargs: Any) -> Any:
+    def redirected(*args: object, _shim_route: Any = route, **kwargs: object) -> Any:
         return _shim_route[0](*args, **kwargs)
 
     def undo() -> None:
@@ -95,20 +96,22 @@ def _redirect(function: FunctionType, mend: Callable[..., Any]) -> Undo:
             function.__code__, function.__defaults__ = before[:2]
             function.__kwdefaults__, function.__dict__ = before[2:]
 
-    function.__code__, function.__kwdefaults__ = redirected.__code__, redirected.__kwdefaults__
-    function.__defaults__, vars(function)["__wrapped__"] = None, original
+    function.__code__ = redirected.__code__
+    function.__kwdefaults__ = redirected.__kwdefaults__
+    function.__defaults__ = None
+    vars(function)["__wrapped__"] = original
     return undo
 
 
-def _is_redirected(function: Any) -> bool:
+def _is_redirected(function: object) -> bool:
     return "_shim_route" in (getattr(function, "__kwdefaults__", None) or ())
 
 
-def _is_retired(function: Any) -> bool:
+def _is_retired(function: object) -> bool:
     return getattr(function, _RETIRED, None) is function  # `wraps` copies the mark upwards
 
 
-def _inherits(cls: type, name: str, value: Any) -> bool:
+def _inherits(cls: type, name: str, value: object) -> bool:
     return any(getattr(base, name, None) is value for base in cls.__bases__)
 
 

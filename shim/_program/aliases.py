@@ -57,5 +57,5 @@ class Aliases:
         )
 
 
-def _address(leaf: Any) -> int:
+def _address(leaf: object) -> int:
     return (isinstance(leaf, torch.Tensor) and _compat.address_of(leaf)) or id(leaf)

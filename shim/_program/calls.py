@@ -47,7 +47,8 @@ class CallCheck:
             contract = SizeCheck.declared_by_torch(program, inputs)
         self.call = call = exported_call(program, self.signature)
         self.in_spec = program.call_spec.in_spec
-        self.count, self.keywords = len(call.arguments) - len(call.keywords), list(call.keywords)
+        self.count = len(call.arguments) - len(call.keywords)
+        self.keywords = list(call.keywords)
         self.outline = Outline(Node("", Kind.SEQUENCE, children=call.arguments, type=tuple))
         self.leaves = call.leaves()
         # A module among the inputs is opened only by torch, and only while the program runs.
@@ -68,7 +69,7 @@ class CallCheck:
 
     def check(
         self,
-        args: tuple[Any, ...],
+        args: tuple[object, ...],
         kwargs: dict[str, Any],
         sizes: bool = True,
         torch_check: Callable[..., object] | None = None,
@@ -104,7 +105,7 @@ class CallCheck:
         return args, kwargs
 
     def with_torchs_words(
-        self, refusal: Exception, torch_check: Callable[[], object], leaves: Sequence[Any]
+        self, refusal: Exception, torch_check: Callable[[], object], leaves: Sequence[object]
     ) -> Exception:
         """Add the words of torch's check, or else of the graph's own assertions on sizes."""
 
@@ -114,14 +115,14 @@ class CallCheck:
 
         return with_torchs_words(refusal, ask_torch)
 
-    def leaves_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any] | None:
+    def leaves_of(self, args: tuple[object, ...], kwargs: dict[str, Any]) -> list[Any] | None:
         """The leaves of a call, or None unless it has exactly the exported containers."""
         leaves: list[Any] = []
         if len(args) != self.count or list(kwargs) != self.keywords:
             return None
         return leaves if collect(self.outline, (*args, *kwargs.values()), leaves) else None
 
-    def check_leaves(self, leaves: Sequence[Any], is_plain: bool = False) -> None:
+    def check_leaves(self, leaves: Sequence[object], is_plain: bool = False) -> None:
         if self.is_whole and not (is_plain or self._are_plain(leaves)):
             self._check_kinds(leaves)
         if self.sizes and not torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
@@ -141,7 +142,7 @@ class CallCheck:
                 return False
         return True
 
-    def _are_plain(self, leaves: Sequence[Any]) -> bool:
+    def _are_plain(self, leaves: Sequence[object]) -> bool:
         """Whether tensors and constants stand where they did, so that only sizes can be wrong."""
         if not self.is_whole:
             return False
@@ -153,8 +154,9 @@ class CallCheck:
             if node.kind is Kind.TENSOR
         )
 
-    def _check_kinds(self, leaves: Sequence[Any]) -> None:
-        problems, is_retraced = Problems(), any(map(_compat.is_traced, leaves))
+    def _check_kinds(self, leaves: Sequence[object]) -> None:
+        problems = Problems()
+        is_retraced = any(map(_compat.is_traced, leaves))
         for node, leaf in zip(self.leaves, leaves, strict=False):
             if is_retraced and type(node.value) is bool and leaf in (0, 1):
                 leaf = bool(leaf)  # decomposing passes it as an int
@@ -172,7 +174,7 @@ class CallCheck:
                 problems.add(node.path, f"was {node.value!r} at export, the call has {leaf!r}")
         problems.raise_any(f"the call does not fit {self.call.title}", SizeError)
 
-    def check_aliases(self, leaves: Sequence[Any]) -> None:
+    def check_aliases(self, leaves: Sequence[object]) -> None:
         if not (self.aliases.written and self.is_whole):
             return
         problems = Problems()
@@ -184,7 +186,7 @@ class CallCheck:
         problems.raise_any(f"the call does not fit {self.call.title}", CallError)
 
 
-def has_proxy(values: Sequence[Any]) -> bool:
+def has_proxy(values: Sequence[object]) -> bool:
     return any([issubclass(cls, torch.fx.Proxy) for cls in set(map(type, values))])  # noqa: C419
 
 
@@ -193,7 +195,7 @@ def _is_being_traced(leaves: Sequence[object]) -> bool:
     return bool(capture.current.get()) or any(map(_compat.is_traced, leaves)) or has_proxy(leaves)
 
 
-def _shape(node: Node, leaf: Any) -> Any:
+def _shape(node: Node, leaf: object) -> Any:
     if isinstance(node.value, torch.SymInt):
         return (leaf,)
     return getattr(leaf, "shape", ()) if node.kind is Kind.TENSOR else ()
@@ -218,7 +220,7 @@ def _kind(value: object) -> type:
     return str if isinstance(value, str) else type(value)
 
 
-def _is_same(given: Any, traced: Any) -> bool:
+def _is_same(given: object, traced: object) -> bool:
     if _kind(given) is not _kind(traced):
         return False
     return bool(given == traced or (given != given and traced != traced))  # NaN

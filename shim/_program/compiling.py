@@ -29,7 +29,9 @@ class TraceableCheck:
     def __init__(self, check: CallCheck) -> None:
         from torch._dynamo.comptime import comptime
 
-        self.check, self.key, self.comptime = check, uuid.uuid4().hex, comptime
+        self.check = check
+        self.key = uuid.uuid4().hex
+        self.comptime = comptime
         self.is_sized = [leaf.kind is Kind.TENSOR for leaf in check.leaves]
         self.outside_dynamo = _compat.outside_dynamo(check.check)
         _CHECKS[self.key] = check
@@ -44,13 +46,13 @@ class TraceableCheck:
 
 
 def _call_passes(
-    traceable: TraceableCheck, args: tuple[Any, ...], kwargs: dict[str, Any], sizes: bool
+    traceable: TraceableCheck, args: tuple[object, ...], kwargs: dict[str, Any], sizes: bool
 ) -> bool:
     leaves = traceable.check.leaves_of(args, kwargs)
     return leaves is not None and leaves_pass(traceable, leaves, sizes)
 
 
-def leaves_pass(traceable: TraceableCheck, leaves: Sequence[Any], sizes: bool) -> bool:
+def leaves_pass(traceable: TraceableCheck, leaves: Sequence[object], sizes: bool) -> bool:
     """Whether the leaves pass while dynamo traces this. After a graph break it says no."""
     if not (torch.compiler.is_dynamo_compiling() and traceable.check.has_constants(leaves)):
         return False

@@ -21,10 +21,11 @@ class GuardsFn(torch.nn.Module):
 
     def __init__(self, traceable: TraceableCheck, torch_guards: Original) -> None:
         super().__init__()
-        self.traceable, self.torch_guards = traceable, torch_guards
+        self.traceable = traceable
+        self.torch_guards = torch_guards
         self.outside_dynamo = _compat.outside_dynamo(_check)
 
-    def forward(self, *leaves: Any) -> None:
+    def forward(self, *leaves: object) -> None:
         if not (torch.compiler.is_dynamo_compiling() and leaves_pass(self.traceable, leaves, True)):
             self.outside_dynamo(self, leaves)
         if not self.traceable.check.replaces_torch_checks:
@@ -40,11 +41,11 @@ class GuardsFn(torch.nn.Module):
 class _Unchecked(torch.nn.Module):
     """What stands for the check in a pickle, since the check cannot be pickled."""
 
-    def forward(self, *leaves: Any) -> None:
+    def forward(self, *leaves: object) -> None:
         pass
 
 
-def _check(node: GuardsFn, leaves: Sequence[Any]) -> None:
+def _check(node: GuardsFn, leaves: Sequence[object]) -> None:
     if has_proxy(leaves):  # only torch's guards can be written into a graph
         node.torch_guards(*leaves)
         return

@@ -31,7 +31,8 @@ def traced_inputs(program: ExportedProgram) -> list[Any]:
 
 def input_numbers(program: ExportedProgram, call: Call) -> dict[Node, int]:
     """The place of each leaf of a call that fits, among the graph's inputs."""
-    numbers, count = {}, 0
+    numbers = {}
+    count = 0
     # Go by the program's structure, in which a module among the arguments is several inputs.
     specs = [spec for part in child_specs(program.call_spec.in_spec) for spec in child_specs(part)]
     pending = list(zip(call.arguments, specs, strict=True))[::-1]
@@ -89,7 +90,8 @@ def _stored_names(program: ExportedProgram, args: TreeSpec) -> list[str]:
     if stored := _compat.stored_argument_names(program):
         return stored[: args.num_children]
     # A placeholder is named after its parameter, followed by the keys that lead down to it.
-    placeholders, names = user_inputs(program), []
+    placeholders = user_inputs(program)
+    names = []
     for index, spec in enumerate(child_specs(args)):
         name = placeholders[0].name if spec.num_leaves else f"arg{index}"
         placeholders = placeholders[spec.num_leaves :]

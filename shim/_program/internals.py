@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 from .._compat import Original
 
 
-def only_inline(*functions: Callable[..., Any]) -> None:
+def only_inline(*functions: Callable[..., object]) -> None:
     """Let dynamo inline these into a caller, but never compile one as a frame of its own."""
     import torch._dynamo
 
@@ -33,7 +33,7 @@ def take_input_check(module: torch.fx.GraphModule) -> Original | None:
     return None
 
 
-def check_sizes_of_unflattened(module: Any, args: Any, kwargs: Any) -> None:
+def check_sizes_of_unflattened(module: Any, args: object, kwargs: object) -> None:
     """Torch's own check, without the call that follows it."""
     from torch._export.utils import _check_input_constraints_for_graph as check
 
@@ -44,5 +44,7 @@ def check_sizes_of_unflattened(module: Any, args: Any, kwargs: Any) -> None:
 def without_tensors(program: ExportedProgram) -> ExportedProgram:
     """A copy that describes the program, and keeps neither its weights nor its example alive."""
     copied = copy.copy(program)
-    copied._state_dict, copied._constants, copied._example_inputs = {}, {}, None
+    copied._state_dict = {}
+    copied._constants = {}
+    copied._example_inputs = None
     return copied

@@ -26,7 +26,7 @@ from .guard_node import GuardsFn
 from .inputs import has_call
 
 
-def module(make: Original, self: ExportedProgram, /, *args: Any, **options: Any) -> Any:
+def module(make: Original, self: ExportedProgram, /, *args: object, **options: object) -> object:
     if not (has_call(self) and mends("module-calls")):
         return make(self, *args, **options)
     check = TraceableCheck(CallCheck(self))
@@ -45,7 +45,7 @@ def module(make: Original, self: ExportedProgram, /, *args: Any, **options: Any)
 
 
 def unflatten(
-    init: Original, self: Any, export_module: ExportedProgram, *args: Any, **options: Any
+    init: Original, self: Any, export_module: ExportedProgram, *args: object, **options: object
 ) -> None:
     init(self, export_module, *args, **options)
     if mends("unflatten-meta"):  # torch stores the module in the program's own `meta`
@@ -78,7 +78,8 @@ def _attach_to_graph_module(
     Fx gives each graph module a class, and writes its `forward` anew when it recompiles.
     """
     cls: Any = type(module)
-    base, check = cls.__base__, traceable.check
+    base = cls.__base__
+    check = traceable.check
     latest: dict[str, Original] = {}  # the check recompiles a module whose groups it renames
     runs_torch_check = torch_check and not (wants_guards and check.replaces_torch_checks)
 
@@ -89,7 +90,7 @@ def _attach_to_graph_module(
         is_guarded = any(node.target == _compat.GUARDS_FN for node in module.graph.nodes)
         sizes = wants_guards and not (is_guarded and check.sizes)
 
-        def checked(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        def checked(self: Any, /, *args: object, **kwargs: object) -> Any:
             if self.validate_inputs:
                 args, kwargs = traceable(args, kwargs, sizes, torch_check, self)
                 if runs_torch_check and torch_check is not None:
@@ -104,7 +105,7 @@ def _attach_to_graph_module(
         return code
 
     def keep_check(copy: Original) -> Original:
-        def copy_checked(self: torch.fx.GraphModule, *memo: Any) -> Any:
+        def copy_checked(self: torch.fx.GraphModule, *memo: object) -> Any:
             copied = copy(self, *memo)
             _attach_to_graph_module(copied, traceable, wants_guards)
             return copied
@@ -112,13 +113,15 @@ def _attach_to_graph_module(
         return copy_checked
 
     cls.recompile, cls.validate_inputs = recompile, True  # torch's switch, where it has one
-    cls.__copy__, cls.__deepcopy__ = keep_check(base.__copy__), keep_check(base.__deepcopy__)
+    cls.__copy__ = keep_check(base.__copy__)
+    cls.__deepcopy__ = keep_check(base.__deepcopy__)
     wrap_forward(module)
 
 
 def _attach_to_unflattened(module: Any, check: CallCheck, meta: dict[str, Any]) -> None:
     base = type(module)
-    forward, switch = base.forward, "check_input_constraints"
+    forward = base.forward
+    switch = "check_input_constraints"
     members: dict[str, object] = {"__module__": base.__module__, "__qualname__": base.__qualname__}
     if check.replaces_torch_checks:  # torch finds its own off, while the user's setting rules ours
         members[switch] = property(
@@ -126,14 +129,15 @@ def _attach_to_unflattened(module: Any, check: CallCheck, meta: dict[str, Any]) 
         )
     vars(module).setdefault("meta", {})  # which the earlier releases lack
     module.__class__ = type(base.__name__, (base,), members)
-    bridges, traceable = mends("adapter-signature"), TraceableCheck(check)
+    bridges = mends("adapter-signature")
+    traceable = TraceableCheck(check)
 
-    def torch_check(self: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def torch_check(self: object, args: tuple[object, ...], kwargs: dict[str, Any]) -> None:
         if set(kwargs) != set(check.keywords) or _is_for_adapter(check, args, kwargs):
             forward(self, *args, **kwargs)  # which refuses before it runs anything
         internals.check_sizes_of_unflattened(self, args, kwargs)
 
-    def checked(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def checked(self: Any, /, *args: object, **kwargs: object) -> Any:
         if not torch.compiler.is_dynamo_compiling() and has_proxy(args):  # fx passes flat inputs
             return forward(self, *args, **kwargs)
         if self.flat_args_adapter is not None and _is_for_adapter(check, args, kwargs):
@@ -146,7 +150,7 @@ def _attach_to_unflattened(module: Any, check: CallCheck, meta: dict[str, Any]) 
     _install(type(module), check, checked)
 
 
-def _is_for_adapter(check: CallCheck, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def _is_for_adapter(check: CallCheck, args: tuple[object, ...], kwargs: dict[str, Any]) -> bool:
     """Whether torch would hand the call to the adapter: right keywords, another structure."""
     if set(kwargs) != set(check.keywords):
         return False
@@ -155,7 +159,7 @@ def _is_for_adapter(check: CallCheck, args: tuple[Any, ...], kwargs: dict[str, A
 
 
 def _adapted(
-    module: Any, check: CallCheck, meta: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    module: Any, check: CallCheck, meta: object, args: tuple[object, ...], kwargs: dict[str, Any]
 ) -> Arguments:
     """Call the adapter with the arguments that it was written for, whichever release's they are."""
     leaves, spec = pytree.tree_flatten((args, {name: kwargs[name] for name in check.keywords}))

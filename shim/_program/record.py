@@ -43,7 +43,7 @@ def store(program: ExportedProgram, record: Record) -> None:
     program.graph_module.meta[_KEY] = as_text(record)
 
 
-def as_text(record: Record, **about_the_file: Any) -> str:
+def as_text(record: Record, **about_the_file: object) -> str:
     signature, contract, rank = record
     parameters = signature and [[p.name, p.kind.name] for p in signature.parameters.values()]
     sizes = contract and contract._asdict()
@@ -77,7 +77,8 @@ def within_limits(text: bytes) -> Any:
 def _from_json(data: Any) -> Record:
     if data["version"] > VERSION:
         raise StructureError(f"it has format version {data['version']}; upgrade torch-export-shim")
-    parameters, sizes = data["signature"], data["sizes"]
+    parameters = data["signature"]
+    sizes = data["sizes"]
     if parameters is not None:
         parameters = Signature([Parameter(name, getattr(Parameter, k)) for name, k in parameters])
     if sizes is not None and data["version"] == 2:

@@ -25,20 +25,20 @@ def complete() -> None:
             fx_pytree.register_pytree_flatten_spec(cls, _flatten_as_specified)
 
 
-def complete_first(init: Original, /, *args: Any, **kwargs: Any) -> None:
+def complete_first(init: Original, /, *args: object, **kwargs: object) -> None:
     complete()
     init(*args, **kwargs)
 
 
 def _with_places(flatten: Original) -> Original:
-    def flatten_with_keys(value: Any) -> tuple[list[Any], Any]:  # dynamo cannot trace a partial
+    def flatten_with_keys(value: object) -> tuple[list[Any], Any]:  # dynamo cannot trace a partial
         children, context = flatten(value)
         return [(pytree.SequenceKey(place), each) for place, each in enumerate(children)], context
 
     return flatten_with_keys
 
 
-def _flatten_as_specified(value: Any, spec: pytree.TreeSpec) -> list[Any]:
+def _flatten_as_specified(value: object, spec: pytree.TreeSpec) -> list[Any]:
     children, context = pytree.SUPPORTED_NODES[spec.type].flatten_fn(value)
     children = list(children)
     if len(children) != spec.num_children or context != spec.context:

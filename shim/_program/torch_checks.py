@@ -24,7 +24,8 @@ def delimit_fields(
 
     Paths are replaced as plain text, so `cache.k` would also match within `cache.k_scale`.
     """
-    guards, paths = guards_code, list(paths_of_placeholders)
+    guards = guards_code
+    paths = list(paths_of_placeholders)
     texts = {f"L{pytree.keystr(path)}": index for index, path in enumerate(paths)}
     for text, following in itertools.pairwise(sorted(texts)):
         if following.startswith(text):
@@ -43,7 +44,8 @@ def skip_compound_sizes(
 
     Torch compares it with the symbolic expression, which refuses a valid call or fixes the sum.
     """
-    nodes, values = input_placeholders, [value for _, value in flat_args_with_path]
+    nodes = input_placeholders
+    values = [value for _, value in flat_args_with_path]
     if any(map(_is_compound, range_constraints)) and len(nodes) == len(values):
         nodes = list(map(_as_given, nodes, values))
     check(nodes, flat_args_with_path, range_constraints)

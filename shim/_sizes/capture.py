@@ -168,7 +168,7 @@ class Capture:
     def contract(
         self,
         module: torch.fx.GraphModule,
-        inputs: Sequence[Any],
+        inputs: Sequence[object],
         declared: Mapping[Place, Any],
         *,
         is_first_trace: bool = False,
@@ -203,7 +203,8 @@ class Capture:
 
     def _settle(self, nodes: Iterable[torch.fx.Node]) -> tuple[dict[Answer, str], list[TracedCall]]:
         """The answers that bind, with their lines, and the calls that the graph lacks."""
-        bound, forgiven = dict(self._bound), list(self.forgiven)
+        bound = dict(self._bound)
+        forgiven = list(self.forgiven)
         calls = [*self.calls, *self.erased.values()]
         for node, answers, inner_calls in self._of_nodes:
             if node in self.erased:
@@ -221,11 +222,15 @@ class Capture:
 
 
 def axes_of(
-    inputs: Sequence[Any], symbols: Symbols, declared: Mapping[Place, Any], lines: Mapping[Any, str]
+    inputs: Sequence[object],
+    symbols: Symbols,
+    declared: Mapping[Place, Any],
+    lines: Mapping[Any, str],
 ) -> Iterator[Axis]:
     for place, traced in symbolic_axes(inputs):
         if not isinstance(equals := symbols.restate_or_none(traced), int):
-            dim, line = declared.get(place), lines.get(internals.own_expr(traced), "")
+            dim = declared.get(place)
+            line = lines.get(internals.own_expr(traced), "")
             tie = None if equals == size(place) else equals
             yield Axis(place, name_of(dim), *bounds_of(dim), tie, line)
 

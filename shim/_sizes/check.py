@@ -38,11 +38,13 @@ class SizeCheck:
         self,
         contract: Contract,
         paths: Sequence[str],
-        inputs: Sequence[Any],
+        inputs: Sequence[object],
         graph_module: torch.fx.GraphModule,
     ) -> None:
         self.contract = contract
-        self._paths, self._inputs, self._graph_module = paths, inputs, graph_module
+        self._paths = paths
+        self._inputs = inputs
+        self._graph_module = graph_module
         ints = {leaf for leaf, value in enumerate(inputs) if isinstance(value, torch.SymInt)}
         self.wording = Wording(contract, paths, ints)
         self._places = [axis.place for axis in contract.axes]
@@ -50,15 +52,16 @@ class SizeCheck:
         self.verdict = functools.lru_cache(_REMEMBERED)(self._verdict)
 
     @staticmethod
-    def declared_by_torch(program: ExportedProgram, inputs: Sequence[Any]) -> Contract:
+    def declared_by_torch(program: ExportedProgram, inputs: Sequence[object]) -> Contract:
         """A contract for a program without a record: its ranges, and its operators' shapes."""
         return capture.Capture().contract(
             program.graph_module, inputs, torch_bounds(program, inputs)
         )
 
     @staticmethod
-    def describes(contract: Contract, inputs: Sequence[Any]) -> bool:
-        shapes, dynamic = list(map(sizes_of, inputs)), {axis.place for axis in contract.axes}
+    def describes(contract: Contract, inputs: Sequence[object]) -> bool:
+        shapes = list(map(sizes_of, inputs))
+        dynamic = {axis.place for axis in contract.axes}
         if list(map(len, shapes)) != list(map(len, contract.example)):
             return False
         return all(
@@ -101,7 +104,9 @@ class SizeCheck:
         return tuple(tuple(map(int, shape)) for shape in shapes)
 
     def _verdict(self, shapes: Shapes) -> Verdict:
-        refusals, doubts, failing = Problems(), Problems(), []
+        refusals = Problems()
+        doubts = Problems()
+        failing = []
         if list(map(len, shapes)) != self._ranks:
             for path, shape, rank in zip(self._paths, shapes, self._ranks, strict=True):
                 if len(shape) != rank:
@@ -134,7 +139,8 @@ class SizeCheck:
         for leaf, axis in small:
             lifted[leaf][axis] = 2
         only_small = small and not self._difference(lifted, _broken(self._assumptions, lifted), [])
-        operation, suspects = found.operation, small if only_small else self._places
+        operation = found.operation
+        suspects = small if only_small else self._places
         involved = set(places(operation))
         path, sizes = self.wording.sizes(
             [at for at in suspects if at in involved] or suspects, shapes

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch.export import ExportedProgram
@@ -15,22 +15,28 @@ from .shape_env import settled, settled_size, shape_env_of, symbolic_axes
 if TYPE_CHECKING:
     import sympy
     from torch._guards import Source
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 
 class Constraints:
     """The ranges and ties of a program's symbolic sizes. `of` makes one if it has any."""
 
-    def __init__(self, program: ExportedProgram, inputs: Sequence[Any], shape_env: Any) -> None:
-        self._program, self._inputs, self._shape_env = program, inputs, shape_env
+    def __init__(
+        self, program: ExportedProgram, inputs: Sequence[object], shape_env: ShapeEnv
+    ) -> None:
+        self._program = program
+        self._inputs = inputs
+        self._shape_env = shape_env
 
     @classmethod
-    def of(cls, program: ExportedProgram, inputs: Sequence[Any]) -> Constraints | None:
+    def of(cls, program: ExportedProgram, inputs: Sequence[object]) -> Constraints | None:
         shape_env = shape_env_of(inputs)
         return cls(program, inputs, shape_env) if shape_env else None
 
     def add_missing_ranges(self) -> None:
         """Give a range to each size that the model does not read, since `load` needs one."""
-        ranges, shape_env = self._program.range_constraints, self._shape_env
+        ranges = self._program.range_constraints
+        shape_env = self._shape_env
         for _, size in symbolic_axes(self._inputs):
             symbol = internals.own_expr(size)
             if symbol.is_Symbol and symbol not in ranges and symbol not in shape_env.replacements:
@@ -51,14 +57,16 @@ class Constraints:
 
         for name, size in named:
             if first.setdefault(name, size) is not size:
-                one, other = root(first[name]), root(size)
+                one = root(first[name])
+                other = root(size)
                 if one.is_Symbol and other.is_Symbol and one != other:
                     merged[other] = one
                     if (ranges := shape_env.var_to_range)[one] != ranges[other]:
                         ranges[one] &= ranges[other]
                 elif one != other:
                     compound.append((first[name], size))
-        frozen, shape_env.frozen = shape_env.frozen, False
+        frozen = shape_env.frozen
+        shape_env.frozen = False
         if merged:
             internals.replace_symbols(shape_env, merged)
         for one, other in compound:
@@ -69,13 +77,15 @@ class Constraints:
         """Give each size the range that tracing found, within the bounds of its hint."""
         from torch.utils._sympy.value_ranges import ValueRanges
 
-        constraints, shape_env = self._program.range_constraints, self._shape_env
+        constraints = self._program.range_constraints
+        shape_env = self._shape_env
         exprs = [(settled_size(size), hint) for size, hint in free]
         found = {expr: shape_env.bound_sympy(expr) for expr in {expr for expr, _ in exprs}}
         ranges = [*constraints.items(), *found.items()]
         for expr, hint in exprs:
             if hint:
-                lower, upper = hint.min or 0, found[expr].upper if hint.max is None else hint.max
+                lower = hint.min or 0
+                upper = found[expr].upper if hint.max is None else hint.max
                 if lower <= upper:
                     ranges.append((expr, ValueRanges(lower, upper)))
 

@@ -62,7 +62,8 @@ class Contract(NamedTuple):
         axes = {axis.place: axis for axis in self.axes}
         for leaf, shape in enumerate(self.example):
             for index, traced in enumerate(shape):
-                here, axis = size((leaf, index)), axes.get((leaf, index))
+                here = size((leaf, index))
+                axis = axes.get((leaf, index))
                 if axis is None:
                     yield Guard(("==", here, traced), "")
                     continue
@@ -112,5 +113,5 @@ class Contract(NamedTuple):
                 raise ValueError("it refuses its own example")
 
 
-def _tuples(data: Any) -> Any:
+def _tuples(data: object) -> Any:
     return tuple(map(_tuples, data)) if isinstance(data, list) else data

@@ -32,7 +32,7 @@ def _limit(bits: Any) -> None:
 
 
 def _chained(combine: Callable[[Any, Any], Any]) -> Callable[..., Any]:
-    def chained(result: Any, *operands: Any) -> Any:
+    def chained(result: object, *operands: object) -> Any:
         for each in operands:
             _limit(_bits(result := combine(result, each)))
         return result
@@ -40,7 +40,7 @@ def _chained(combine: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     return chained
 
 
-def _power(base: Any, exponent: Any) -> Any:
+def _power(base: object, exponent: Any) -> Any:
     if _bits(base) > 1 and _bits(exponent):
         _limit((_bits(base) - 1) * abs(exponent))
     return (Fraction(base) if type(base) is int and exponent < 0 else base) ** exponent
@@ -103,7 +103,8 @@ def evaluator(expr: Expr) -> Callable[[Shapes], Any]:
     if expr[0] == "size":
         _, leaf, axis = expr
         return lambda shapes: shapes[leaf][axis]
-    apply, operands = OPERATIONS[expr[0]], [evaluator(each) for each in expr[1:]]
+    apply = OPERATIONS[expr[0]]
+    operands = [evaluator(each) for each in expr[1:]]
     if len(operands) == 2:  # nearly all, and twice as quick without the list
         left, right = operands
         return lambda shapes: apply(left(shapes), right(shapes))
@@ -161,7 +162,8 @@ def show(expr: Expr, names: Mapping[Expr, str], *, inner: bool = False) -> str:
     else:
         is_number = name in COMPARISONS and not isinstance(operands[0], tuple)
         if is_number:  # `n >= 4` reads better than `4 <= n`
-            name, operands = name.translate(str.maketrans("<>", "><")), operands[::-1]
+            name = name.translate(str.maketrans("<>", "><"))
+            operands = operands[::-1]
         parts = [show(each, names, inner=name not in COMPARISONS) for each in operands]
         text = f" {name} ".join(parts)
     return f"({text})" if inner else text
@@ -169,7 +171,8 @@ def show(expr: Expr, names: Mapping[Expr, str], *, inner: bool = False) -> str:
 
 def _show_sum(terms: Sequence[Expr], names: Mapping[Expr, str]) -> str:
     """Write a sum with minus signs, where sympy has `-1 + n` and `m + -1 * n`."""
-    added, subtracted = [], []
+    added = []
+    subtracted = []
     for term in sorted(terms, key=lambda each: not isinstance(each, tuple)):
         match term:
             case int(number) | float(number) if number < 0:
@@ -177,7 +180,8 @@ def _show_sum(terms: Sequence[Expr], names: Mapping[Expr, str]) -> str:
             case "*", -1, only:
                 subtracted.append(show(only, names, inner=True))
             case "*", int(factor), *others if factor < 0:
-                subtracted.append(show(("*", *[-factor] * (factor != -1), *others), names))
+                factors = others if factor == -1 else [-factor, *others]
+                subtracted.append(show(("*", *factors), names))
             case "*", *_:
                 added.append(show(term, names))
             case _:

@@ -31,13 +31,14 @@ _RETURN_SELF = ("contiguous", "ravel", "to")  # if the layout is the right one a
 # Where answers are given.
 
 
-def evaluate(ask: Original, env: Any, orig_expr: Any, *args: Any, **kwargs: Any) -> Any:
+def evaluate(ask: Original, env: Any, orig_expr: object, *args: object, **kwargs: object) -> object:
     capture = of_this_thread()
     if capture is None:
         return _evaluate_in_another_thread(ask, env, orig_expr, *args, **kwargs)
     if capture.is_answering:
         return ask(env, orig_expr, *args, **kwargs)
-    capture.is_answering, known = True, len(env.replacements)
+    capture.is_answering = True
+    known = len(env.replacements)
     try:
         value = ask(env, orig_expr, *args, **kwargs)
     finally:
@@ -66,13 +67,13 @@ def _evaluate_in_another_thread(
     return value
 
 
-def evaluate_statically(ask: Original, env: Any, expr: Any, **options: Any) -> Any:
+def evaluate_statically(ask: Original, env: object, expr: object, **options: object) -> object:
     if options.get("compute_hint"):  # the example's value, on which nothing may depend
         return ask(env, expr, **options)
     return evaluate(ask, env, expr, **options)
 
 
-def guess(ask: Original, question: Any, default: bool) -> Any:
+def guess(ask: Original, question: object, default: bool) -> object:
     """Note torch's guess: under `backed_size_oblivious` it gives a default for the unproven."""
     value = ask(question, default)
     capture = of_this_thread()
@@ -81,7 +82,7 @@ def guess(ask: Original, question: Any, default: bool) -> Any:
     return value
 
 
-def _compare(relation: str, compare: Original, left: torch.SymInt, right: Any) -> Any:
+def _compare(relation: str, compare: Original, left: torch.SymInt, right: object) -> Any:
     result = compare(left, right)
     if (capture := of_this_thread()) and (
         answer := shape_env.folded(left, relation, right, result)
@@ -98,7 +99,9 @@ compare_eq, compare_ne, compare_lt, compare_le, compare_gt, compare_ge = (
 # Operators. They run again at the call, and a replay checks the shapes of their results.
 
 
-def dispatch(run: Original, mode: Any, func: Any, types: Any, args: Any = (), *rest: Any) -> Any:
+def dispatch(
+    run: Original, mode: object, func: object, types: object, args: object = (), *rest: object
+) -> object:
     capture = of_this_thread()
     if capture is None or capture.is_dispatching:
         return run(mode, func, types, args, *rest)
@@ -116,11 +119,12 @@ def dispatch(run: Original, mode: Any, func: Any, types: Any, args: Any = (), *r
         capture.leave()
 
 
-def record_operator(record: Original, mode: Any, func: Any, *rest: Any) -> Any:
+def record_operator(record: Original, mode: Any, func: object, *rest: object) -> object:
     """Forgive an operator that is recorded whole. In a decomposed one, answers shape the graph."""
     if (capture := of_this_thread()) is None:
         return record(mode, func, *rest)
-    nodes, mark = mode.tracer.graph.nodes, capture.enter()
+    nodes = mode.tracer.graph.nodes
+    mark = capture.enter()
     try:
         last = next(iter(reversed(nodes)), None)
         result = record(mode, func, *rest)
@@ -134,7 +138,7 @@ def record_operator(record: Original, mode: Any, func: Any, *rest: Any) -> Any:
         capture.leave()
 
 
-def run_dynamo_node(run: Original, tracer: Any, node: torch.fx.Node, *rest: Any) -> Any:
+def run_dynamo_node(run: Original, tracer: Any, node: torch.fx.Node, *rest: object) -> object:
     """Forgive the answers of a node of dynamo's graph, unless the node is erased.
 
     Export traces dynamo's graph again, and the answers of a node in it are judged then.
@@ -163,31 +167,33 @@ def run_dynamo_node(run: Original, tracer: Any, node: torch.fx.Node, *rest: Any)
         capture.leave()
 
 
-def erase_node(erase: Original, graph: torch.fx.Graph, to_erase: torch.fx.Node) -> Any:
+def erase_node(erase: Original, graph: torch.fx.Graph, to_erase: torch.fx.Node) -> object:
     if (capture := of_this_thread()) and to_erase not in capture.erased:
         capture.erased[to_erase] = TracedCall.of(to_erase)  # erasing clears its arguments
     return erase(graph, to_erase)
 
 
-def _has_only_tensors(result: Any) -> bool:
+def _has_only_tensors(result: object) -> bool:
     if not isinstance(result, list | tuple):
         return isinstance(result, torch.Tensor)
     leaves = [each for each in pytree.tree_leaves(result) if each is not None]
     return bool(leaves) and all(isinstance(each, torch.Tensor) for each in leaves)
 
 
-def _computes_tensors(target: Any) -> bool:
+def _computes_tensors(target: object) -> bool:
     return isinstance(target, _compat.OpOverload) and not str(target).startswith("aten.sym_")
 
 
-def functionalize(run: Original, mode: Any, func: Any, types: Any, *rest: Any, **named: Any) -> Any:
+def functionalize(
+    run: Original, mode: object, func: object, types: object, *rest: object, **named: object
+) -> object:
     """Note a write before torch turns it into an operator that writes nothing."""
     if capture := of_this_thread():
         _note_writes(capture, func, *rest, **named)
     return run(mode, func, types, *rest, **named)
 
 
-def _note_writes(capture: Capture, func: Any, args: Any = (), kwargs: Any = None) -> None:
+def _note_writes(capture: Capture, func: object, args: Any = (), kwargs: Any = None) -> None:
     if isinstance(func, _compat.OpOverload) and _compat.schema_of(func).is_mutable:
         for position, each in enumerate(_compat.schema_of(func).arguments):
             if each.alias_info and each.alias_info.is_write:
@@ -200,7 +206,9 @@ def _note_writes(capture: Capture, func: Any, args: Any = (), kwargs: Any = None
 # Functions, and the layouts of their results.
 
 
-def call_function(run: Original, mode: Any, func: Any, types: Any, *rest: Any, **named: Any) -> Any:
+def call_function(
+    run: Original, mode: object, func: object, types: object, *rest: object, **named: object
+) -> object:
     if torch.compiler.is_dynamo_compiling() or (capture := of_this_thread()) is None:
         return run(mode, func, types, *rest, **named)
     return _watcher()(capture, run, mode, func, types, *rest, **named)
@@ -213,7 +221,14 @@ def _watcher() -> Original:
 
 
 def _watch_function(
-    capture: Capture, run: Original, mode: Any, func: Any, types: Any, /, *rest: Any, **named: Any
+    capture: Capture,
+    run: Original,
+    mode: object,
+    func: object,
+    types: object,
+    /,
+    *rest: object,
+    **named: object,
 ) -> Any:
     name = functions.own_name(func)
     _note_layout_read(capture, func, (rest, named))
@@ -233,7 +248,8 @@ def _watch_function(
     else:
         result = run(mode, func, types, *rest, **named)
     if isinstance(result, torch.Tensor | list | tuple) and type(result) is not torch.Size:
-        arguments, answers = (rest, named), capture.forgiven[known:]
+        arguments = (rest, named)
+        answers = capture.forgiven[known:]
         if _is_view_or_copy(name, arguments):
             # If the function is itself in the graph, it chooses again at the call.
             if name != _compat.name_of_function(capture.last_recorded):
@@ -277,7 +293,9 @@ def _interpreted_code(tx: Any) -> Iterator[tuple[CodeType, dict[str, object]]]:
 
 
 class _FunctionMode(torch.overrides.TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: object, types: object, args: object = (), kwargs: object = None
+    ) -> Any:
         return call_function(_pass_on, self, func, types, args, kwargs or {})
 
 
@@ -285,7 +303,7 @@ def _pass_on(mode: Any, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
     return func(*args, **kwargs)
 
 
-def add_function_mode(trace: Original, /, *args: Any, **kwargs: Any) -> Any:
+def add_function_mode(trace: Original, /, *args: object, **kwargs: object) -> object:
     """Trace under a function mode of ours, on a release whose tracer has none to hook."""
     if of_this_thread() is None:
         return trace(*args, **kwargs)
@@ -294,8 +312,8 @@ def add_function_mode(trace: Original, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def interpret_method(
-    call: Original, self: Any, tx: Any, name: str, *rest: Any, **named: Any
-) -> Any:
+    call: Original, self: Any, tx: object, name: str, *rest: object, **named: object
+) -> object:
     """Note a read of a layout that dynamo answers itself, and leaves no node for."""
     if (capture := of_this_thread()) and functions.reads_a_layout(name):
         capture.layouts.note_read(self.as_proxy().node, current_line())
@@ -314,7 +332,7 @@ def _note_layout_read(capture: Capture, function: object, arguments: object) -> 
 # The tracer's own work, on which no recorded operator depends.
 
 
-def keep_records(function: Original, /, *args: Any, **kwargs: Any) -> Any:
+def keep_records(function: Original, /, *args: object, **kwargs: object) -> Any:
     if (capture := of_this_thread()) is None:
         return function(*args, **kwargs)
     mark = capture.enter()
@@ -326,12 +344,12 @@ def keep_records(function: Original, /, *args: Any, **kwargs: Any) -> Any:
         capture.leave()
 
 
-def make_dry_run(make: Original, /, *args: Any, **kwargs: Any) -> Callable[..., Any]:
+def make_dry_run(make: Original, /, *args: object, **kwargs: object) -> Callable[..., object]:
     """Forgive the run in which torch only learns what the model writes to."""
     return functools.partial(keep_records, make(*args, **kwargs))
 
 
-def call_module(call: Original, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+def call_module(call: Original, module: object, /, *args: object, **kwargs: object) -> object:
     """Forgive the run in which dynamo only matches its graph's results with the model's."""
     capture = of_this_thread()
     if (

@@ -8,7 +8,6 @@ import sys
 import traceback
 from collections.abc import Iterable, Iterator
 from types import FrameType
-from typing import Any
 
 import torch
 
@@ -39,7 +38,7 @@ def described(node: torch.fx.Node) -> str:
     return f"{name}, at {line}" if line else name
 
 
-def note_line(create: Original, /, *args: Any, **kwargs: Any) -> Any:
+def note_line(create: Original, /, *args: object, **kwargs: object) -> object:
     """Give a new node the line that is running, where torch will find none."""
     node = create(*args, **kwargs)
     if (

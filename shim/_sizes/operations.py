@@ -56,12 +56,12 @@ def as_operation(call: TracedCall, symbols: Symbols) -> Operation | None:
         return None
     varies = False
 
-    def restate(value: Any) -> Expr | None:
+    def restate(value: object) -> Expr | None:
         nonlocal varies
         varies = varies or isinstance(value, _SYMBOLIC)
         return symbols.restate_or_none(value)
 
-    def describe(value: Any) -> tuple[Any, ...]:
+    def describe(value: object) -> tuple[Any, ...]:
         value = _value(value)
         if isinstance(value, torch.Tensor) and not value.is_nested:
             return "tensor", tuple(map(restate, value.shape)), str(value.dtype), str(value.device)
@@ -129,7 +129,7 @@ def _fits_at_any_size(target: Any, args: Any, kwargs: Any, results: Any) -> bool
 def _key(node: torch.fx.Node) -> object:
     """A key that is equal for like calls, and much quicker to make than their descriptions."""
 
-    def key(value: Any) -> object:
+    def key(value: object) -> object:
         if isinstance(value := _value(value), torch.Tensor) and not value.is_nested:
             return value.dtype, *map(key, value.shape)
         if isinstance(value, _SYMBOLIC):
@@ -141,7 +141,7 @@ def _key(node: torch.fx.Node) -> object:
     return node.target, key(node.args), key(list(node.kwargs.items())), key(node)
 
 
-def _value(argument: Any) -> Any:
+def _value(argument: object) -> Any:
     """What was traced for a node, by dynamo or after it. A node that has nothing stays."""
     if not isinstance(argument, torch.fx.Node):
         return argument

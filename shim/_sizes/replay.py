@@ -62,14 +62,16 @@ class Replay:
         if operation in self._unsafe:
             return Difference(operation, "may have side effects", is_failure=True)
         try:
-            results, count = operations.run(operation, shapes), len(operation.results)
+            results = operations.run(operation, shapes)
+            count = len(operation.results)
             if len(results) != count:
                 text = f"gives {len(results)} results, and was traced with {count}"
                 return Difference(operation, text)
             for result, traced in zip(results, operation.results, strict=True):
                 if traced is None:
                     continue
-                found, wanted = list(result.shape), [operations.size_at(n, shapes) for n in traced]
+                found = list(result.shape)
+                wanted = [operations.size_at(n, shapes) for n in traced]
                 known = [place for place, each in enumerate(traced) if each is not None]
                 if len(found) != len(wanted) or any(found[at] != wanted[at] for at in known):
                     text = f"gives the shape {found}, and was traced as if it gave {wanted}"

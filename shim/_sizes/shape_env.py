@@ -66,7 +66,7 @@ class Answer(NamedTuple):
     is_guess: bool = False
 
 
-def is_answer(question: sympy.Basic, value: Any) -> bool:
+def is_answer(question: sympy.Basic, value: object) -> bool:
     """Whether torch has decided a question, and not only simplified it."""
     is_question = bool(question.args or question.is_Symbol)
     return is_question and value is not None and not getattr(value, "free_symbols", None)
@@ -74,7 +74,8 @@ def is_answer(question: sympy.Basic, value: Any) -> bool:
 
 def leaves_no_slice_out(answer: Answer) -> bool:
     """Whether it denies an equality, or is the test for a size below 2 that a layout needs."""
-    relation, value = getattr(answer.expr, "rel_op", None), bool(answer.value)
+    relation = getattr(answer.expr, "rel_op", None)
+    value = bool(answer.value)
     if relation in ("==", "!="):
         return value == bool(relation == "!=")
     return relation is not None and (relation, answer.expr.rhs, value) in _AT_LEAST_2
@@ -86,7 +87,7 @@ def guessed(question: torch.SymBool, value: bool) -> Answer:
     )
 
 
-def folded(left: torch.SymInt, relation: str, right: Any, result: Any) -> Answer | None:
+def folded(left: torch.SymInt, relation: str, right: object, result: object) -> Answer | None:
     """A comparison that sympy decided alone, because it takes every symbol to be positive."""
     import sympy
 
@@ -113,12 +114,12 @@ def example_of(shapes: Shapes) -> tuple[tuple[Any, ...], ...]:
     )
 
 
-def shape_env_of(inputs: Sequence[Any]) -> ShapeEnv | None:
+def shape_env_of(inputs: Sequence[object]) -> ShapeEnv | None:
     """Where the symbolic sizes live, or None if all inputs are static."""
     return next((getattr(size.node, "shape_env", None) for _, size in symbolic_axes(inputs)), None)
 
 
-def torch_bounds(program: ExportedProgram, inputs: Sequence[Any]) -> dict[Place, DimHint]:
+def torch_bounds(program: ExportedProgram, inputs: Sequence[object]) -> dict[Place, DimHint]:
     """The range that torch holds for each symbolic axis."""
     found = {}
     for place, each in symbolic_axes(inputs):
@@ -127,14 +128,14 @@ def torch_bounds(program: ExportedProgram, inputs: Sequence[Any]) -> dict[Place,
     return found
 
 
-def sizes_of(value: Any) -> Sequence[Any]:
+def sizes_of(value: object) -> Sequence[Any]:
     """The shape of what a graph holds for an input, where a dynamic int counts as one axis."""
     if isinstance(value, torch.Tensor):
         return () if value.is_nested else tuple(value.shape)
     return (value,) if isinstance(value, torch.SymInt) else ()
 
 
-def symbolic_axes(inputs: Sequence[Any]) -> Iterator[tuple[Place, torch.SymInt]]:
+def symbolic_axes(inputs: Sequence[object]) -> Iterator[tuple[Place, torch.SymInt]]:
     for leaf, value in enumerate(inputs):
         for axis, each in enumerate(sizes_of(value)):
             if isinstance(each, torch.SymInt):
@@ -179,7 +180,7 @@ class Symbols:
             if expr.args:
                 self._solve(expr, place)
 
-    def restate(self, value: Any) -> Expr:
+    def restate(self, value: object) -> Expr:
         """Write a value in terms of the call's axes.
 
         A plain or symbolic number, or a sympy expression.
@@ -196,7 +197,7 @@ class Symbols:
             self._known[value] = self._translate(value)
         return self._known[value]
 
-    def restate_or_none(self, value: Any) -> Expr | None:
+    def restate_or_none(self, value: object) -> Expr | None:
         with contextlib.suppress(NotAnInputSize, NotImplementedError):
             return self.restate(value)
         return None

@@ -20,7 +20,9 @@ def root_of_name(name: str) -> str | None:
 class Wording:
     def __init__(self, contract: Contract, paths: Sequence[str], ints: Set[int]) -> None:
         """`paths` has a name for each leaf, and `ints` the numbers of those that are ints."""
-        self._contract, self._paths, self._ints = contract, paths, ints
+        self._contract = contract
+        self._paths = paths
+        self._ints = ints
         self._axes = {axis.place: axis for axis in contract.axes}
 
     def broken(self, guard: Guard, shapes: Shapes) -> tuple[str, str]:
@@ -58,9 +60,11 @@ class Wording:
 
     def sizes(self, involved: Sequence[Place], shapes: Shapes) -> tuple[str, str]:
         """The first argument's path, and the sizes in words."""
-        first, parts = self._paths[involved[0][0]], []
+        first = self._paths[involved[0][0]]
+        parts = []
         for leaf, index in involved[:3]:
-            axis, path = self._axes.get((leaf, index)), self._paths[leaf]
+            axis = self._axes.get((leaf, index))
+            path = self._paths[leaf]
             text = "the int" if leaf in self._ints else f"axis {index}"
             text += f" of {path}" if path != first else ""
             text += f" ({axis.name!r})" if axis and axis.name else ""
@@ -78,7 +82,8 @@ class Wording:
         return show(expr, names)
 
     def name_of(self, place: Place) -> str:
-        (leaf, index), axis = place, self._axes.get(place)
+        (leaf, index) = place
+        axis = self._axes.get(place)
         if axis and axis.name:
             return axis.name
         return self._paths[leaf] + ("" if leaf in self._ints else f".shape[{index}]")

@@ -73,7 +73,7 @@ class Alignment:
     def leave_out(self, nodes: Set[Node]) -> None:
         self.repairs.update(dict.fromkeys(nodes, "left out, so static"))
 
-    def _tensor(self, node: Node, spec: Any) -> None:
+    def _tensor(self, node: Node, spec: object) -> None:
         shape = node.value.shape if not node.value.is_nested else [None] * node.value.dim()
         if type(spec) is dict or isinstance(spec, Mapping):
             axes = self._axes(node, spec, len(shape))
@@ -127,7 +127,7 @@ class Alignment:
                 node.path, f"is a tensor, and axis {axis} has {with_article(dim)} for its dim"
             )
 
-    def _constant(self, node: Node, spec: Any) -> None:
+    def _constant(self, node: Node, spec: object) -> None:
         if _is_foreign(spec):
             self._set(node, spec)
         elif type(node.value) is int and (as_hint(spec) or type(spec) is int):
@@ -141,17 +141,17 @@ class Alignment:
                 node.path, f"is {with_article(node.value)}, not a tensor; its spec can only be None"
             )
 
-    def _bare_dim(self, node: Node, spec: Any) -> None:
+    def _bare_dim(self, node: Node, spec: object) -> None:
         found = "a bare dim" if is_dim(spec) else with_article(spec)
         self.problems.add(node.path, f"the spec is {found}; name the axis, as in {{0: dim}}")
 
-    def _set(self, node: Node, spec: Any) -> None:
+    def _set(self, node: Node, spec: object) -> None:
         if node in self.specs:
             self.problems.add(node.path, "is described twice")
         self.specs[node] = spec
 
 
-def align(call: Call, spec: Any) -> Alignment:
+def align(call: Call, spec: object) -> Alignment:
     """Read `spec` against `call`, and raise one error for all that does not fit."""
     alignment = _best_reading(call, spec)
     fits = not alignment.problems
@@ -171,7 +171,7 @@ def is_container(spec: object) -> TypeGuard[Any]:
     return isinstance(spec, Mapping) or is_sequence(spec)
 
 
-def _best_reading(call: Call, spec: Any) -> Alignment:
+def _best_reading(call: Call, spec: object) -> Alignment:
     alignment = Alignment()
     if is_dim(spec):
         alignment.problems.add("", "the spec is a bare dim; name the argument and the axis")
@@ -197,11 +197,11 @@ def _first_that_fits(call: Call, spec: Mapping[Any, Any] | Sequence[Any]) -> Ali
     return min(reversed(failed), key=lambda alignment: alignment.problems.count)
 
 
-def _is_axis(key: Any) -> bool:
+def _is_axis(key: object) -> bool:
     return type(key) is int or (isinstance(key, Integral) and not isinstance(key, bool))
 
 
-def _is_axes(spec: Any) -> bool:
+def _is_axes(spec: object) -> bool:
     return isinstance(spec, Mapping) and all(
         _is_axis(key) and (dim is None or is_dim(dim)) for key, dim in spec.items()
     )
@@ -219,7 +219,7 @@ def _covers(node: Node, spec: Any) -> bool:
     )
 
 
-def _is_foreign(spec: Any) -> bool:
+def _is_foreign(spec: object) -> bool:
     """Whether it means nothing to the shim, and perhaps something to a later torch."""
     plain = isinstance(spec, Mapping | Sequence | Set | Number | torch.Tensor)
     return not (plain or is_dim(spec) or type(spec) in pytree.SUPPORTED_NODES)

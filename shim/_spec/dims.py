@@ -44,26 +44,26 @@ def as_hint(dim: Any) -> DimHint | None:
     return DimHint(HintType[name], getattr(dim, "min", None), getattr(dim, "max", None))
 
 
-def is_torch_hint(dim: Any) -> bool:
+def is_torch_hint(dim: object) -> bool:
     return isinstance(dim, _compat.HINT_CLASSES)
 
 
-def is_named(dim: Any) -> bool:
+def is_named(dim: object) -> bool:
     """Whether it is a `Dim("batch")`, or a dim derived from one."""
     return isinstance(dim, _compat.NamedDim)
 
 
-def is_dim(dim: Any) -> bool:
+def is_dim(dim: object) -> bool:
     return isinstance(dim, (_compat.NamedDim, str)) or type(dim) is int or as_hint(dim) is not None
 
 
-def is_dynamic(dim: Any) -> bool:
+def is_dynamic(dim: object) -> bool:
     if hint := as_hint(dim):
         return hint.type is not HintType.STATIC
     return dim is not None and type(dim) is not int
 
 
-def must_be_dynamic(dim: Any) -> bool:
+def must_be_dynamic(dim: object) -> bool:
     """Whether the dim demands a dynamic axis. `Dim.AUTO` leaves that to the model."""
     hint = as_hint(dim)
     return hint.type is HintType.DYNAMIC if hint else isinstance(dim, (_compat.NamedDim, str))
@@ -73,7 +73,7 @@ def name_of(dim: Any) -> str | None:
     return dim if isinstance(dim, str) else dim.__name__ if is_named(dim) else None
 
 
-def root_of(dim: Any) -> Any:
+def root_of(dim: object) -> Any:
     """The `half` of `2 * half + 1`. Any other dim is its own root."""
     return getattr(dim, "root", dim)
 
@@ -83,22 +83,24 @@ def derivation(dim: Any) -> tuple[int, int]:
     return (1, 0) if root_of(dim) is dim else (int(dim.fn(1) - dim.fn(0)), int(dim.fn(0)))
 
 
-def bounds_of(dim: Any) -> tuple[int, int | None]:
+def bounds_of(dim: object) -> tuple[int, int | None]:
     """The sizes that a dim declares. As in torch, a lower bound of 2 or less admits 0 and 1."""
-    root, (factor, offset) = root_of(dim), derivation(dim)
-    lower, upper = getattr(root, "min", None) or 0, getattr(root, "max", None)
+    root = root_of(dim)
+    (factor, offset) = derivation(dim)
+    lower = getattr(root, "min", None) or 0
+    upper = getattr(root, "max", None)
     return (
         max(0, factor * (int(lower) if lower > 2 else 0) + offset),
         None if upper is None or upper >= sys.maxsize - 1 else factor * int(upper) + offset,
     )
 
 
-def admits(dim: Any, size: int) -> bool:
+def admits(dim: object, size: int) -> bool:
     lower, upper = bounds_of(dim)
     return lower <= size and (upper is None or size <= upper)
 
 
-def axes_of(spec: Any) -> dict[int, Any]:
+def axes_of(spec: object) -> dict[int, Any]:
     """An aligned tensor spec as `{axis: dim}`."""
     if isinstance(spec, Mapping):
         return dict(spec)

@@ -17,7 +17,9 @@ from .emit import emit, spec_container
 _log = logging.getLogger("shim")
 
 
-def normalize(model: Any, args: Any, kwargs: Any = None, dynamic_shapes: Any = None) -> Any:
+def normalize(
+    model: object, args: object, kwargs: object = None, dynamic_shapes: object = None
+) -> Any:
     """Return `dynamic_shapes` in the containers that the installed torch wants.
 
     Patches nothing and changes none of its arguments. Dims stay as they are written, and a spec
@@ -32,14 +34,14 @@ def normalize(model: Any, args: Any, kwargs: Any = None, dynamic_shapes: Any = N
     return spell_out_default(call, spec) if _compat.MAKES_UP_A_SPEC else spec
 
 
-def resolve(model: Any, call: Call, spec: Any) -> Any:
+def resolve(model: object, call: Call, spec: object) -> Any:
     """Turn a `ShapesCollection` into a plain spec, while the tensors are still the caller's."""
     if _compat.HAS_SHAPES_COLLECTION and isinstance(spec, torch.export.ShapesCollection):
         return spec.dynamic_shapes(model, *call.values())
     return spec
 
 
-def read(call: Call, spec: Any) -> dict[Node, Any]:
+def read(call: Call, spec: object) -> dict[Node, Any]:
     """What the spec says about each leaf."""
     alignment = align(call, spec)
     if _log.isEnabledFor(logging.DEBUG):
@@ -48,7 +50,7 @@ def read(call: Call, spec: Any) -> dict[Node, Any]:
     return alignment.specs
 
 
-def as_torch_wants(call: Call, specs: Mapping[Node, Any], like: Any) -> Any:
+def as_torch_wants(call: Call, specs: Mapping[Node, Any], like: object) -> Any:
     if not is_container(like):
         return like
     if len(like) == 0:
@@ -56,7 +58,7 @@ def as_torch_wants(call: Call, specs: Mapping[Node, Any], like: Any) -> Any:
     return emit(call, specs, like)
 
 
-def spell_out_default(call: Call, spec: Any) -> Any:
+def spell_out_default(call: Call, spec: object) -> Any:
     """Replace an absent spec where torch would make up one with a list in place of a tuple."""
     absent = spec is None or (is_container(spec) and len(spec) == 0)
     if absent and any(

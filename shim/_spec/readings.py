@@ -19,7 +19,8 @@ def readings(
     found = False
     for signature in call.signatures:
         if isinstance(spec, Mapping):
-            problems, found = Problems(), True
+            problems = Problems()
+            found = True
             yield match_keys(names(call, signature), spec, problems, "argument"), problems
             continue
         for layout in _layouts(call, signature):

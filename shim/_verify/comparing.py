@@ -95,7 +95,7 @@ def _is_same(tensor: torch.Tensor, before: torch.Tensor | None) -> bool:
     return tensor is before or torch.equal(tensor, before)
 
 
-def _copied(value: Any) -> Any:
+def _copied(value: object) -> Any:
     return value.detach().clone() if isinstance(value, torch.Tensor) else value
 
 

@@ -44,7 +44,8 @@ def differences(
         if path not in actual or path not in expected:
             yield path, f"only the {sides[path in expected]} returns it"
             continue
-        ours, theirs = actual[path], expected[path]
+        ours = actual[path]
+        theirs = expected[path]
         if isinstance(ours, float) and isinstance(theirs, float):
             ours, theirs = torch.tensor([ours, theirs], dtype=torch.float64)
         if outline(ours) != outline(theirs):
@@ -55,7 +56,7 @@ def differences(
                 yield path, text
 
 
-def outline(value: Any) -> str:
+def outline(value: object) -> str:
     if isinstance(value, torch.Tensor):
         return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
     return repr(value)
@@ -65,7 +66,7 @@ def is_inexact(value: Any) -> bool:
     return torch.is_tensor(value) and (value.is_floating_point() or value.is_complex())
 
 
-def widened(value: Any) -> Any:
+def widened(value: object) -> Any:
     if torch.is_tensor(value):
         return value.to(_WIDER.get(value.dtype, value.dtype))
     return _WIDER.get(value, value) if isinstance(value, torch.dtype) else value
@@ -171,7 +172,7 @@ class _Widening(TorchDispatchMode):
         return result
 
 
-def run_noting_chance(operator: Any, run: Callable[[], Any]) -> tuple[Any, bool]:
+def run_noting_chance(operator: object, run: Callable[[], Any]) -> tuple[Any, bool]:
     """Run an operator, and say whether it has drawn random numbers.
 
     The tag alone does not tell, since attention and dropout have it at a rate of 0 too.

@@ -40,7 +40,8 @@ class Trials:
         self._declared = contract.axes if contract else None
         self._names: dict[sympy.Expr, str] = {}
         for (leaf, axis), expr in self._axes.items():
-            path, is_tensor = leaves[leaf].path, torch.is_tensor(leaves[leaf].value)
+            path = leaves[leaf].path
+            is_tensor = torch.is_tensor(leaves[leaf].value)
             self._names.setdefault(expr, f"{path}.shape[{axis}]" if is_tensor else path)
         self.example = self._solve(Symbols(inputs))
 
@@ -97,14 +98,16 @@ class Trials:
         return shapes
 
     def _example_shapes(self) -> list[list[int]]:
-        values = [node.value for node in self._leaves]
-        return [
-            list(each.shape) if torch.is_tensor(each) else [each] * (type(each) is int)
-            for each in values
-        ]
+        def shape_of(value: object) -> list[int]:
+            if isinstance(value, torch.Tensor):
+                return list(value.shape)
+            return [value] if type(value) is int else []
+
+        return [shape_of(node.value) for node in self._leaves]
 
     def _solve(self, symbols: Symbols) -> Trial:
-        shapes, problems = self._example_shapes(), Problems()
+        shapes = self._example_shapes()
+        problems = Problems()
         for leaf, axis in self._axes:
             if axis >= len(shapes[leaf]):
                 problems.add(self._leaves[leaf].path, f"has no axis {axis}")
@@ -120,7 +123,8 @@ class Trials:
         return solved
 
     def _others(self, symbol: sympy.Symbol) -> list[int]:
-        size, bounds = self.example[symbol], self._ranges.get(symbol)
+        size = self.example[symbol]
+        bounds = self._ranges.get(symbol)
         others = [size + 1, size - 1, max(2 * size, 4), 2, 1]
         if bounds is not None:
             others.append(int(max(1, bounds.lower)))

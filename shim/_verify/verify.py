@@ -22,6 +22,7 @@ from .tolerance import Tolerance, differences, widened
 from .trials import Trial, Trials
 
 Sizes = dict[str, int]
+Runnable = ExportedProgram | Callable[..., object]
 
 # How torch words the refusal of a size that is in range but breaks another condition.
 _REFUSALS = ("Guard failed", "Runtime assertion failed")
@@ -40,8 +41,8 @@ class Verified(list[Sizes]):
 def verify(
     model: ExportedProgram | Callable[..., Any],
     program: ExportedProgram | Callable[..., Any],
-    args: Any = None,
-    kwargs: Any = None,
+    args: object = None,
+    kwargs: object = None,
     *,
     examples: Iterable[tuple[Any, Any]] = (),
     rtol: float | None = None,
@@ -76,14 +77,16 @@ def verify(
 
 
 class _Comparison:
-    def __init__(self, model: Any, program: Any, tolerance: Tolerance) -> None:
+    def __init__(self, model: Runnable, program: Runnable, tolerance: Tolerance) -> None:
         self.model, self.function = (
             each.module() if isinstance(each, ExportedProgram) else each
             for each in (model, program)
         )
-        self.exported, self.tolerance, self.report = _program_behind(program), tolerance, Verified()
+        self.exported = _program_behind(program)
+        self.tolerance = tolerance
+        self.report = Verified()
 
-    def at_many_sizes(self, args: Any, kwargs: Any, label: str) -> None:
+    def at_many_sizes(self, args: object, kwargs: object, label: str) -> None:
         call = bind(self.model, args, kwargs)
         if self.exported:
             taken = exported_call(self.exported, record_of(self.exported).signature)
@@ -95,7 +98,9 @@ class _Comparison:
                 any(map(attempt, trials.with_a_companion(trial)))
 
     def _attempt(self, call: Call, trials: Trials, label: str, trial: Trial) -> bool:
-        report, sizes, is_example = self.report, trials.describe(trial), trial is trials.example
+        report = self.report
+        sizes = trials.describe(trial)
+        is_example = trial is trials.example
         where = ", ".join(f"{axis} = {size}" for axis, size in sizes.items()) or "static sizes"
         if not trials.is_affordable(trial):
             report.skipped.append((sizes, "too large to try"))
@@ -155,7 +160,7 @@ class _Comparison:
         return compare({path: in_eager.get(path, each) for path, each in ours.items()})
 
 
-def _own_example(*sides: Any) -> tuple[Any, Any]:
+def _own_example(*sides: object) -> tuple[Any, Any]:
     for each in sides:
         if isinstance(each, ExportedProgram) and each.example_inputs:
             args, kwargs = each.example_inputs
@@ -163,7 +168,7 @@ def _own_example(*sides: Any) -> tuple[Any, Any]:
     raise CallError("verify needs `args` or `examples`, or a program that has kept its example")
 
 
-def _program_behind(program: Any) -> ExportedProgram | None:
+def _program_behind(program: object) -> ExportedProgram | None:
     """The program of a callable. None if it has none, and is run only at the example's sizes."""
     if isinstance(program, ExportedProgram):
         return program

@@ -159,3 +159,14 @@ def test_a_mistyped_id_is_an_error():
     with pytest.raises(KeyError, match="no-such-patch"):
         shim._patches.mends("no-such-patch")
     assert all(each.overloads != frozenset() for each in (*lowering.RULES, *SPELLINGS))
+
+
+def test_numbers_that_iree_alone_gets_wrong():
+    def forward(self, pixels, halves, heads, seen):
+        y = heads * 2
+        y[-1] = 1.0
+        attended = functional.scaled_dot_product_attention(heads, heads, heads, seen, scale=1.0)
+        return pixels / 255, halves.sum(1).float() / 1024, y, attended, seen.amax(0)
+
+    pixels, halves = torch.tensor([3, 206], dtype=torch.uint8), torch.ones(2, 1024).bfloat16()
+    assert_right(forward, (pixels, halves, t(2, 4, 5, 8), torch.ones(5, 5).bool().triu()))

@@ -11,12 +11,14 @@ import traceback
 
 import pytest
 import torch
+from torch.utils import _pytree as pytree
 
 import shim
+from matrix.releases import RELEASES
 from shim._patches import NEWEST_TESTED, PATCHES
 from shim._patching.changes import Add, Hook, release_of
 
-from ..support import IREE, RELEASE, ROOT, module, t
+from ..support import IREE, RELEASE, ROOT, module, slow, t
 
 CHANGES = {change for patch in PATCHES for change in patch.changes_on(RELEASE, IREE)}
 
@@ -63,10 +65,32 @@ def test_uninstall_restores_the_original_objects():
         }
 
 
+@functools.cache
+def marks_of_each_test():
+    paths = [x for x in (ROOT / "tests").rglob("test_*.py") if "mark.mends" in x.read_text()]
+    names = [".".join(path.relative_to(ROOT).with_suffix("").parts) for path in paths]
+    found = []
+    for file in map(importlib.import_module, names):
+        shared = pytree.tree_leaves(getattr(file, "pytestmark", []))
+        tests = [each for name, each in vars(file).items() if name.startswith("test_")]
+        found += [[*shared, *getattr(each, "pytestmark", [])] for each in tests]
+    return found
+
+
+def runs_on(release, marks):
+    """In the matrix, which runs the slow tests too."""
+    skips = [x for x in marks if x.name in ("skip", "skipif", "xfail") and x.kwargs != slow.kwargs]
+    return all(release in each.kwargs.get("releases", ()) for each in skips)
+
+
 @pytest.mark.parametrize("patch", PATCHES, ids=lambda patch: patch.id)
-def test_every_patch_has_a_test_that_needs_it(patch):
-    text = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
-    assert patch.id in re.findall(r'mark\.mends\(\s*"(.+?)"', text)
+def test_every_patch_has_a_test_that_needs_it_and_runs(patch):
+    def is_for_it(mark):
+        return mark.name == "mends" and mark.args[0] == patch.id
+
+    tests = [marks for marks in marks_of_each_test() if any(map(is_for_it, marks))]
+    releases = [release_of(each.torch) for each in RELEASES]
+    assert any(runs_on(x, marks) for x in releases if x in patch.releases for marks in tests)
 
 
 def test_each_folder_imports_only_from_those_above_it():

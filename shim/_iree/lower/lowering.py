@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from iree.turbine.aot import compiled_module
 from iree.turbine.aot.support.ir_utils import ModuleBuilder
@@ -80,8 +80,8 @@ def import_program(
     import_it: Original,
     module_builder: ModuleBuilder,
     exported_program: ExportedProgram,
-    *args: Any,
-    **options: Any,
+    *args: object,
+    **options: object,
 ) -> object:
     """Import the rewritten copy of a program, and then mend and guard its MLIR function."""
     with module_builder.context:

@@ -36,12 +36,14 @@ def weight_norm(emit: Emitter, node: Node) -> Replacement:
 class _Bits(torch.Tensor):
     """Gives numpy its bits, flat. Turbine takes the shape and the dtype from the tensor."""
 
-    def __array__(self, *args: Any, **kwargs: Any) -> Any:
+    def __array__(self, *args: object, **kwargs: object) -> Any:
         flat = self.as_subclass(torch.Tensor).reshape(-1)
         return flat.view(_INTS.get(flat.element_size(), flat.dtype)).numpy().copy()
 
 
-def create_global(create: Original, self: Any, name: str, t: torch.Tensor, **options: Any) -> Any:
+def create_global(
+    create: Original, self: object, name: str, t: torch.Tensor, **options: object
+) -> object:
     is_alien = t.is_floating_point() and t.element_size() <= 2 and t.dtype != torch.float16
     is_scalar = t.numel() == 1 and t.dtype != torch.bool and mends("scalar-state")
     if not (is_scalar or (is_alien and mends("bfloat16-weights"))):

@@ -15,7 +15,8 @@ _SECONDS_ON_A_TERMINAL, _SECONDS_IN_A_LOG = 1, 30
 
 @contextmanager
 def phase(doing: str) -> Iterator[None]:
-    start, done = time.monotonic(), threading.Event()
+    start = time.monotonic()
+    done = threading.Event()
     is_terminal = bool(sys.stderr and sys.stderr.isatty())
 
     def report() -> None:

@@ -45,7 +45,8 @@ def link(
     axes = {axis.place: axis for axis in _whole_axes(plan)}
     in_spec = plan.parts[0].program.call_spec.in_spec
     args, kwargs = in_spec.unflatten(plan.whole_examples(as_traced=True))
-    module, spec = whole.module_of(plan), _spec(plan, axes)
+    module = whole.module_of(plan)
+    spec = _spec(plan, axes)
     program = torch.export.export(module, args, kwargs, dynamic_shapes=spec, strict=False)
 
     example = in_spec.unflatten(plan.whole_examples(as_traced=False))
@@ -65,7 +66,8 @@ def _whole_axes(plan: Plan) -> Iterator[Axis]:
         for axis in part.contract.axes:
             by_place.setdefault(axis.place, []).append(axis)
     for (leaf, dim), axes in by_place.items():
-        first, count = axes[0], plan.inputs[leaf].count_along(dim)
+        first = axes[0]
+        count = plan.inputs[leaf].count_along(dim)
         name = first.name
         if name and count > 1:  # the user's name is for a shard's size
             name = f"{count}*{name}" if name.isidentifier() else f"{count}*({name})"

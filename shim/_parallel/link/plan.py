@@ -62,7 +62,8 @@ class Plan:
         return {index: self._by_rank[ranks[0]].contract.example[number] for index, ranks in holders}
 
     def _example(self, rank: int, number: int, as_traced: bool) -> Leaf:
-        part, examples = self._by_rank[rank], self._examples[rank]
+        part = self._by_rank[rank]
+        examples = self._examples[rank]
         traced = part.call.leaves()[number].value
         shape = part.contract.example[number]
         if not isinstance(traced, Tensor):
@@ -149,7 +150,8 @@ class Plan:
         problems.raise_any(HEADLINE)
 
     def _unsharded_weight_that_differs(self) -> str | None:
-        first, last = self.parts[0], self.parts[-1]
+        first = self.parts[0]
+        last = self.parts[-1]
         plain = (x for x in first.tensors if x in last.tensors and x not in first.place.weights)
         differing = (x for x in plain if not same_values(first.tensors[x], last.tensors[x]))
         return next(differing, None) if first.place.weights else None

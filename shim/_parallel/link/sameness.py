@@ -140,7 +140,8 @@ class Sameness:
         return self._symbols[part.rank].restate_or_none(size)
 
     def _write(self, node: Node, target: Node) -> None:
-        number, storage = self._numbers[node], self._storage[target]
+        number = self._numbers[node]
+        storage = self._storage[target]
         self.written.add(storage)
         where = self._numbers[target]
         for alias in self._aliases[storage]:

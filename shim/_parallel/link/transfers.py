@@ -64,7 +64,8 @@ def senders(node: Node, count: int) -> Sequence[int]:
 
 def result(node: Node, calls: Sequence[Arguments], devices: Sequence[int], receiver: int) -> Tensor:
     """What one member gets. All add up in the same order, so that they round alike."""
-    sent, own = _SENT[_compat.name_of_function(node.target)], calls[receiver]
+    sent = _SENT[_compat.name_of_function(node.target)]
+    own = calls[receiver]
     pieces = []
     for sender in senders(node, len(calls)):
         piece = sent(calls[sender], receiver, len(calls))

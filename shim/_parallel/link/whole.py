@@ -54,8 +54,10 @@ def _as_method(signature: Signature) -> Signature:
 
 def _weights_of(part: Part, plan: Plan) -> torch.nn.Module:
     """A module of a rank's weights. It shares all with its program but those that are written."""
-    root, signature = torch.nn.Module(), part.program.graph_signature
-    parameters, buffers = set(signature.parameters), set(signature.buffers)
+    root = torch.nn.Module()
+    signature = part.program.graph_signature
+    parameters = set(signature.parameters)
+    buffers = set(signature.buffers)
     written = {
         id(part.tensors[name]) for node, name in part.weights.items() if node in plan.written
     }
@@ -113,7 +115,8 @@ class _Run:
         return pytree.tree_unflatten(results, plan.parts[0].program.call_spec.out_spec)
 
     def _scatter(self, number: int, whole: object) -> None:
-        plan, split = self._plan, self._plan.inputs[number]
+        plan = self._plan
+        split = self._plan.inputs[number]
         if not isinstance(whole, Tensor):
             self._values |= {part.inputs[number]: whole for part in plan.parts}
             return

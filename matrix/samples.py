@@ -21,7 +21,7 @@ _MOST_CALLS = 5  # that are kept, for each operator
 _MOST_ELEMENTS = 20_000
 # Static in a real model. The last two would not stay sorted at another size.
 _WEIGHTS = ("weight", "bias", "running_mean", "running_var", "boundaries", "sorted_sequence")
-_SIZES = ("size", "output_size", "end", "n")  # which a real model takes from a tensor
+_SIZES = ("size", "shape", "output_size", "end", "n")  # which a real model takes from a tensor
 
 
 class Case(NamedTuple):

@@ -15,13 +15,13 @@ from torch.utils import _pytree as pytree
 
 from shim._graph.programs import calls_in
 from shim._iree import programs
-from shim._iree.check import varying
+from shim._iree.check import blame, varying
 from shim._iree.check.comparing import CannotCheck, Expectation
 from shim._iree.lower import measured
 from shim._iree.lower.measured import FAILS, RIGHT, WRONG
 from shim._iree.run.compiler import PORTABLE, Compiler
 from shim._iree.run.entry import Entry
-from shim._iree.run.machine import Machine, Setup
+from shim._iree.run.machine import Array, Invocation, Machine, Setup
 from shim._iree.run.module import Module
 from shim._verify.tolerance import outline
 
@@ -134,10 +134,17 @@ def _verdict(entry: Entry, machine: Machine, is_undefined: bool) -> Verdict:
         if outlines[0] != outlines[1][: len(returned)]:
             return WRONG, f"it gives {outlines[0]} for {outlines[1]}"
         finding = None if is_undefined else expected.compare(returned, written, None)
-        if finding:
+        if finding and blame.explain(
+            entry.program, finding, _compile_and_run
+        ):  # no tie or rounding
             return WRONG, f"{list(map(outline, leaves))}: {finding.texts}"
         verdict = RIGHT
     return verdict, ""
+
+
+def _compile_and_run(program: ExportedProgram, invocation: Invocation) -> list[Array]:
+    compiler = Compiler(aot.export(program).mlir_module, [program], [])
+    return Machine(Setup(compiler.compile(PORTABLE, _SECONDS), 1, 1, {})).run(invocation)
 
 
 def _calls(entry: Entry) -> Iterator[list[torch.Tensor]]:

@@ -22,10 +22,14 @@ def is_masked(node: Node) -> bool:
 
 @rule("attention-masks", _FUSED, _FLASH)
 def with_a_mask(emit: Emitter, node: Node) -> Replacement | None:
+    """Spell it out if it has a mask, no batch axis, or heads of a dynamic width."""
     call = arguments_of(node)
     lacks_an_operand = node.target is _FUSED and "enable_gqa" not in call  # up to torch 2.4
-    is_wrong = is_masked(node) or value_of(call["query"]).dim() == 2 or lacks_an_operand
-    return _in_its_place(emit, node) if is_wrong else None
+    query = value_of(call["query"])
+    has_odd_query = query.dim() == 2 or type(query.shape[-1]) is not int
+    return (
+        _in_its_place(emit, node) if is_masked(node) or has_odd_query or lacks_an_operand else None
+    )
 
 
 @rule("attention-scale", _FUSED, _FLASH)

@@ -24,6 +24,9 @@ _MOVE_BITS = overloads_of(
 # So do these, which may also take bytes as a mask.
 _INDEXING = overloads_of("index index_put index_select gather scatter embedding")
 _CASTS = overloads_of("to type_as")  # views, to torch, since they may return their input
+_ORDER_OR_ADD = overloads_of(
+    "amax amin aminmax max min maximum minimum clamp clamp_min clamp_max scatter_add"
+)
 _REDUCTIONS = overloads_of(
     """sum nansum mean prod cumsum cumprod var std var_mean std_mean norm linalg_vector_norm
     linalg_norm softmax _softmax _safe_softmax log_softmax _log_softmax logsumexp layer_norm
@@ -40,6 +43,13 @@ def unsigned_bytes(emit: Emitter, node: Node) -> Replacement | None:
     if is_view or node.target in _INDEXING or (node.target in _MOVE_BITS and keeps_bytes):
         return None
     return _widened(emit, node, _FROM_BYTES)
+
+
+@rule("iree-operators", *_ORDER_OR_ADD)
+def bools(emit: Emitter, node: Node) -> Replacement | None:
+    """IREE takes `True` for -1 when it orders bools, and adds them without a carry."""
+    takes_bools = getattr(value_of(node.args[0]), "dtype", None) == torch.bool
+    return _widened(emit, node, {torch.bool: torch.int32}) if takes_bools else None
 
 
 @rule("half-reductions", *_REDUCTIONS)

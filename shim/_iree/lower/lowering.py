@@ -35,13 +35,14 @@ from . import (
     importer,
     operators,
     overwrites,
+    pairs,
     reshapes,
     rules,
     weights,
     writes,
 )
 from .functional import functional
-from .spellings import resampling
+from .spellings import indexing, resampling
 
 # The first rule that rewrites a node wins, and all of them then see the nodes that it has added.
 RULES = (
@@ -53,12 +54,15 @@ RULES = (
     attention.with_shared_keys,
     attention.softmax,
     weights.weight_norm,
+    pairs.read_as_pairs,
     reshapes.reshape,
     resampling.upsample_by_a_factor,
     writes.select_from_the_start,
+    indexing.put_under_a_mask,
     writes.put_from_the_start,
     writes.shift_out_of_place,
     dtypes.unsigned_bytes,
+    dtypes.bools,
     dtypes.half_reductions,
     dtypes.half_products,
     operators.decompose,
@@ -157,6 +161,7 @@ def _lower(program: ExportedProgram) -> Lowered:
             if isinstance(module, GraphModule) and module in copy.graph_module.modules():
                 rules.apply(chosen, module.graph)
                 branches.erase_unused(module)
+                pairs.erase_unused(module.graph)
     rename_outputs(copy)
     if mends("iree-operators"):
         operators.judge(calls_in(copy))

@@ -11,6 +11,7 @@ import torch
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
+from ..._compat import arguments_of
 from ..._graph.editing import value_of
 from ..._patches.iree import SWEPT
 from ..._patching.changes import iree_release, release_of
@@ -45,12 +46,22 @@ def of(node: Node, sizes: str | None = None) -> Measured:
 def table() -> dict[tuple[str, str], Measured]:
     found = {}
     for row in csv.DictReader(FILE.read_text("utf-8").splitlines()):
-        for sizes in ("static", "dynamic"):
-            cells = [row[f"{sizes} {release}"].split(BUT) for release in SWEPT]
-            outcomes = tuple(outcome for outcome, *_ in cells)
-            failing = frozenset(use for _, *uses in cells for use in uses)
-            found[row["operator"], sizes] = Measured(outcomes, failing)
+        static = _read(row, "static")
+        dynamic = _read(row, "dynamic")
+        # Fewer calls are tried at dynamic sizes, so a fault at static ones counts there too.
+        pairs = zip(static.outcomes, dynamic.outcomes, strict=True)
+        outcomes = tuple(WRONG if first == WRONG else second for first, second in pairs)
+        found[row["operator"], "static"] = static
+        found[row["operator"], "dynamic"] = Measured(
+            outcomes, static.failing_uses | dynamic.failing_uses
+        )
     return found
+
+
+def _read(row: dict[str, str], sizes: str) -> Measured:
+    cells = [row[f"{sizes} {release}"].split(BUT) for release in SWEPT]
+    failing = frozenset(use for _, *uses in cells for use in uses)
+    return Measured(tuple(outcome for outcome, *_ in cells), failing)
 
 
 def sizes_of(node: Node) -> str:
@@ -70,6 +81,8 @@ def use_of(node: Node) -> str:
             words.append(value.replace(" ", ""))
         elif isinstance(value, torch.dtype):
             words.append("dtype")
+    if arguments_of(node).get("dropout_p"):
+        words.append("dropout")
     if isinstance(value_of(node), tuple) and any(x.args[1] and x.users for x in node.users):
         words.append("all-results")
     return " ".join(words) or "plain"

@@ -26,6 +26,11 @@ from .spellings.indexing import as_slices
 
 _log = logging.getLogger("shim")
 _SPLITS = overloads_of("chunk split split_with_sizes unbind")
+# IREE fails on some of their calls that the sweep does not make, or is wrong there.
+_WITH_FAULTS_BEYOND_THE_SAMPLES = {aten.conv1d.padding, aten.log_softmax.int} | overloads_of(
+    """conv3d conv_transpose3d instance_norm poisson_nll_loss real reflection_pad1d reflection_pad2d
+    replication_pad1d replication_pad2d replication_pad3d upsample_nearest1d upsample_nearest2d"""
+)
 
 
 @rule("iree-operators")
@@ -52,8 +57,12 @@ def decompose(emit: Emitter, node: Node) -> Replacement | None:
 def goes_as_it_is(node: Node) -> bool:
     if node.target in _SPLITS and mends("split-tensors"):
         return False
+    if node.target in _WITH_FAULTS_BEYOND_THE_SAMPLES:
+        return False
     if node.target is aten.pad.default and _compat.arguments_of(node)["mode"] != "constant":
         return False  # each mode is an operator of its own
+    if node.target is aten.matmul.default and value_of(node.args[0]).dim() == 1:
+        return False  # IREE has no product of a vector and a batch
     return _is_known(node) and measured.of(node).is_right_for(measured.use_of(node))
 
 

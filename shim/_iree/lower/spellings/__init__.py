@@ -1,16 +1,24 @@
 """Our own decompositions, for operators that IREE does not get right and torch cannot help with."""
 
 from .. import attention
-from . import fourier, indexing, layers, resampling
+from . import formulas, fourier, indexing, layers, resampling
 
 SPELLINGS = (
     attention.of_any_kind,
+    formulas.log10,
+    formulas.fmod,
+    formulas.product_of_bytes,
+    formulas.largest,
+    formulas.logcumsumexp,
     fourier.stft,
     fourier.rfft,
     indexing.split_with_sizes,
     indexing.index_fill,
     indexing.embedding_bag,
     indexing.multinomial,
+    indexing.masked_scatter,
+    indexing.scatter_a_number,
+    indexing.as_strided,
     layers.instance_norm,
     layers.multi_head_attention,
     layers.encoder_layer,

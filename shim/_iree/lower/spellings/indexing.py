@@ -7,9 +7,12 @@ import math
 
 import torch
 from torch import Tensor
+from torch.fx import Node
+from torch.nn import functional
 
-from ...._graph.editing import aten
-from ..rules import overloads_of, spelling
+from ...._compat import arguments_of
+from ...._graph.editing import Emitter, Replacement, aten, value_of
+from ..rules import overloads_of, rule, spelling
 
 _SUM, _MEAN, _MAX = range(3)  # the modes of a bag
 
@@ -74,3 +77,58 @@ def multinomial(weights: Tensor, count: int, replacement: bool = False, **_: obj
     uniform = torch.rand(shape, device=weights.device).clamp(2**-24, 1 - 2**-24)
     speeds = entrants / -uniform.log()
     return speeds.select(-2, 0).topk(count).indices if is_one_race else speeds.argmax(-1)
+
+
+@rule("iree-operators", aten.index_put.default)
+def put_under_a_mask(emit: Emitter, node: Node) -> Replacement | None:
+    """Choose between the old and the new values, for `x[mask] = values`."""
+    masks = [value_of(each) for each in arguments_of(node)["indices"] if each is not None]
+    is_one_mask = len(masks) == 1 and masks[0].dtype == torch.bool
+    return emit.trace(_put_under_a_mask) if is_one_mask else None
+
+
+def _put_under_a_mask(
+    x: Tensor, indices: list[Tensor | None], values: Tensor, accumulate: bool = False
+) -> Tensor:
+    axis, mask = next((at, each) for at, each in enumerate(indices) if each is not None)
+    after = x.dim() - axis - mask.dim()  # the axes that follow the mask's
+    if values.dim() > after:  # it has an axis for the hits
+        hits = values.dim() - 1 - after
+        values = _one_for_each_hit(values, hits, mask)
+    new = x + values if accumulate else values.to(x.dtype)
+    return torch.where(mask.reshape([*mask.shape, *[1] * after]), new, x)
+
+
+@spelling("iree-operators", aten.masked_scatter.default)
+def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    x, mask = torch.broadcast_tensors(x, mask)
+    return torch.where(mask, _one_for_each_hit(source.flatten(), 0, mask), x)
+
+
+def _one_for_each_hit(values: Tensor, axis: int, mask: Tensor) -> Tensor:
+    """Spread an axis over the mask's shape, so that its elements lie at the hits, in order."""
+    # A row of zeros stands before the first, so that there is one to read even without a hit.
+    padded = functional.pad(values, [0, 0] * (values.dim() - 1 - axis) + [1, 0])
+    count = mask.flatten().long().cumsum(0).view(mask.shape)
+    last = values.shape[axis]
+    spread: Tensor = aten.index(padded, [*[None] * axis, (count - last).clamp(max=0) + last])
+    return spread
+
+
+@spelling("iree-operators", aten.scatter.value)
+def scatter_a_number(x: Tensor, dim: int, index: Tensor, value: float) -> Tensor:
+    return x.scatter(dim, index, x.new_full(index.shape, value))
+
+
+@spelling("iree-operators", aten.as_strided.default)
+def as_strided(
+    x: Tensor, sizes: list[int], strides: list[int], offset: int | None = None
+) -> Tensor:
+    """Gather the elements, if the tensor is all of its storage in order."""
+    if x.storage_offset() != 0 or not x.is_contiguous():
+        raise NotImplementedError
+    places = torch.zeros((), dtype=torch.int64, device=x.device) + (0 if offset is None else offset)
+    for size, stride in zip(sizes, strides, strict=True):
+        places = places[..., None] + torch.arange(size, device=x.device) * stride
+    gathered: Tensor = aten.index(x.flatten(), [places])
+    return gathered

@@ -1,0 +1,42 @@
+"""Elementwise functions, products and reductions, by their formulas."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from ...._graph.editing import aten
+from ..rules import spelling
+
+
+@spelling("iree-operators", aten.log10.default)
+def log10(x: Tensor) -> Tensor:
+    return x.log() / math.log(10)
+
+
+@spelling("iree-operators", aten.fmod.Scalar)
+def fmod(x: Tensor, divisor: float) -> Tensor:
+    dtype = torch.result_type(x, divisor)
+    return x.to(dtype).fmod(torch.full_like(x, divisor, dtype=dtype))
+
+
+@spelling("iree-operators", aten._int_mm.default)
+def product_of_bytes(x: Tensor, y: Tensor) -> Tensor:
+    return x.int().mm(y.int())
+
+
+@spelling("iree-operators", aten.max.dim)
+def largest(x: Tensor, dim: int, keepdim: bool = False) -> list[Tensor]:
+    axis = dim % max(x.dim(), 1)
+    return [x.amax(axis, keepdim), x.argmax(axis, keepdim)]
+
+
+@spelling("iree-operators", aten.logcumsumexp.default)
+def logcumsumexp(x: Tensor, dim: int) -> Tensor:
+    """Shift each sum by its own largest term, at the cost of the axis's square."""
+    rows = x.transpose(dim, -1)
+    places = torch.arange(rows.shape[-1], device=x.device)
+    terms = torch.where(places[:, None] >= places, rows[..., None, :], -math.inf)
+    return terms.logsumexp(-1).transpose(dim, -1)

@@ -147,6 +147,13 @@ def value_of(argument: object) -> Any:
     return argument.meta.get("val") if isinstance(argument, Node) else argument
 
 
+def restrided(value: torch.Tensor, sizes: Sequence[int], strides: Sequence[int]) -> torch.Tensor:
+    """A view of a traced value, made without a guard."""
+    assert isinstance(value, internals.FakeTensor)
+    with internals.without_guards(value.fake_mode):
+        return value.as_strided(sizes, strides)
+
+
 def _items_of(node: Node) -> list[Node]:
     return [each for each in node.users if each.target is operator.getitem]
 

@@ -15,7 +15,7 @@ from torch.utils import _pytree as pytree
 
 from .._compat import Leaf, OpOverload
 
-__all__ = ["FakeTensorMode"]
+__all__ = ["FakeTensor", "FakeTensorMode"]
 
 
 def fake_mode_of(graph: torch.fx.Graph) -> FakeTensorMode:

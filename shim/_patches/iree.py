@@ -89,12 +89,6 @@ PATCHES = (
         (_IMPORT_PROGRAM,),
     ),
     Patch(
-        "dynamic-upsampling",
-        SUPPORTED,
-        "Upsampling by a factor does not compile at dynamic sizes, before a convolution.",
-        (_IMPORT_PROGRAM,),
-    ),
-    Patch(
         "attention-masks",
         SUPPORTED,
         "Attention is NaN where a row sees no key, and does not compile at every rank.",

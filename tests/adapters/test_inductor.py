@@ -4,10 +4,12 @@ from torch.export import Dim, export
 
 import shim
 
-from ..support import RELEASE, Split, assert_same, module, only_on, t
+from ..support import RELEASE, Split, assert_same, module, only_on, slow, t
 
+TRIED = [(2, 6), (2, 8), max((2, 16), RELEASE)]
 pytestmark = pytest.mark.skipif(
-    RELEASE not in [(2, 6), (2, 8)] and RELEASE < (2, 16),
+    RELEASE not in TRIED,
+    releases=TRIED,
     reason="compiling takes a minute: torch 2.6, 2.8 (where its target moved) and 2.16+ only",
 )
 
@@ -27,6 +29,7 @@ def test_an_inductor_package_binds_a_dict_by_key(tmp_path):
         run({"a": t(3), "c": t(3)})
 
 
+@slow
 @pytest.mark.mends("inductor-types", fails="serialized_type_name")
 def test_an_inductor_package_for_a_node_without_a_serialised_name(tmp_path):
     model = module(lambda self, image: Split([image.shards[0] - image.shards[1]], (1,)))

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import shim
+from shim._patches.shared import SUPPORTED
 from shim._patching.changes import release_of
 
 from ..support import RELEASE, assert_same, only_on
@@ -21,7 +22,8 @@ LATER = [folder for folder in FOLDERS if release_of(folder.name) > RELEASE]
 
 
 def needs(folders):
-    return pytest.mark.skipif(not folders, reason="no such release in this run of the matrix")
+    reason = "no such release in this run of the matrix"
+    return pytest.mark.skipif(not folders, reason=reason, releases=SUPPORTED)
 
 
 def model_in(path):

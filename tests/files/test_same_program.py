@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,7 +12,6 @@ from torch import nn
 from torch.export import Dim, export
 
 import shim
-from shim._files import targets
 
 from ..support import BOTH_MODES, RELEASE, assert_runs, module, only_on, reloaded, saved, t
 
@@ -93,7 +93,8 @@ def test_a_bool_input_is_refused_by_name():
 
 
 def test_a_new_file_is_written_once(tmp_path, monkeypatch):
-    monkeypatch.setattr(targets, "_drafted", None)
+    for copy in "copyfile", "copyfileobj":
+        monkeypatch.setattr(shutil, copy, None)
     model = nn.Linear(3, 3)
     for file in (tmp_path / "new.pt2", io.BytesIO()):
         torch.export.save(export(model, (t(3),)), file)

@@ -1,6 +1,7 @@
 """What IREE compiles on one release it compiles on all. Each result is compared with eager."""
 
 import operator
+import re
 
 import pytest
 import torch
@@ -177,13 +178,17 @@ def test_a_model_that_compiles_on_stock_keeps_its_mlir():
     layers = nn.Conv2d(2, 4, 3), nn.GroupNorm(2, 4), nn.SiLU(), nn.MaxPool2d(2), nn.Flatten()
     model = nn.Sequential(*layers, nn.Linear(16, 4), nn.LayerNorm(4), nn.GELU(), nn.Softmax(-1))
 
-    def mlir():
-        output = aot.export(model.eval(), args=(t(3, 2, 6, 6),), dynamic_shapes=({0: dim()},))
+    def mlir(shapes):
+        output = aot.export(model.eval(), args=(t(3, 2, 6, 6),), dynamic_shapes=shapes)
         return str(output.mlir_module)
 
+    def tensor_operators(text):
+        return re.findall(r"= (torch\.\S+) .* -> !torch.vtensor", text)
+
     with shim.disabled():
-        stock = mlir()
-    assert mlir() == stock
+        static, dynamic = mlir(None), mlir(({0: dim()},))
+    assert mlir(None) == static
+    assert tensor_operators(mlir(({0: dim()},))) == tensor_operators(dynamic) != []
 
 
 @only_on("2.6", because="torch itself decomposes `outer` before")

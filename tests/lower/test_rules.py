@@ -47,7 +47,6 @@ def test_an_encoder_layer_from_one_row_takes_any_batch_and_does_not_warn_at_one(
             assert_same(run(x), model(x), rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.mends("dynamic-upsampling", fails=WRONG_OR_FAILS)
 def test_upsampling_by_a_factor_before_a_convolution():
     model = nn.Sequential(nn.Upsample(scale_factor=2), nn.Conv2d(3, 4, 3, padding=1))
     assert_right(model, (t(2, 3, 4, 6),), (t(3, 3, 7, 5),), IMAGE)
@@ -74,6 +73,19 @@ def test_operators_that_iree_gets_wrong_or_lacks():
     model.norm = nn.InstanceNorm2d(3, affine=True, track_running_stats=True)
     model.norm(t(4, 3, 5, 5) * 3 + 2)
     assert_right(model, (t(2, 3, 6, 7), pixels), (t(3, 3, 9, 5), pixels), (IMAGE, None))
+
+
+@slow
+@only_on("2.5", because="hints that let an axis turn out static")
+def test_an_axis_that_turns_out_static_and_pooling_to_any_size():
+    model = nn.Sequential(nn.BatchNorm2d(3), nn.AdaptiveMaxPool2d((3, 4)), nn.GroupNorm(1, 3))
+    shapes = dict.fromkeys(range(4), torch.export.Dim.AUTO)
+    assert_right(model, (t(2, 3, 5, 6),), (t(3, 3, 10, 7),), shapes)
+
+
+@slow
+def test_an_lstm_with_frozen_weights():
+    assert_right(nn.LSTM(3, 4).requires_grad_(False), (t(5, 2, 3),))
 
 
 @slow

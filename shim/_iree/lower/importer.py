@@ -9,13 +9,15 @@ from iree.compiler.extras import fx_importer
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument
 from torch.fx import Node
+from torch.utils import _pytree as pytree
 
 from ... import _compat
 from ..._compat import Original
 from ..._graph import arithmetic
-from ..._graph.editing import Emitter, aten, become, value_of
+from ..._graph.editing import Emitter, aten, become, restrided, value_of
 from ..._graph.programs import nodes_of
 from ..._patches.iree import IMPORTS_CONSTANTS
+from ..._sizes.shape_env import static_size
 from .rules import rule
 
 # Only the overloads that IREE lacks, each with the one that takes two tensors.
@@ -34,6 +36,33 @@ _ON_SIZES: dict[object, Original] = {
     torch.sym_min: torch.ops.prim.min.int,
 }
 _VERSION_1_CHECK = "Guard failed: "
+
+
+def settle_sizes(program: ExportedProgram) -> None:
+    """Make a number of each symbolic size that can only be that number, if an input has one.
+
+    The importer leaves such an axis open, and IREE then finds that its types disagree.
+    """
+    inputs = (value_of(node) for node in program.graph.nodes if node.op == "placeholder")
+    if not any(map(_has_a_settled_size, inputs)):
+        return
+    for node in nodes_of(program):
+        if any(map(_has_a_settled_size, pytree.tree_leaves(value_of(node)))):
+            node.meta["val"] = pytree.tree_map_only(torch.Tensor, _settled, value_of(node))
+            node.meta.pop("tensor_meta", None)
+
+
+def _has_a_settled_size(value: object) -> bool:
+    shape = value.shape if isinstance(value, torch.Tensor) else ()
+    return any(isinstance(x, torch.SymInt) and static_size(x) is not None for x in shape)
+
+
+def _settled(tensor: torch.Tensor) -> torch.Tensor:
+    sizes, strides = (
+        [each if (number := static_size(each)) is None else number for each in numbers]
+        for numbers in (tensor.shape, tensor.stride())
+    )
+    return restrided(tensor, sizes, strides)
 
 
 def drop_size_assertions(program: ExportedProgram) -> None:

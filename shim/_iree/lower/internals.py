@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch._decomp import decomposition_table
@@ -32,6 +34,17 @@ def registered_decomposition(operator: Operator) -> Original | None:
     if operator.namespace == "prims":
         return getattr(operator, "impl_aten", None)
     return decomposition_table.get(operator)
+
+
+@contextmanager
+def without_onednn() -> Iterator[None]:
+    """Keep a decomposition from choosing a kernel of oneDNN, as that of an LSTM would."""
+    was_enabled = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_mkldnn_enabled(was_enabled)
 
 
 def is_torchs(function: Original) -> bool:

@@ -156,6 +156,8 @@ def _lower(program: ExportedProgram) -> Lowered:
         program = functional(program)
     reference = editable(program)
     copy = editable(program)  # the importer itself rewrites nodes, too
+    if mends("iree-spellings"):
+        importer.settle_sizes(copy)
     with with_further_guards(reference):
         for module in list(copy.graph_module.modules()):
             if isinstance(module, GraphModule) and module in copy.graph_module.modules():

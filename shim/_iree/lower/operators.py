@@ -28,8 +28,9 @@ _log = logging.getLogger("shim")
 _SPLITS = overloads_of("chunk split split_with_sizes unbind")
 # IREE fails on some of their calls that the sweep does not make, or is wrong there.
 _WITH_FAULTS_BEYOND_THE_SAMPLES = {aten.conv1d.padding, aten.log_softmax.int} | overloads_of(
-    """conv3d conv_transpose3d instance_norm poisson_nll_loss real reflection_pad1d reflection_pad2d
-    replication_pad1d replication_pad2d replication_pad3d upsample_nearest1d upsample_nearest2d"""
+    """adaptive_max_pool2d conv3d conv_transpose3d instance_norm poisson_nll_loss real
+    reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d replication_pad3d
+    upsample_nearest1d upsample_nearest2d"""
 )
 
 
@@ -48,7 +49,8 @@ def decompose(emit: Emitter, node: Node) -> Replacement | None:
             return replacement
     for function in _decompositions_of(operator):
         try:
-            return emit.trace(function)
+            with internals.without_onednn():
+                return emit.trace(function)
         except Exception as error:  # many of torch's are only for some arguments
             _log.debug("cannot decompose %s: %s", operator, error)
     return None

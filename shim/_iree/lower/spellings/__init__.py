@@ -24,4 +24,5 @@ SPELLINGS = (
     layers.encoder_layer,
     resampling.upsample,
     resampling.pad,
+    resampling.adaptive_max_pool,
 )

@@ -1,8 +1,9 @@
-"""Upsampling and padding, as a gather along one axis at a time."""
+"""Upsampling, padding and adaptive pooling, along one axis at a time."""
 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from fractions import Fraction
 
@@ -11,8 +12,8 @@ from torch import Tensor
 from torch.fx import Node
 
 from ...._compat import arguments_of, target_of
-from ...._graph.editing import Emitter, Replacement, value_of
-from ..rules import overloads_of, rule
+from ...._graph.editing import Emitter, Replacement, aten, value_of
+from ..rules import overloads_of, rule, spelling
 
 _NEAREST = overloads_of("upsample_nearest1d upsample_nearest2d upsample_nearest3d")
 _EXACT = overloads_of(
@@ -26,7 +27,7 @@ _REPLICATE = overloads_of("replication_pad1d replication_pad2d replication_pad3d
 _SHARPNESS = -0.75  # of torch's cubic kernel
 
 
-@rule("dynamic-upsampling", *_UPSAMPLE)
+@rule("iree-operators", *_UPSAMPLE)
 def upsample_by_a_factor(emit: Emitter, node: Node) -> Replacement | None:
     """IREE computes such a dynamic size in floats, which a convolution after it cannot take."""
     is_static = all(isinstance(size, int) for size in value_of(node).shape[2:])
@@ -69,6 +70,18 @@ def pad(emit: Emitter, node: Node) -> Replacement:
         return x
 
     return emit.trace(spelt)
+
+
+@spelling("iree-operators", aten.adaptive_max_pool2d.default)
+def adaptive_max_pool(x: Tensor, sizes: list[int]) -> list[Tensor]:
+    """Take the largest in each window, along one axis at a time. Give no indices."""
+    for size in reversed(sizes):
+        length = x.shape[-1]
+        places = torch.arange(length, device=x.device) * size
+        starts = torch.arange(size, device=x.device)[:, None] * length
+        is_inside = (places + size > starts).logical_and(places < starts + length)
+        x = torch.where(is_inside, x[..., None, :], -math.inf).amax(-1).transpose(-1, -2)
+    return [x]
 
 
 def _scaled(size: int, factor: float) -> int:

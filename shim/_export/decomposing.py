@@ -6,9 +6,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from torch.export import ExportedProgram
+from torch.fx import Node
 
 from .. import _compat
 from .._compat import Original
+from .._graph.editing import aten
 from .._graph.programs import calls_in, editable, rename_outputs
 from .._patches import mends
 from .._program.inputs import traced_inputs
@@ -21,7 +23,7 @@ from .state import one_at_a_time
 def decompose(run: Original, self: ExportedProgram, /, *args: object, **options: object) -> object:
     with one_at_a_time(), leaks.undone(None):
         record = record_of(self)
-        source = _with_one_input_for_each_buffer(self)
+        source = _without_idle_writes(_with_one_input_for_each_buffer(self))
         if not (record.contract and record.contract.axes):
             return run(source, *args, **options)
         capture = Capture()
@@ -58,6 +60,27 @@ def _with_one_input_for_each_buffer(program: ExportedProgram) -> ExportedProgram
     specs = signature.input_specs
     copy.graph_signature.input_specs = [each for each in specs if each.arg.name not in aliases]
     rename_outputs(copy)
+    copy.graph_module.recompile()
+    return copy
+
+
+def _without_idle_writes(program: ExportedProgram) -> ExportedProgram:
+    """Use `batch_norm` for each instance norm that only reads its statistics, yet returns them.
+
+    Early releases count that read as a write, and fail when they trace it a second time.
+    """
+
+    def is_idle(node: Node) -> bool:
+        if node.target is not aten.instance_norm.default or node.args[5]:
+            return False
+        mean = node.args[3]
+        return isinstance(mean, Node) and any(each.op == "output" for each in mean.users)
+
+    if not any(map(is_idle, program.graph.nodes)):
+        return program
+    copy = editable(program)
+    for node in filter(is_idle, copy.graph.nodes):
+        node.target = aten.batch_norm.default
     copy.graph_module.recompile()
     return copy
 

@@ -89,6 +89,14 @@ PATCHES = (
         (_IMPORT_PROGRAM,),
     ),
     Patch(
+        "strided-gathers",
+        SUPPORTED,
+        "A gather from a slice reads the wrong elements, as in `x[:, 0][rows]`.",
+        (_IMPORT_PROGRAM,),
+        iree=Releases("3.1", "3.10"),
+        upstream="https://github.com/iree-org/iree/issues/19749",
+    ),
+    Patch(
         "attention-masks",
         SUPPORTED,
         "Attention is NaN where a row sees no key, and does not compile at every rank.",

@@ -39,6 +39,22 @@ def test_any_regrouping_of_dynamic_axes():
     assert_right(forward, (t(3, 5, 2, 8),), (t(4, 7, 2, 8),), {0: "a", 1: "b"})
 
 
+@pytest.mark.mends("strided-gathers", fails="not close")
+def test_gathers_from_a_slice():
+    def forward(self, x, at):
+        table = x.unbind(1)[1]
+        return x[:, 0].index_select(0, at), x[..., 8:][-at], functional.embedding(at, table)
+
+    assert_right(forward, (t(40, 2, 64), torch.tensor([31, 5])))
+
+
+def test_an_instance_norm_with_statistics_decomposes():
+    model = nn.InstanceNorm2d(3, affine=True, track_running_stats=True)
+    model(t(4, 3, 5, 5) * 3 + 2)
+    x = t(2, 3, 5, 5)
+    assert_same(export(model.eval(), (x,)).run_decompositions().module()(x), model(x))
+
+
 def test_an_encoder_layer_from_one_row_takes_any_batch_and_does_not_warn_at_one():
     model = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval()
     run = compiled(model, (t(1, 5, 16),), {0: "batch", 1: "seq"})

@@ -18,6 +18,7 @@ from ..._graph.editing import Emitter, aten, become, restrided, value_of
 from ..._graph.programs import nodes_of
 from ..._patches.iree import IMPORTS_CONSTANTS
 from ..._sizes.shape_env import static_size
+from .operators import is_known
 from .rules import rule
 
 # Only the overloads that IREE lacks, each with the one that takes two tensors.
@@ -80,13 +81,13 @@ def drop_size_assertions(program: ExportedProgram) -> None:
 
 def _imports_cleanly(node: Node) -> bool:
     if node.target is aten._assert_scalar.default:
-        return not str(node.args[1]).startswith(_VERSION_1_CHECK)
+        return is_known(node) and not str(node.args[1]).startswith(_VERSION_1_CHECK)
     if isinstance(node.target, _compat.OpOverload):
         return True
     is_whole = not any(isinstance(value_of(each), float | torch.SymFloat) for each in node.args)
-    is_known = _compat.name_of_function(node.target) in fx_importer.PY_BUILTIN_TO_TORCH_OP
+    is_imported = _compat.name_of_function(node.target) in fx_importer.PY_BUILTIN_TO_TORCH_OP
     is_symbolic = not isinstance(value_of(node), bool)
-    return is_whole and is_known and is_symbolic and node.target is not operator.mod
+    return is_whole and is_imported and is_symbolic and node.target is not operator.mod
 
 
 @rule("iree-spellings", *_BITWISE)

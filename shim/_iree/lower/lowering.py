@@ -32,6 +32,7 @@ from . import (
     attention,
     branches,
     dtypes,
+    gathers,
     importer,
     operators,
     overwrites,
@@ -66,6 +67,7 @@ RULES = (
     dtypes.half_reductions,
     dtypes.half_products,
     operators.decompose,
+    gathers.from_a_copy,
 )
 _FIRST: ContextVar[Sequence[rules.Rule]] = ContextVar("first_rules", default=())
 

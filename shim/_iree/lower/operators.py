@@ -65,7 +65,7 @@ def goes_as_it_is(node: Node) -> bool:
         return False  # each mode is an operator of its own
     if node.target is aten.matmul.default and value_of(node.args[0]).dim() == 1:
         return False  # IREE has no product of a vector and a batch
-    return _is_known(node) and measured.of(node).is_right_for(measured.use_of(node))
+    return is_known(node) and measured.of(node).is_right_for(measured.use_of(node))
 
 
 def judge(nodes: Sequence[Node]) -> None:
@@ -79,7 +79,7 @@ def judge(nodes: Sequence[Node]) -> None:
         if outcome == WRONG:
             sizes = measured.sizes_of(node)
             raise LoweringError.of(f"it computes {described(node)} wrongly, with {sizes} sizes")
-        if not _is_known(node) or (outcome in (FAILS, UNTRIED) and at_static_sizes == FAILS):
+        if not is_known(node) or (outcome in (FAILS, UNTRIED) and at_static_sizes == FAILS):
             raise LoweringError.of(f"it cannot take {described(node)}")
         if outcome != RIGHT:
             doubtful.setdefault(node.target, described(node))
@@ -100,7 +100,7 @@ def _gives_tensors(node: Node) -> bool:
     return any(map(torch.is_tensor, pytree.tree_leaves(value_of(node))))
 
 
-def _is_known(node: Node) -> bool:
+def is_known(node: Node) -> bool:
     """Whether the installed IREE has heard of the operator at all."""
     if node.target in internals.RENAMED_BY_IREE:
         return True

@@ -1,0 +1,48 @@
+"""Copy a slice that is gathered from. IREE would read it as if its rows lay side by side."""
+
+from __future__ import annotations
+
+import operator
+
+import torch
+from torch.fx import Node
+
+from ... import _compat
+from ..._graph.editing import Emitter, aten, value_of
+from .rules import overloads_of, rule
+
+_GATHERS = overloads_of(
+    """index index_select gather embedding flip take_along_dim repeat_interleave diagonal diag
+    diagonal_copy diag_embed nll_loss nll_loss_forward grid_sampler grid_sampler_2d
+    upsample_bilinear2d upsample_nearest3d"""
+)
+_SLICES = overloads_of(
+    "slice slice_copy select select_copy narrow unbind chunk split split_with_sizes"
+)
+# IREE drops these or fuses them into the gather, as it does with views.
+_COPIES = overloads_of("clone _to_copy _unsafe_view") | {
+    torch.ops.prims.convert_element_type.default
+}
+
+
+@rule("strided-gathers", *_GATHERS)
+def from_a_copy(emit: Emitter, node: Node) -> Node | None:
+    """Append a row and drop it again, since IREE would leave out a plain copy."""
+    source, *rest = node.args
+    if not (isinstance(source, Node) and value_of(source).dim() and _is_strided(source)):
+        return None
+    longer = emit(aten.cat.default, [source, emit(aten.slice.Tensor, source, 0, 0, 1)])
+    copy = emit(aten.slice.Tensor, longer, 0, 0, emit.size(source, 0))
+    return emit(_compat.target_of(node), copy, *rest, **node.kwargs)
+
+
+def _is_strided(node: Node) -> bool:
+    """Whether it stems from a slice that leaves gaps between its elements."""
+    if node.target in _SLICES:
+        call = _compat.arguments_of(node)
+        if call["dim"] != 0 or call.get("step", 1) != 1:
+            return True
+    is_view = isinstance(node.target, _compat.OpOverload) and node.target.is_view
+    if is_view or node.target in _COPIES | _SLICES or node.target is operator.getitem:
+        return _is_strided(node.all_input_nodes[0])
+    return False

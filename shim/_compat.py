@@ -23,6 +23,7 @@ from ._patching.changes import release_of
 Original = Callable[..., Any]
 Leaf: TypeAlias = Any  # of a call or a result: a tensor, a number or a constant, real or traced
 NamedArguments = dict[str, Any]  # of a call of an operator, by the names in its schema
+Json = dict[str, Any]  # an object of a record, or of a file of torch's
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 RELEASE = release_of(torch.__version__)
@@ -131,7 +132,7 @@ def outside_dynamo(function: _Function) -> _Function:
     return disabled
 
 
-def check_sizes(program: ExportedProgram, leaves: list[Any]) -> None:
+def check_sizes(program: ExportedProgram, leaves: list[Leaf]) -> None:
     """Torch's own check of a call's flat inputs."""
     args, kwargs = pytree.tree_unflatten(leaves, program.call_spec.in_spec)
     program._check_input_constraints(pytree.tree_leaves_with_path((args, kwargs)))

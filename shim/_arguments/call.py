@@ -13,6 +13,7 @@ import torch
 from torch.utils._pytree import TreeSpec
 
 from .. import _compat
+from .._compat import Leaf
 from .._errors import CallError, with_article
 from .tree import Kind, Node, build, is_sequence
 
@@ -34,7 +35,7 @@ class Call:
         count = len(self.arguments) - len(self.keywords)
         return tuple(values[:count]), dict(zip(self.keywords, values[count:], strict=True))
 
-    def values(self, new: Mapping[Node, Any] = {}) -> Arguments:
+    def values(self, new: Mapping[Node, Leaf] = {}) -> Arguments:
         """The call as `(args, kwargs)`, with the leaves in `new` replaced."""
         return self.split([node.replace(new) if new else node.value for node in self.arguments])
 

@@ -16,7 +16,7 @@ from .match import by_key, match, match_keys
 from .tree import Kind, Node, build
 
 
-def conform_or_raise(call: Call, args: tuple[object, ...], kwargs: dict[str, Any]) -> Arguments:
+def conform_or_raise(call: Call, args: tuple[object, ...], kwargs: dict[str, object]) -> Arguments:
     problems = Problems(ours="the program takes", theirs="the call has")
     arguments = conform(call, args, kwargs, problems)
     problems.raise_any(f"the call does not fit {call.title}", CallError)
@@ -24,10 +24,10 @@ def conform_or_raise(call: Call, args: tuple[object, ...], kwargs: dict[str, Any
 
 
 def conform(
-    call: Call, args: tuple[object, ...], kwargs: dict[str, Any], problems: Problems
+    call: Call, args: tuple[object, ...], kwargs: dict[str, object], problems: Problems
 ) -> Arguments:
     """The arguments as `call` passed them, in its containers. Unchanged if there are faults."""
-    given: dict[str, Any] = {}
+    given: dict[str, object] = {}
     paths = argument_paths(call.signatures[-1], len(args), kwargs)
     for path, value in zip(paths, [*args, *kwargs.values()], strict=True):
         if path in given:
@@ -60,7 +60,9 @@ def is_opaque(node: Node) -> bool:
     return node.type is not None and node.type not in pytree.SUPPORTED_NODES
 
 
-def _assign_to_keywords(call: Call, given: dict[str, Any], surplus: list[str]) -> dict[str, Any]:
+def _assign_to_keywords(
+    call: Call, given: dict[str, object], surplus: list[str]
+) -> dict[str, object]:
     """Give surplus positional arguments to the keywords that the call lacks.
 
     Where the order of the parameters is lost, a positional can only go where alone it fits.

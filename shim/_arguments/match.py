@@ -42,7 +42,12 @@ def match(node: Node, other: Any, problems: Problems, *, whole: bool = False) ->
 
 
 def match_keys(
-    node: Node, other: Mapping[Any, Any], problems: Problems, noun: str, *, whole: bool = False
+    node: Node,
+    other: Mapping[Any, object],
+    problems: Problems,
+    noun: str,
+    *,
+    whole: bool = False,
 ) -> Pairs:
     children = dict(zip(node.keys, node.children, strict=True))
     unknown = [key for key in other if key not in children]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 from collections import OrderedDict, defaultdict, deque, namedtuple
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeGuard
 
 import torch
@@ -13,9 +13,11 @@ from torch.fx.immutable_collections import immutable_dict, immutable_list
 from torch.utils import _pytree as pytree
 
 from .. import _compat
+from .._compat import Leaf
 from .._errors import Problems, StructureError
 
 MAX_DEPTH = 100
+Key = Hashable  # of a mapping, or the name of a field
 
 
 class Kind(enum.Enum):
@@ -39,9 +41,9 @@ _THAWED = {immutable_list: Kind.SEQUENCE, immutable_dict: Kind.MAPPING}
 class Node:
     path: str
     kind: Kind
-    value: Any = None
+    value: Leaf = None
     children: tuple[Node, ...] = ()
-    keys: tuple[Any, ...] = ()  # of a mapping, or field names; empty if children only have places
+    keys: tuple[Key, ...] = ()  # of a mapping, or field names; empty if children only have places
     type: Any = None  # the entry in torch's pytree registry; None for a leaf
     context: Any = None
 
@@ -63,7 +65,7 @@ class Node:
         """A new container like this node's, with `values` for its children."""
         return pytree.SUPPORTED_NODES[self.type].unflatten_fn(list(values), self.context)
 
-    def replace(self, new: Mapping[Node, Any]) -> Any:
+    def replace(self, new: Mapping[Node, Leaf]) -> Any:
         """The value with some leaves replaced. Only the containers above them are rebuilt."""
         if self.type is None:
             return new.get(self, self.value)
@@ -72,7 +74,7 @@ class Node:
             return self.value
         return self.holding(values)
 
-    def rebuild(self, new: Mapping[Node, Any]) -> Any:
+    def rebuild(self, new: Mapping[Node, Leaf]) -> Any:
         """As `replace`, but with every container new, even an empty one, which a model may fill."""
         if self.type is None:
             return new.get(self, self.value)
@@ -110,7 +112,7 @@ def build_from_spec(spec: pytree.TreeSpec, path: str, leaf: Callable[[str], Node
     return Node(path, kind, None, children, keys, spec.type, spec.context)
 
 
-def open_container(value: object) -> tuple[list[Any], tuple[Any, ...], Any]:
+def open_container(value: object) -> tuple[list[Any], tuple[Key, ...], Any]:
     """One level of a pytree node: its children, their keys if they have any, and its context."""
     node_type = _compat.node_type(value)
     entry = pytree.SUPPORTED_NODES[node_type]
@@ -133,7 +135,7 @@ def is_sequence(value: object) -> TypeGuard[Sequence[object]]:
     return isinstance(value, Sequence) and not isinstance(value, str | bytes)
 
 
-def _keys_in_context(node_type: object, context: Any, count: int) -> tuple[Any, ...]:
+def _keys_in_context(node_type: object, context: Any, count: int) -> tuple[Key, ...]:
     if node_type is namedtuple:
         return tuple(context._fields)
     if node_type is defaultdict:
@@ -147,7 +149,7 @@ def _keys_in_context(node_type: object, context: Any, count: int) -> tuple[Any, 
     return ()
 
 
-def _child_paths(path: str, node_type: Any, keys: tuple[Any, ...], count: int) -> list[str]:
+def _child_paths(path: str, node_type: Any, keys: tuple[Key, ...], count: int) -> list[str]:
     if not keys:
         return [f"{path}[{index}]" for index in range(count)]
     if node_type is not namedtuple and issubclass(node_type, Mapping):

@@ -19,7 +19,7 @@ from .._errors import StructureError, with_article
 from .._program.calls import CallCheck
 from .._program.modules import check_of
 from .._spec.align import Alignment, align, is_container
-from .._spec.dims import as_hint, axes_of, is_dynamic, must_be_dynamic
+from .._spec.dims import Specs, as_hint, axes_of, is_dynamic, must_be_dynamic
 from .._spec.normalize import resolve
 from . import file_report, interface
 from .source import as_source
@@ -88,8 +88,8 @@ def explain(
     return Report(call.title, tuple(_rows(call, alignment)), as_source(call, alignment.specs))
 
 
-def _dims_of(call: Call, taken: interface.Interface) -> dict[Node, Any]:
-    specs: dict[Node, Any] = {}
+def _dims_of(call: Call, taken: interface.Interface) -> Specs:
+    specs: Specs = {}
     for leaf, value in zip(call.leaves(), taken.inputs, strict=False):
         dims = {axis: size for axis, size in enumerate(value.shape) if isinstance(size, str)}
         specs[leaf] = dims if leaf.kind is Kind.TENSOR else dims.get(0)

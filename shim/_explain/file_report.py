@@ -12,9 +12,9 @@ import dataclasses
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from .._arguments.call import argument_paths
+from .._compat import Json
 from .._errors import LoadError
 from .._files import container, migration, structures
 from .._files.container import Archive, File
@@ -22,8 +22,6 @@ from .._patching.changes import release_of
 from .._program import record
 from .._program.inputs import stored_signature
 from .interface import Interface, Value, in_users_names, table
-
-Json = dict[str, Any]
 
 MOST_BYTES = 2**29  # of a graph
 # In the order of their numbers in torch's schema, of which 14 to 27 are unused.
@@ -50,7 +48,7 @@ class FileReport:
     loads_without_shim_on: str | None
     programs: dict[str, Interface]
 
-    def as_data(self) -> dict[str, Any]:
+    def as_data(self) -> Json:
         facts = {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}
         return facts | {"programs": {name: x.as_data() for name, x in self.programs.items()}}
 
@@ -85,7 +83,7 @@ def of_file(f: File) -> FileReport:
 def _report(archive: Archive) -> FileReport:
     programs = {}
     needs_shim = False
-    about = dict[str, Any]()
+    about = Json()
     for name, entry in archive.graphs().items():
         if len(text := archive.read(entry, MOST_BYTES + 1)) > MOST_BYTES:
             raise ValueError(f"its graph is larger than {MOST_BYTES >> 20} MiB")

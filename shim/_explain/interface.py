@@ -13,6 +13,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, OutputKind
 
 from .._arguments.tree import leaf_paths
+from .._compat import Json
 from .._program.inputs import exported_call
 from .._program.rank import Rank
 from .._program.record import Record, record_of
@@ -35,11 +36,11 @@ class Interface:
     inputs: list[Value]
     outputs: list[Value]
     ranges: dict[str, Range]  # by the name of a dim
-    conditions: list[dict[str, Any]]  # each with `holds`, `line` and `only_warns`
-    ranks: dict[str, Any] | None
+    conditions: list[Json]  # each with `holds`, `line` and `only_warns`
+    ranks: Json | None
     notes: list[str]
 
-    def as_data(self) -> dict[str, Any]:
+    def as_data(self) -> Json:
         values = {
             side: [x._asdict() for x in getattr(self, side)] for side in ("inputs", "outputs")
         }
@@ -135,7 +136,7 @@ def table(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def _rank_as_data(rank: Rank) -> dict[str, Any]:
+def _rank_as_data(rank: Rank) -> Json:
     mesh = rank.mesh()
     shardings = rank.weights | {f"result {at}": x for at, x in enumerate(rank.outputs) if x}
     return {
@@ -148,7 +149,7 @@ def _rank_as_data(rank: Rank) -> dict[str, Any]:
     }
 
 
-def _conditions(record: Record, wording: Wording) -> Iterator[dict[str, Any]]:
+def _conditions(record: Record, wording: Wording) -> Iterator[Json]:
     assert record.contract
     for axis in record.contract.axes:
         name = wording.name_of(axis.place)

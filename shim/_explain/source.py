@@ -8,19 +8,27 @@ import keyword
 import re
 import sys
 from collections import deque
-from collections.abc import Mapping
 from typing import Any
 
 from .. import _compat
 from .._arguments.call import Call
-from .._arguments.tree import Kind, Node
-from .._spec.dims import as_hint, axes_of, derivation, is_dynamic, is_named, is_torch_hint, root_of
+from .._arguments.tree import Key, Kind, Node
+from .._spec.dims import (
+    Specs,
+    as_hint,
+    axes_of,
+    derivation,
+    is_dynamic,
+    is_named,
+    is_torch_hint,
+    root_of,
+)
 from .._spec.emit import spec_container
 
 _FEWEST_TO_FOLD = 3
 
 
-def as_source(call: Call, specs: Mapping[Node, Any]) -> str:
+def as_source(call: Call, specs: Specs) -> str:
     writer = _Writer(specs)
     parameters = call.parameters(call.signatures[0])
     entries = [
@@ -38,7 +46,7 @@ def as_source(call: Call, specs: Mapping[Node, Any]) -> str:
 
 
 class _Writer:
-    def __init__(self, specs: Mapping[Node, Any]) -> None:
+    def __init__(self, specs: Specs) -> None:
         self.specs = specs
         self.notes: set[str] = set()
         self.imports: set[str] = set()
@@ -117,7 +125,7 @@ def _mapping(keys: tuple[object, ...], items: list[str]) -> str:
     return f"{{{', '.join(f'{_literal(key)}: {item}' for key, item in pairs)}}}"
 
 
-def _keys(keys: tuple[Any, ...]) -> str:
+def _keys(keys: tuple[Key, ...]) -> str:
     if keys == tuple(range(len(keys))):
         return f"range({len(keys)})"
     pattern = str(keys[0]).replace("%", "%%").replace("0", "%d", 1)

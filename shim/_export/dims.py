@@ -17,6 +17,7 @@ from .._sizes.constraints import Constraints
 from .._sizes.shape_env import static_size
 from .._spec.dims import (
     DimHint,
+    DimSpec,
     admits,
     as_hint,
     is_dynamic,
@@ -30,13 +31,13 @@ from .hints import unconstrained_dim
 from .state import Axis, Export, Traced
 
 
-def stand_ins(export: Export, reads_auto: bool = _compat.HAS_AUTO) -> dict[Axis, Any]:
+def stand_ins(export: Export, reads_auto: bool = _compat.HAS_AUTO) -> dict[Axis, DimSpec]:
     """What to give torch for each dim that it cannot read."""
     dims = [axis.dim for axis in export.axes if is_named(axis.dim)]
-    named = {dim.__name__: dim for dim in [*map(root_of, dims), *dims]}
+    named = {name_of(dim): dim for dim in [*map(root_of, dims), *dims]}
     auto_works = _compat.HINTS_MIX_WITH_DIMS or (reads_auto and not named)
 
-    found: dict[Axis, Any] = {}
+    found: dict[Axis, DimSpec] = {}
     for axis in export.axes if mends("named-axes") else ():
         dim = axis.dim
         if type(dim) is int:

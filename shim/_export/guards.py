@@ -38,7 +38,7 @@ def _unresolved_sources(
         for name, argument in zip(names, export.call.arguments, strict=True)
         for path, _ in pytree.tree_leaves_with_path(argument.value)
     ]
-    found: dict[Source, tuple[Any, ...]] = {}
+    found: dict[Source, pytree.KeyPath] = {}
     for leaf, path in zip(export.call.leaves(), paths, strict=True):
         value = traced.input_for(leaf)
         for size in sizes_of(value):

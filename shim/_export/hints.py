@@ -14,7 +14,7 @@ import torch
 from torch.export import Dim
 
 from .. import _compat
-from .._compat import Original
+from .._compat import Leaf, Original
 from .._spec.dims import DimHint, HintType
 from .state import current
 
@@ -67,7 +67,7 @@ def skip_fixed_axes(
     fake_mode: object,
     graph_module: torch.fx.GraphModule,
     num_lifted_params_buffers: int,
-    example_inputs: list[Any],
+    example_inputs: list[Leaf],
 ) -> object:
     """Leave out the constraints on axes that have become static.
 

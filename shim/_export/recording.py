@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 import torch
 
 from .. import _compat
 from .._errors import SizeError
 from .._patches import mends
+from .._program import groups
 from .._program.modules import check_of
 from .._program.record import Record, store
 from .._sizes.check import SizeCheck
 from .._sizes.contract import Contract
 from .._sizes.expressions import Place
 from .._sizes.shape_env import torch_bounds
-from .._spec.dims import is_named, name_of
+from .._spec.dims import DimSpec, is_named, name_of
 from . import sharded
 from .state import Export, Traced
 
@@ -28,6 +28,7 @@ def record(export: Export, traced: Traced) -> str | None:
     contract = _contract(export, traced) if mends("size-contract") and not has_nested else None
     warning = _try_example(export, traced, contract) if contract and contract.axes else None
     store(traced.program, sharded.with_rank(Record(signature, contract), export, traced))
+    groups.forget_names(traced.program.graph_module)
     return warning
 
 
@@ -46,7 +47,7 @@ def _contract(export: Export, traced: Traced) -> Contract:
     )
 
 
-def _declared(export: Export, traced: Traced) -> dict[Place, Any]:
+def _declared(export: Export, traced: Traced) -> dict[Place, DimSpec]:
     named = {name_of(axis.dim): axis.dim for axis in export.axes if is_named(axis.dim)}
     declared = {
         (traced.numbers[axis.node], axis.index): named.get(name_of(axis.dim), axis.dim)

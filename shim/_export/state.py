@@ -18,7 +18,7 @@ from .._arguments.tree import Kind, Node
 from .._patches import mends
 from .._program.inputs import input_numbers, traced_inputs
 from .._sizes.capture import Capture
-from .._spec.dims import axes_of
+from .._spec.dims import DimSpec, Specs, axes_of
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Axis:
 
     node: Node
     index: int
-    dim: Any = field(compare=False)
+    dim: DimSpec = field(compare=False)
 
     @property
     def example(self) -> int:
@@ -40,12 +40,12 @@ class Export:
     model: torch.nn.Module
     call: Call
     spec: Any  # as it was written
-    specs: dict[Node, Any]  # what it says about each leaf
+    specs: Specs  # what it says about each leaf
     is_strict: bool
     # These belong to one attempt at tracing; a small example may take several.
     widened: dict[Axis, int] = field(default_factory=dict)
     examples: dict[Node, torch.Tensor] = field(default_factory=dict)  # in place of the caller's
-    stand_ins: dict[Axis, Any] = field(default_factory=dict)  # for dims that torch cannot read
+    stand_ins: dict[Axis, DimSpec] = field(default_factory=dict)  # for dims that torch cannot read
     capture: Capture = field(default_factory=Capture)
     results: list[Any] = field(default_factory=list)  # what the model returned, if it got so far
 
@@ -59,7 +59,7 @@ class Export:
             if dim is not None
         ]
 
-    def specs_for_torch(self) -> dict[Node, Any]:
+    def specs_for_torch(self) -> Specs:
         specs = dict(self.specs)
         for axis, dim in self.stand_ins.items():
             specs[axis.node] = axes_of(specs[axis.node]) | {axis.index: dim}

@@ -23,10 +23,9 @@ import torch
 from torch.export import ExportedProgram
 
 from .. import _compat
+from .._compat import Json
 from .._errors import LoadError
 from . import internals
-
-Json = dict[str, Any]
 
 _GRAPH = "serialized_exported_program.json"
 _PICKLES = ("state_dict", "constants", "example_inputs")

@@ -15,11 +15,11 @@ from typing import Any
 from torch.utils import _pytree as pytree
 from torch.utils._pytree import TreeSpec
 
-from .._compat import Original, child_specs
+from .._compat import Json, Original, child_specs
 from .._errors import StructureError
 from . import contexts
 
-Entry = dict[str, Any]  # a node in torch's JSON
+Entry = Json  # a node in torch's JSON
 
 _LEAF = pytree.tree_structure(None)
 _PROTOCOL = 1

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 
 from .. import _compat
-from .._compat import Original
+from .._compat import Json, Original
 from .._graph.programs import with_tensors
 
-Described = Mapping[str, Any]  # the record's JSON under `weights`
+Described = Json  # the record's JSON under `weights`
 Shared = Mapping[str, tuple[str, str]]  # by a tensor's name: another program, and its name there
 
 

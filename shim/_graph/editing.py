@@ -11,7 +11,7 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import Argument, map_arg
 
-from .._compat import Original
+from .._compat import Original, target_of
 from . import internals
 
 aten = torch.ops.aten
@@ -28,10 +28,13 @@ class Emitter:
         self._node = node
 
     def __call__(self, function: Original, /, *args: object, **kwargs: object) -> Node:
-        values, named_values = _values_of((args, kwargs))
-        with internals.without_guards(self._mode):
-            value = function(*values, **named_values)
-        return self._add(function, args, kwargs, value)
+        return self._add(function, args, kwargs, self._result_of(function, args, kwargs))
+
+    def renew_value(self) -> None:
+        """Trace the node itself again, from the values that its inputs now have."""
+        node = self._node
+        node.meta["val"] = self._result_of(target_of(node), node.args, node.kwargs)
+        node.meta.pop("tensor_meta", None)
 
     def compute(self, function: Callable[..., Any], *args: object) -> Any:
         """Add arithmetic on sizes. If all arguments are plain numbers, return the number."""
@@ -104,6 +107,11 @@ class Emitter:
     @functools.cached_property
     def _mode(self) -> internals.FakeTensorMode:
         return internals.fake_mode_of(self._node.graph)
+
+    def _result_of(self, function: Original, args: object, kwargs: object) -> object:
+        values, named_values = _values_of((args, kwargs))
+        with internals.without_guards(self._mode):
+            return function(*values, **named_values)
 
     def _add(self, function: Original, args: Any, kwargs: Any, value: object) -> Node:
         with self._node.graph.inserting_before(self._node):

@@ -17,7 +17,7 @@ from torch.export import ExportedProgram
 
 from .._arguments.call import Call, bind, bind_like
 from .._arguments.match import match, match_keys
-from .._arguments.tree import Kind, Node
+from .._arguments.tree import Key, Kind, Node
 from .._compat import Original
 from .._errors import Problems, StructureError, plural, with_article
 from .._program.inputs import exported_call, has_call
@@ -35,13 +35,15 @@ def by_name(init: Original, self: Any, target: Any, *rest: Any, **options: Any) 
     init(self, target, *rest, **options)
 
 
-def check_numbers(attributes: Original, affinities: Any, arguments_count: int, context: Any) -> Any:
+def check_numbers(
+    attributes: Original, affinities: Any, arguments_count: int, context: object
+) -> object:
     """Here turbine looks up each argument's number, and would pass over any other key."""
     _refuse_other_keys(affinities or {}, arguments_count)
     return attributes(affinities, arguments_count, context)
 
 
-def check_export(export: Original, model: Any, /, *args: Any, **options: Any) -> Any:
+def check_export(export: Original, model: Any, /, *args: Any, **options: Any) -> object:
     if isinstance(model, torch.nn.Module):
         example = args if options.get("args") is None else options["args"]
         _refuse_before_tracing(model, example, options)
@@ -52,7 +54,7 @@ def check_export(export: Original, model: Any, /, *args: Any, **options: Any) ->
     return export(model, *args, **options)
 
 
-def check_program(export: Original, builder: Any, /, f: Any = None, **options: Any) -> Any:
+def check_program(export: Original, builder: Any, /, f: Any = None, **options: Any) -> object:
     if f is not None:
         _refuse_before_tracing(MethodType(f, builder.root_module), options.get("args"), options)
     return export(builder, f, **options)
@@ -64,7 +66,7 @@ def _refuse_before_tracing(model: object, args: object, options: dict[str, Any])
         _named_devices(bind(model, args, options.get("kwargs")), arg_device)
 
 
-def _by_number(program: ExportedProgram, arg_device: Mapping[Any, Any]) -> dict[int, Any]:
+def _by_number(program: ExportedProgram, arg_device: Mapping[Key, object]) -> dict[Key, object]:
     call = exported_call(program, record_of(program).signature)
     is_input = [leaf.kind is Kind.TENSOR for leaf in call.leaves()]  # a constant has no number
     devices = {key: _affinity(each) for key, each in arg_device.items() if not isinstance(key, str)}
@@ -80,7 +82,7 @@ def _by_number(program: ExportedProgram, arg_device: Mapping[Any, Any]) -> dict[
     return devices
 
 
-def _refuse_other_keys(devices: Mapping[Any, Any], count: int) -> None:
+def _refuse_other_keys(devices: Mapping[Key, object], count: int) -> None:
     problems = Problems()
     for key in devices:
         if isinstance(key, str):
@@ -95,10 +97,10 @@ def _is_same(one: DeviceAffinity, other: DeviceAffinity) -> bool:
     return bool((str(one.ordinal), one.queues) == (str(other.ordinal), other.queues))
 
 
-def _named_devices(call: Call, arg_device: Mapping[Any, Any]) -> dict[Node, Any]:
+def _named_devices(call: Call, arg_device: Mapping[Key, object]) -> dict[Node, object]:
     named = {key: each for key, each in arg_device.items() if isinstance(key, str)}
     problems = Problems(theirs="arg_device has")
-    devices: dict[Node, Any] = {}
+    devices: dict[Node, object] = {}
     for pair in match_keys(names(call, call.signatures[-1]), named, problems, "argument"):
         for node, device in _place(*pair, problems):
             if not _is_same(devices.setdefault(node, device), device):
@@ -107,7 +109,7 @@ def _named_devices(call: Call, arg_device: Mapping[Any, Any]) -> dict[Node, Any]
     return devices
 
 
-def _place(node: Node, device: object, problems: Problems) -> Iterator[tuple[Node, Any]]:
+def _place(node: Node, device: object, problems: Problems) -> Iterator[tuple[Node, object]]:
     if device is None:
         return
     if node.kind is Kind.NOT_PASSED:
@@ -127,6 +129,6 @@ def _place(node: Node, device: object, problems: Problems) -> Iterator[tuple[Nod
         )
 
 
-def _affinity(device: object) -> Any:
+def _affinity(device: object) -> object:
     is_ordinal = type(device) in (int, str) and str(device).isdecimal()
     return DeviceAffinity(str(device)) if is_ordinal else device

@@ -17,9 +17,9 @@ Undo = Callable[[], None]
 _RETIRED = "__shim_retired__"
 
 
-def find(change: Change) -> Callable[..., Any]:
+def find(change: Change) -> Callable[..., object]:
     """The function that a change wraps."""
-    original: Callable[..., Any] = getattr(*_place_of(change))
+    original: Callable[..., object] = getattr(*_place_of(change))
     if not callable(original):
         raise TypeError(f"{change.target} is not callable")
     return original

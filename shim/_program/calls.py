@@ -17,6 +17,7 @@ from .._arguments.call import Arguments
 from .._arguments.conform import conform_or_raise, is_opaque
 from .._arguments.outline import Outline, collect
 from .._arguments.tree import Kind, Node, build
+from .._compat import Leaf
 from .._errors import (
     CallError,
     Problems,
@@ -70,7 +71,7 @@ class CallCheck:
     def check(
         self,
         args: tuple[object, ...],
-        kwargs: dict[str, Any],
+        kwargs: dict[str, object],
         sizes: bool = True,
         torch_check: Callable[..., object] | None = None,
         module: torch.nn.Module | None = None,
@@ -115,9 +116,9 @@ class CallCheck:
 
         return with_torchs_words(refusal, ask_torch)
 
-    def leaves_of(self, args: tuple[object, ...], kwargs: dict[str, Any]) -> list[Any] | None:
+    def leaves_of(self, args: tuple[object, ...], kwargs: dict[str, object]) -> list[Leaf] | None:
         """The leaves of a call, or None unless it has exactly the exported containers."""
-        leaves: list[Any] = []
+        leaves: list[Leaf] = []
         if len(args) != self.count or list(kwargs) != self.keywords:
             return None
         return leaves if collect(self.outline, (*args, *kwargs.values()), leaves) else None
@@ -128,7 +129,7 @@ class CallCheck:
         if self.sizes and not torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
             self.sizes(self.shapes_of(leaves))
 
-    def shapes_of(self, leaves: Sequence[Any]) -> tuple[Any, ...]:
+    def shapes_of(self, leaves: Sequence[Leaf]) -> tuple[Any, ...]:
         if not self.constants:
             try:
                 return tuple([leaf.shape for leaf in leaves])
@@ -136,7 +137,7 @@ class CallCheck:
                 pass
         return tuple(map(_shape, self.leaves, leaves))
 
-    def has_constants(self, leaves: Sequence[Any]) -> bool:
+    def has_constants(self, leaves: Sequence[Leaf]) -> bool:
         for number, value in self.constants:
             if type(leaves[number]) is not type(value) or leaves[number] != value:
                 return False

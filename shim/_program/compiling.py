@@ -38,7 +38,7 @@ class TraceableCheck:
         internals.only_inline(_call_passes, leaves_pass)
 
     def __call__(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], sizes: bool, *for_words: Any
+        self, args: tuple[object, ...], kwargs: dict[str, object], sizes: bool, *for_words: Any
     ) -> Arguments:
         if torch.compiler.is_dynamo_compiling() and _call_passes(self, args, kwargs, sizes):
             return args, kwargs
@@ -46,7 +46,7 @@ class TraceableCheck:
 
 
 def _call_passes(
-    traceable: TraceableCheck, args: tuple[object, ...], kwargs: dict[str, Any], sizes: bool
+    traceable: TraceableCheck, args: tuple[object, ...], kwargs: dict[str, object], sizes: bool
 ) -> bool:
     leaves = traceable.check.leaves_of(args, kwargs)
     return leaves is not None and leaves_pass(traceable, leaves, sizes)

@@ -87,6 +87,11 @@ def names_in(module: torch.nn.Module, rank: Rank) -> dict[str, str]:
     return dict(vars(module)["meta"].get(_NAMES) or {name: name for name in rank.groups})
 
 
+def forget_names(module: GraphModule) -> None:
+    """Drop the names that torch has copied into a new program from a module that it traced."""
+    module.meta.pop(_NAMES, None)
+
+
 def bind(module: torch.nn.Module, rank: Rank) -> None:
     """Make the collectives of a program's module use this process's groups."""
     found = find(rank)

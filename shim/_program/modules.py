@@ -132,7 +132,7 @@ def _attach_to_unflattened(module: Any, check: CallCheck, meta: dict[str, Any]) 
     bridges = mends("adapter-signature")
     traceable = TraceableCheck(check)
 
-    def torch_check(self: object, args: tuple[object, ...], kwargs: dict[str, Any]) -> None:
+    def torch_check(self: object, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
         if set(kwargs) != set(check.keywords) or _is_for_adapter(check, args, kwargs):
             forward(self, *args, **kwargs)  # which refuses before it runs anything
         internals.check_sizes_of_unflattened(self, args, kwargs)
@@ -150,7 +150,7 @@ def _attach_to_unflattened(module: Any, check: CallCheck, meta: dict[str, Any]) 
     _install(type(module), check, checked)
 
 
-def _is_for_adapter(check: CallCheck, args: tuple[object, ...], kwargs: dict[str, Any]) -> bool:
+def _is_for_adapter(check: CallCheck, args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
     """Whether torch would hand the call to the adapter: right keywords, another structure."""
     if set(kwargs) != set(check.keywords):
         return False
@@ -159,7 +159,7 @@ def _is_for_adapter(check: CallCheck, args: tuple[object, ...], kwargs: dict[str
 
 
 def _adapted(
-    module: Any, check: CallCheck, meta: object, args: tuple[object, ...], kwargs: dict[str, Any]
+    module: Any, check: CallCheck, meta: object, args: tuple[object, ...], kwargs: dict[str, object]
 ) -> Arguments:
     """Call the adapter with the arguments that it was written for, whichever release's they are."""
     leaves, spec = pytree.tree_flatten((args, {name: kwargs[name] for name in check.keywords}))

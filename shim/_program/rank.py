@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping
 from typing import Any, NamedTuple
+
+from .._compat import Json
 
 MOST_RANKS = 2**20
 
@@ -72,7 +73,7 @@ class Rank(NamedTuple):
         return found
 
     @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> Rank:
+    def from_json(cls, data: Json) -> Rank:
         return cls(
             int(data["rank"]),
             _world_size(data),
@@ -83,7 +84,7 @@ class Rank(NamedTuple):
         )
 
     @classmethod
-    def from_version_3(cls, data: Mapping[str, Any]) -> Rank:
+    def from_version_3(cls, data: Json) -> Rank:
         """Read the record that has one shape for all meshes, and each placement as its `repr`."""
         shape = _ints(data["mesh_shape"])
         size = _world_size(data)
@@ -98,7 +99,7 @@ class Rank(NamedTuple):
         return cls(int(data["rank"]), size, "", groups, weights)
 
 
-def _world_size(data: Mapping[str, Any]) -> int:
+def _world_size(data: Json) -> int:
     if not 0 <= data["rank"] < data["world_size"] <= MOST_RANKS:
         raise ValueError(f"its rank is not within a world size of at most {MOST_RANKS}")
     return int(data["world_size"])

@@ -12,7 +12,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from .._compat import Original
+from .._compat import Leaf, Original
 from .._graph.arithmetic import is_arithmetic
 from .inputs import user_inputs
 
@@ -30,7 +30,7 @@ def delimit_fields(
     for text, following in itertools.pairwise(sorted(texts)):
         if following.startswith(text):
             *above, field = paths[texts[text]]
-            path: tuple[Any, ...] = (*above, pytree.MappingKey(field.name))
+            path: pytree.KeyPath = (*above, pytree.MappingKey(field.name))
             paths[texts[text]] = path
             pieces = (re.split(re.escape(text) + r"\b", guard) for guard in guards)
             guards = [f"L{pytree.keystr(path)}".join(each) for each in pieces]
@@ -68,7 +68,7 @@ def _as_given(node: torch.fx.Node, value: Any) -> Any:
     )
 
 
-def assert_sizes(program: ExportedProgram, leaves: Sequence[Any]) -> None:
+def assert_sizes(program: ExportedProgram, leaves: Sequence[Leaf]) -> None:
     """Run those assertions of the graph that need nothing but arithmetic on its inputs."""
     values = dict(zip(user_inputs(program), leaves, strict=False))
     for node in program.graph.nodes:

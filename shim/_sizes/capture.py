@@ -12,12 +12,12 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from .._patches import patcher
-from .._spec.dims import bounds_of, name_of
+from .._spec.dims import DimSpec, bounds_of, name_of
 from . import internals
 from .contract import Axis, Contract, Guard, Operation
 from .expressions import Expr, Place, Shapes, places, size, substitute
@@ -26,6 +26,9 @@ from .layouts import Layouts
 from .lines import current_line, line_of
 from .operations import TracedCall, as_operation, nodes_in, operations_in
 from .shape_env import Answer, NotAnInputSize, Symbols, example_of, symbolic_axes
+
+if TYPE_CHECKING:
+    import sympy
 
 current: ContextVar[Capture | None] = ContextVar("capture", default=None)
 # The captures of all threads. A thread that the model starts has no `current` one.
@@ -64,7 +67,9 @@ class Capture:
         self.dynamo_graphs: set[torch.fx.Graph] = set()
         self.layouts = Layouts()
         self.last_recorded: object = None
-        self.replaced: dict[Any, str] = {}  # the line that made each symbol equal to something
+        self.replaced: dict[
+            sympy.Basic, str
+        ] = {}  # the line that made each symbol equal to something
         self.fixed: dict[tuple[str, int], str] = {}  # the same, by torch's name and the value
         self.called: list[tuple[Callable[[], Contract], Shapes]] = []  # programs in the model
         self.forgiven: list[Answer] = []
@@ -169,7 +174,7 @@ class Capture:
         self,
         module: torch.fx.GraphModule,
         inputs: Sequence[object],
-        declared: Mapping[Place, Any],
+        declared: Mapping[Place, DimSpec],
         *,
         is_first_trace: bool = False,
     ) -> Contract:
@@ -224,8 +229,8 @@ class Capture:
 def axes_of(
     inputs: Sequence[object],
     symbols: Symbols,
-    declared: Mapping[Place, Any],
-    lines: Mapping[Any, str],
+    declared: Mapping[Place, DimSpec],
+    lines: Mapping[sympy.Basic, str],
 ) -> Iterator[Axis]:
     for place, traced in symbolic_axes(inputs):
         if not isinstance(equals := symbols.restate_or_none(traced), int):

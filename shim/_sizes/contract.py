@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from .._compat import Json
 from .expressions import Expr, Place, evaluator, size, validate
 
 
@@ -88,7 +89,7 @@ class Contract(NamedTuple):
         )
 
     @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> Contract:
+    def from_json(cls, data: Json) -> Contract:
         example, axes, guards, assumptions, dropped, *flags = (
             _tuples(data[field]) for field in cls._fields
         )

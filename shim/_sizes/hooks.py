@@ -11,7 +11,7 @@ import itertools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch.utils import _pytree as pytree
@@ -25,13 +25,19 @@ from .lines import current_line, frames_of_the_model
 from .operations import TracedCall
 from .shape_env import Answer
 
+if TYPE_CHECKING:
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+_Result = TypeVar("_Result")
 _RETURN_SELF = ("contiguous", "ravel", "to")  # if the layout is the right one already
 
 
 # Where answers are given.
 
 
-def evaluate(ask: Original, env: Any, orig_expr: object, *args: object, **kwargs: object) -> object:
+def evaluate(
+    ask: Original, env: ShapeEnv, orig_expr: object, *args: object, **kwargs: object
+) -> object:
     capture = of_this_thread()
     if capture is None:
         return _evaluate_in_another_thread(ask, env, orig_expr, *args, **kwargs)
@@ -54,8 +60,8 @@ def evaluate(ask: Original, env: Any, orig_expr: object, *args: object, **kwargs
 
 
 def _evaluate_in_another_thread(
-    ask: Original, env: Any, question: Any, /, *args: Any, **kwargs: Any
-) -> Any:
+    ask: Original, env: ShapeEnv, question: object, /, *args: object, **kwargs: object
+) -> object:
     """Bind an answer that is given in a thread which the model has started.
 
     Nothing is forgiven there. A contract passes over answers about the sizes of other traces.
@@ -67,7 +73,7 @@ def _evaluate_in_another_thread(
     return value
 
 
-def evaluate_statically(ask: Original, env: object, expr: object, **options: object) -> object:
+def evaluate_statically(ask: Original, env: ShapeEnv, expr: object, **options: object) -> object:
     if options.get("compute_hint"):  # the example's value, on which nothing may depend
         return ask(env, expr, **options)
     return evaluate(ask, env, expr, **options)
@@ -82,7 +88,7 @@ def guess(ask: Original, question: object, default: bool) -> object:
     return value
 
 
-def _compare(relation: str, compare: Original, left: torch.SymInt, right: object) -> Any:
+def _compare(relation: str, compare: Original, left: torch.SymInt, right: object) -> object:
     result = compare(left, right)
     if (capture := of_this_thread()) and (
         answer := shape_env.folded(left, relation, right, result)
@@ -229,7 +235,7 @@ def _watch_function(
     /,
     *rest: object,
     **named: object,
-) -> Any:
+) -> object:
     name = functions.own_name(func)
     _note_layout_read(capture, func, (rest, named))
     known = len(capture.forgiven)
@@ -295,11 +301,13 @@ def _interpreted_code(tx: Any) -> Iterator[tuple[CodeType, dict[str, object]]]:
 class _FunctionMode(torch.overrides.TorchFunctionMode):
     def __torch_function__(
         self, func: object, types: object, args: object = (), kwargs: object = None
-    ) -> Any:
+    ) -> object:
         return call_function(_pass_on, self, func, types, args, kwargs or {})
 
 
-def _pass_on(mode: Any, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+def _pass_on(
+    mode: object, func: Original, types: object, args: Sequence[object], kwargs: dict[str, object]
+) -> object:
     return func(*args, **kwargs)
 
 
@@ -332,7 +340,7 @@ def _note_layout_read(capture: Capture, function: object, arguments: object) -> 
 # The tracer's own work, on which no recorded operator depends.
 
 
-def keep_records(function: Original, /, *args: object, **kwargs: object) -> Any:
+def keep_records(function: Callable[..., _Result], /, *args: object, **kwargs: object) -> _Result:
     if (capture := of_this_thread()) is None:
         return function(*args, **kwargs)
     mark = capture.enter()

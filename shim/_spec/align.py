@@ -14,9 +14,9 @@ from .. import _compat
 from .._arguments.call import Call
 from .._arguments.classes import refuse_unregistered
 from .._arguments.match import match
-from .._arguments.tree import Kind, Node, is_sequence
+from .._arguments.tree import Key, Kind, Node, is_sequence
 from .._errors import Problems, StructureError, plural, with_article
-from .dims import as_hint, is_dim, is_dynamic, name_of
+from .dims import DimSpec, Specs, as_hint, is_dim, is_dynamic, name_of
 from .emit import sketch, spec_container
 from .readings import readings
 
@@ -24,7 +24,7 @@ from .readings import readings
 class _NamedAxis(NamedTuple):
     node: Node
     axis: int
-    dim: Any
+    dim: DimSpec
     size: int
 
 
@@ -33,7 +33,7 @@ class Alignment:
     """What a spec says about each leaf, in torch's spelling. A leaf with no entry is static."""
 
     problems: Problems = field(default_factory=Problems)
-    specs: dict[Node, Any] = field(default_factory=dict)
+    specs: Specs = field(default_factory=dict)
     repairs: dict[Node, str] = field(default_factory=dict)
     _named: dict[str, _NamedAxis] = field(default_factory=dict)
 
@@ -65,7 +65,7 @@ class Alignment:
             for pair in pairs:
                 self.visit(*pair)
 
-    def cover(self, node: Node, axes: Mapping[Any, Any]) -> None:
+    def cover(self, node: Node, axes: Mapping[Key, object]) -> None:
         self.repairs[node] = "one spec for a container"
         for tensor in node.tensors():
             self._tensor(tensor, axes)
@@ -95,8 +95,8 @@ class Alignment:
             if dim is not None:
                 self._dim(node, axis, dim, shape[axis])
 
-    def _axes(self, node: Node, spec: Mapping[Any, Any], rank: int) -> dict[int, Any]:
-        axes: dict[int, Any] = {}
+    def _axes(self, node: Node, spec: Mapping[Key, object], rank: int) -> dict[int, DimSpec]:
+        axes: dict[int, DimSpec] = {}
         for key, dim in spec.items():
             if not _is_axis(key):
                 self.problems.add(node.path, f"is a tensor, and axis {key!r} is not an integer")
@@ -112,7 +112,7 @@ class Alignment:
                     self.repairs[node] = "negative axis"
         return axes
 
-    def _dim(self, node: Node, axis: int, dim: Any, size: Any) -> None:
+    def _dim(self, node: Node, axis: int, dim: DimSpec, size: Any) -> None:
         if (name := name_of(dim)) is not None:
             first = self._named.setdefault(name, _NamedAxis(node, axis, dim, size))
             # Between two of its own dims torch decides, and `draft_export` recovers.
@@ -183,7 +183,7 @@ def _best_reading(call: Call, spec: object) -> Alignment:
     return alignment
 
 
-def _first_that_fits(call: Call, spec: Mapping[Any, Any] | Sequence[Any]) -> Alignment:
+def _first_that_fits(call: Call, spec: Mapping[Key, object] | Sequence[object]) -> Alignment:
     failed = []
     for pairs, problems in readings(call, spec):
         alignment = Alignment(problems)
@@ -197,7 +197,7 @@ def _first_that_fits(call: Call, spec: Mapping[Any, Any] | Sequence[Any]) -> Ali
     return min(reversed(failed), key=lambda alignment: alignment.problems.count)
 
 
-def _is_axis(key: object) -> bool:
+def _is_axis(key: object) -> TypeGuard[int]:
     return type(key) is int or (isinstance(key, Integral) and not isinstance(key, bool))
 
 

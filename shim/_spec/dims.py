@@ -9,6 +9,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from .. import _compat
+from .._arguments.tree import Node
+
+# What a spec says about one axis: a name, a `Dim` or a hint of any release, a number, or None.
+DimSpec = object
+Specs = dict[Node, object]  # what it says about each leaf of a call
 
 
 class HintType(enum.Enum):
@@ -100,7 +105,7 @@ def admits(dim: object, size: int) -> bool:
     return lower <= size and (upper is None or size <= upper)
 
 
-def axes_of(spec: object) -> dict[int, Any]:
+def axes_of(spec: object) -> dict[int, DimSpec]:
     """An aligned tensor spec as `{axis: dim}`."""
     if isinstance(spec, Mapping):
         return dict(spec)

@@ -16,7 +16,7 @@ from .._arguments.tree import Kind, Node, is_sequence
 _WIDEST_SKETCH = 400
 
 
-def emit(call: Call, specs: Mapping[Node, Any], like: object = None) -> Any:
+def emit(call: Call, specs: Mapping[Node, object], like: object = None) -> Any:
     """The spec of a whole call: by position if `like` is a sequence, and otherwise by name."""
     args, kwargs = call.split([emit_node(node, specs) for node in call.arguments])
     by_name = dict(call.signatures[0].bind_partial(*args, **kwargs).arguments)
@@ -25,7 +25,7 @@ def emit(call: Call, specs: Mapping[Node, Any], like: object = None) -> Any:
     return list(by_name.values()) if isinstance(like, list) else tuple(by_name.values())
 
 
-def emit_node(node: Node, specs: Mapping[Node, Any]) -> Any:
+def emit_node(node: Node, specs: Mapping[Node, object]) -> Any:
     if node.type is None or node in specs:
         return specs.get(node)
     children = [emit_node(child, specs) for child in node.children]

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from .. import _compat
 from .._arguments.call import Call, bind
-from .._arguments.tree import Kind, Node
+from .._arguments.tree import Kind
 from .align import align, is_container
+from .dims import Specs
 from .emit import emit, spec_container
 
 _log = logging.getLogger("shim")
@@ -41,7 +41,7 @@ def resolve(model: object, call: Call, spec: object) -> Any:
     return spec
 
 
-def read(call: Call, spec: object) -> dict[Node, Any]:
+def read(call: Call, spec: object) -> Specs:
     """What the spec says about each leaf."""
     alignment = align(call, spec)
     if _log.isEnabledFor(logging.DEBUG):
@@ -50,7 +50,7 @@ def read(call: Call, spec: object) -> dict[Node, Any]:
     return alignment.specs
 
 
-def as_torch_wants(call: Call, specs: Mapping[Node, Any], like: object) -> Any:
+def as_torch_wants(call: Call, specs: Specs, like: object) -> Any:
     if not is_container(like):
         return like
     if len(like) == 0:

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from inspect import Parameter, Signature
-from typing import Any
 
 from .._arguments.call import Call
 from .._arguments.match import Pairs, by_key, match_keys
-from .._arguments.tree import Kind, Node
+from .._arguments.tree import Key, Kind, Node
 from .._errors import Problems
 
 
 def readings(
-    call: Call, spec: Mapping[Any, Any] | Sequence[Any]
+    call: Call, spec: Mapping[Key, object] | Sequence[object]
 ) -> Iterator[tuple[Pairs, Problems]]:
     """Each way to hand the entries of `spec` to the arguments, torch's own first."""
     found = False

@@ -22,11 +22,11 @@ from .._sizes.internals import is_users
 
 
 class Outcome(NamedTuple):
-    results: dict[str, Any]  # the output's leaves and the inputs, which may have been written to
+    results: dict[str, Leaf]  # the output's leaves and the inputs, which may have been written to
     state: dict[str, torch.Tensor]  # after the call, by name
     changed: set[str]  # those of the state that the call changed
 
-    def compared(self, other: Outcome) -> dict[str, Any]:
+    def compared(self, other: Outcome) -> dict[str, Leaf]:
         """The results to compare, with the state that both sides have and either has changed."""
         names = (self.changed | other.changed) & self.state.keys() & other.state.keys()
         return self.results | {f"{name} after the call": self.state[name] for name in sorted(names)}
@@ -53,7 +53,7 @@ class CompiledFunction(ABC):
         """Compare this call with the program, as the check of `compile_iree` does."""
 
 
-def run(function: Callable[..., Any], call: Call, inputs: dict[Node, Any]) -> Outcome:
+def run(function: Callable[..., object], call: Call, inputs: dict[Node, Leaf]) -> Outcome:
     args, kwargs = arguments(call, inputs)
     with _state_preserved(function) as kept, torch.random.fork_rng(devices=[]), torch.no_grad():
         before = {name: kept.get(id(each), each) for name, each in _state_of(function).items()}
@@ -66,7 +66,7 @@ def run(function: Callable[..., Any], call: Call, inputs: dict[Node, Any]) -> Ou
     return Outcome(results, state, changed)
 
 
-def arguments(call: Call, inputs: dict[Node, Any]) -> Arguments:
+def arguments(call: Call, inputs: dict[Node, Leaf]) -> Arguments:
     return call.split([node.rebuild(inputs) for node in call.arguments])
 
 

@@ -11,6 +11,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from .. import _compat
+from .._compat import Leaf
 
 _HALVES = (torch.float16, torch.bfloat16)
 _WIDER = {**dict.fromkeys((*_HALVES, torch.float32), torch.float64), torch.cfloat: torch.cdouble}
@@ -20,7 +21,7 @@ _MOST_SAMPLED = 2**16
 class Exact(NamedTuple):
     """The results of a run in float64, by path."""
 
-    results: Mapping[str, Any]
+    results: Mapping[str, Leaf]
     leeway: int  # how many times further from them than the reference a right result may be
 
 
@@ -32,10 +33,10 @@ class Tolerance(NamedTuple):
 
 
 def differences(
-    actual: Mapping[str, Any],
-    expected: Mapping[str, Any],
+    actual: Mapping[str, Leaf],
+    expected: Mapping[str, Leaf],
     tolerance: Tolerance,
-    run_widened: Callable[[], Mapping[str, Any]],
+    run_widened: Callable[[], Mapping[str, Leaf]],
     sides: tuple[str, str] = ("program", "model"),
 ) -> Iterator[tuple[str, str]]:
     """Each path that differs, and how. The reference runs again only if one seems to."""
@@ -142,7 +143,7 @@ def _typical(tensor: torch.Tensor) -> float:
     return float(sizes.quantile(0.25)) if len(sizes) else 1.0
 
 
-def _in_float64(run: Callable[[], Mapping[str, Any]], is_free_of_chance: bool) -> Exact | None:
+def _in_float64(run: Callable[[], Mapping[str, Leaf]], is_free_of_chance: bool) -> Exact | None:
     """Run the reference in float64. None if it cannot, or draws numbers that differ by dtype."""
     try:
         with _Widening() as mode:  # type: ignore[no-untyped-call]

@@ -14,6 +14,7 @@ from torch.export import ExportedProgram
 
 from .._arguments.tensors import resized
 from .._arguments.tree import Node
+from .._compat import Leaf
 from .._errors import Problems
 from .._program.inputs import traced_inputs
 from .._program.record import record_of
@@ -79,9 +80,9 @@ class Trials:
     def describe(self, trial: Trial) -> dict[str, int]:
         return {name: int(expr.subs(trial)) for expr, name in self._names.items()}
 
-    def inputs(self, trial: Trial) -> dict[Node, Any]:
+    def inputs(self, trial: Trial) -> dict[Node, Leaf]:
         """The example at a trial's sizes, as fresh copies, since a run may write to them."""
-        found: dict[Node, Any] = {}
+        found: dict[Node, Leaf] = {}
         for leaf, (node, shape) in enumerate(zip(self._leaves, self.shapes(trial), strict=True)):
             if torch.is_tensor(node.value):
                 changed = {at: n for at, n in enumerate(shape) if n != node.value.shape[at]}

@@ -39,8 +39,8 @@ class Verified(list[Sizes]):
 
 
 def verify(
-    model: ExportedProgram | Callable[..., Any],
-    program: ExportedProgram | Callable[..., Any],
+    model: ExportedProgram | Callable[..., object],
+    program: ExportedProgram | Callable[..., object],
     args: object = None,
     kwargs: object = None,
     *,
@@ -131,15 +131,15 @@ class _Comparison:
         report.extend([] if sizes in report else [sizes])
         return True
 
-    def _run_model(self, call: Call, inputs: dict[Node, Any]) -> Outcome:
+    def _run_model(self, call: Call, inputs: dict[Node, Leaf]) -> Outcome:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", SizeWarning)  # from a program that stands for it
             return run(self.model, call, inputs)
 
     def _differences(
-        self, actual: Outcome, expected: Outcome, call: Call, inputs: Callable[[], dict[Node, Any]]
+        self, actual: Outcome, expected: Outcome, call: Call, inputs: Callable[[], dict[Node, Leaf]]
     ) -> list[str]:
-        def run_widened() -> dict[str, Any]:
+        def run_widened() -> dict[str, Leaf]:
             wide = {node: widened(each) for node, each in inputs().items()}
             return self._run_model(call, wide).compared(actual)
 

@@ -25,7 +25,7 @@ def second_calls(entry: Entry, example: Sequence[Leaf]) -> Iterator[list[Leaf]]:
     trials = Trials(entry.program, nodes)
     trial = _other_sizes(entry, trials)
     inputs = trials.inputs(trial)
-    leaves = [inputs.get(node, node.value) for node in nodes]
+    leaves: list[Leaf] = [inputs.get(node, node.value) for node in nodes]
     if any(map(_is_constant, leaves)):
         generator = torch.Generator().manual_seed(0)
         for draw in (torch.randn, torch.rand):

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch.fx import Node
+from torch.utils import _pytree as pytree
 
 from ... import _compat
 from ..._compat import Operator, Original
-from ..._graph.editing import Emitter, Replacement, aten, replace
+from ..._graph.editing import Emitter, Replacement, aten, replace, value_of
 from ..._patches import patcher
 from ..._patching.changes import Patch
 
@@ -63,8 +65,25 @@ def overloads_of(names: str) -> frozenset[Operator]:
 def apply(rules: Sequence[Rule], graph: torch.fx.Graph) -> None:
     """Rewrite each node by the first rule that will, and then the nodes that this has added."""
     active = [each for each in rules if patcher.mends(each.patch.id)]
-    for node in list(graph.nodes):
+    traced_with = {node: _static_axes_of_inputs(node) for node in graph.nodes}
+    for node, before in traced_with.items():
+        # A rule may find a size static that torch could not, and IREE's types must then agree.
+        if _static_axes_of_inputs(node) != before and _follows_from_shapes(node):
+            Emitter(node).renew_value()
         _rewrite(active, node, frozenset())
+
+
+def _static_axes_of_inputs(node: Node) -> list[list[bool]]:
+    values = pytree.tree_leaves(list(map(value_of, node.all_input_nodes)))
+    return [[type(size) is int for size in x.shape] for x in values if torch.is_tensor(x)]
+
+
+def _follows_from_shapes(node: Node) -> bool:
+    """Whether the node gives tensors, whose shapes do not depend on data."""
+    if not (isinstance(node.target, _compat.OpOverload) or node.target is operator.getitem):
+        return False
+    gives_tensors = any(map(torch.is_tensor, pytree.tree_leaves(value_of(node))))
+    return gives_tensors and torch.Tag.dynamic_output_shape not in getattr(node.target, "tags", ())
 
 
 def _rewrite(rules: Sequence[Rule], node: Node, lineage: frozenset[object]) -> None:

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
 from ... import _compat
+from ..._compat import NamedArguments
 
 # The arguments of one member's call, by their names in the operator's schema.
-Arguments = Mapping[str, Any]
 
 _REDUCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "sum": torch.add,
@@ -62,7 +61,9 @@ def senders(node: Node, count: int) -> Sequence[int]:
     return range(count) if source is None else [source]
 
 
-def result(node: Node, calls: Sequence[Arguments], devices: Sequence[int], receiver: int) -> Tensor:
+def result(
+    node: Node, calls: Sequence[NamedArguments], devices: Sequence[int], receiver: int
+) -> Tensor:
     """What one member gets. All add up in the same order, so that they round alike."""
     sent = _SENT[_compat.name_of_function(node.target)]
     own = calls[receiver]
@@ -82,26 +83,26 @@ def result(node: Node, calls: Sequence[Arguments], devices: Sequence[int], recei
     )
 
 
-def _whole(call: Arguments, receiver: int, count: int) -> Tensor:
+def _whole(call: NamedArguments, receiver: int, count: int) -> Tensor:
     tensor: Tensor = call["input"]
     return tensor if tensor.dim() or "group_size" not in call else tensor[None]
 
 
-def _equal_share(call: Arguments, receiver: int, count: int) -> Tensor:
+def _equal_share(call: NamedArguments, receiver: int, count: int) -> Tensor:
     tensor: Tensor = call["input"]
     dim = call.get("shard_dim", 0)
     size = tensor.shape[dim] // count
     return piece_of(tensor, dim, receiver * size, size)
 
 
-def _given_share(call: Arguments, receiver: int, count: int) -> Tensor:
+def _given_share(call: NamedArguments, receiver: int, count: int) -> Tensor:
     tensor: Tensor = call["input"]
     sizes = call["input_split_sizes"]
     return piece_of(tensor, 0, sum(sizes[:receiver]), sizes[receiver])
 
 
 # What a member sends to another, in each collective.
-_SENT: dict[str, Callable[[Arguments, int, int], Tensor]] = {
+_SENT: dict[str, Callable[[NamedArguments, int, int], Tensor]] = {
     "all_reduce": _whole,
     "all_gather_into_tensor": _whole,
     "broadcast": _whole,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import math
 from collections.abc import Sequence
@@ -101,7 +102,10 @@ def _resample(
 
     last = x.shape[axis] - 1
     places = torch.arange(size, device=x.device).float()
-    step = 1 / factor if factor else as_tensor(x.shape[axis]) / as_tensor(size)
+    # IREE would round a double towards zero, and so take the neighbour at a boundary.
+    step = (
+        ctypes.c_float(1 / factor).value if factor else as_tensor(x.shape[axis]) / as_tensor(size)
+    )
     if node.target in _NEAREST | _EXACT:
         centres = places + 0.5 if node.target in _EXACT else places
         return x.index_select(axis, _clamped((centres * step).long(), last))

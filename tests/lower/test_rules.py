@@ -39,6 +39,17 @@ def test_any_regrouping_of_dynamic_axes():
     assert_right(forward, (t(3, 5, 2, 8),), (t(4, 7, 2, 8),), {0: "a", 1: "b"})
 
 
+@slow
+def test_windows_of_a_padded_image_and_a_split_at_a_dynamic_size():
+    def forward(self, x):
+        x = functional.pad(x, (0, -x.shape[2] % 4))
+        windows = x.view(x.shape[0], 3, x.shape[2] // 4, 4).transpose(1, 2).reshape(-1, 12)
+        first, second = torch.cat([x, -x]).split(x.shape[0])
+        return windows.unsqueeze(1) - windows.unsqueeze(2), first - second
+
+    assert_right(forward, (t(2, 3, 9),), (t(3, 3, 14),), {0: "batch", 2: "width"})
+
+
 @pytest.mark.mends("strided-gathers", fails="not close")
 def test_gathers_from_a_slice():
     def forward(self, x, at):

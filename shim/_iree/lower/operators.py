@@ -57,7 +57,8 @@ def decompose(emit: Emitter, node: Node) -> Replacement | None:
 
 
 def goes_as_it_is(node: Node) -> bool:
-    if node.target in _SPLITS and mends("split-tensors"):
+    has_dynamic_sizes = len(node.all_input_nodes) > 1
+    if node.target in _SPLITS and (has_dynamic_sizes or mends("split-tensors")):
         return False
     if node.target in _WITH_FAULTS_BEYOND_THE_SAMPLES:
         return False

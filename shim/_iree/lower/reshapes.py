@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from torch.fx import Node
 
-from ..._graph.editing import Emitter, Size, aten, value_of
+from ..._graph.editing import Emitter, Size, aten, restrided, value_of
 from ..._sizes.shape_env import settled_size, static_size
 from .rules import rule
 
@@ -30,7 +30,13 @@ def reshape(emit: Emitter, node: Node) -> Node | None:
     last = len(old) - end - 1
     if last > start:
         tensor = emit(aten.flatten.using_ints, tensor, start, last)
-    return tensor if _sizes(tensor) == new else emit(aten.view.default, tensor, sizes)
+    if _sizes(tensor) == new:
+        return tensor
+    result = emit(aten.view.default, tensor, sizes)
+    # Torch may trace a size that was given as 4 as `n // (n // 4)`.
+    value = value_of(result)
+    result.meta["val"] = restrided(value, list(map(value_of, sizes)), value.stride())
+    return result
 
 
 def _sizes(node: Node) -> list[object]:

@@ -83,7 +83,9 @@ def _follows_from_shapes(node: Node) -> bool:
     if not (isinstance(node.target, _compat.OpOverload) or node.target is operator.getitem):
         return False
     gives_tensors = any(map(torch.is_tensor, pytree.tree_leaves(value_of(node))))
-    return gives_tensors and torch.Tag.dynamic_output_shape not in getattr(node.target, "tags", ())
+    depends_on_data = torch.Tag.dynamic_output_shape in getattr(node.target, "tags", ())
+    is_erased = not node.all_input_nodes  # as an item of a node that has been replaced is
+    return gives_tensors and not depends_on_data and not is_erased
 
 
 def _rewrite(rules: Sequence[Rule], node: Node, lineage: frozenset[object]) -> None:

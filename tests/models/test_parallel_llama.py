@@ -69,7 +69,8 @@ class Step(torch.nn.Module):
 
 @torch.no_grad()
 def saves_prefill_and_decode(mesh, folder):
-    step = Step(tf.AutoModelForCausalLM.from_pretrained(folder, tp_plan="auto"))
+    options = {"tp_plan": "auto", "experts_implementation": "batched_mm"}  # which IREE can take
+    step = Step(tf.AutoModelForCausalLM.from_pretrained(folder, **options))
     ids = torch.arange(5)[None]
     examples = {"prefill": (ids,), "decode": (ids[:, :1], step(ids)[1])}
     shapes = {"prefill": {0: "batch", 1: "seq"}, "decode": ({0: "batch"}, {0: "batch", 2: "past"})}
@@ -87,11 +88,13 @@ def generate(prefill, decode, ids):
     return ids, logits
 
 
-@pytest.mark.parametrize("family", ["Llama", "Qwen2"])
+@pytest.mark.parametrize("family", ["Llama", "Qwen2", "Qwen3Moe"])
 @torch.no_grad()
 def test_linked_prefill_and_decode_are_one_module_and_generate_as_eager(family, tmp_path):
     sizes = {"hidden_size": 32, "intermediate_size": 48, "vocab_size": 96}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    if family == "Qwen3Moe":
+        sizes |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
     config = getattr(tf, f"{family}Config")(num_hidden_layers=2, **sizes, **heads)
     whole = tf.AutoModelForCausalLM.from_config(config).eval()
     whole.save_pretrained(tmp_path)

@@ -108,6 +108,34 @@ def _exporting() -> Figures:
     ]
 
 
+# In a new process each time, since sympy remembers what it has simplified.
+_EXPORT_AN_IMAGE_MODEL = """
+import sys, time, torch, torchvision
+if sys.argv[2] == "shim":
+    import shim
+shapes = (dict.fromkeys([0, 2, 3], torch.export.Dim.DYNAMIC),)
+for model in torch.nn.Conv2d(3, 3, 1), torchvision.models.get_model(sys.argv[1]).eval():
+    start = time.process_time()
+    torch.export.export(model, (torch.ones(2, 3, 96, 128),), dynamic_shapes=shapes)
+print(time.process_time() - start)
+"""
+
+
+def _images() -> Figures:
+    """It needs torchvision."""
+
+    def seconds(name: str, side: str) -> float:
+        command = [sys.executable, "-c", _EXPORT_AN_IMAGE_MODEL, name, side]
+        return float(subprocess.check_output(command))
+
+    figures = []
+    for name in "convnext_tiny", "mobilenet_v3_small":
+        pairs = [(seconds(name, "shim"), seconds(name, "stock")) for _ in range(5)]
+        ours, stock = map(min, zip(*pairs, strict=True))
+        figures.append((f"exporting {name}, to stock", f"{ours / stock:.2f}x", "1.05x"))
+    return figures
+
+
 def _scaling() -> Figures:
     def normalise(tensors: int) -> Callable[[], Any]:
         args = (_cache(tensors),)
@@ -386,7 +414,8 @@ def _refusing() -> Figures:
 
 
 _ALL = (_exporting, _scaling, _calling, _replaying, _decoding, _storing, _importing, _refusing)
-_MEASURES = {each.__name__.lstrip("_"): each for each in (*_ALL, _compiled, _shipping, _linking)}
+_BY_NAME_ONLY = (_images, _compiled, _shipping, _linking)
+_MEASURES = {each.__name__.lstrip("_"): each for each in (*_ALL, *_BY_NAME_ONLY)}
 
 if __name__ == "__main__":
     main()

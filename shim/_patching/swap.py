@@ -115,8 +115,13 @@ def _inherits(cls: type, name: str, value: object) -> bool:
     return any(getattr(base, name, None) is value for base in cls.__bases__)
 
 
-def _modules_beside(module: str) -> list[Any]:
+def _modules_beside(module: str) -> list[ModuleType]:
     """The loaded modules of the same library, any of which may have imported the name."""
-    library = module.partition(".")[0] + "."
-    modules = (each for name, each in list(sys.modules.items()) if name.startswith(library))
+    return _modules_of(module.partition(".")[0], len(sys.modules))
+
+
+@functools.lru_cache(maxsize=8)
+def _modules_of(library: str, loaded: int) -> list[ModuleType]:
+    """`loaded` counts all modules, so that the list is made anew after an import."""
+    modules = (each for name, each in sys.modules.copy().items() if name.startswith(f"{library}."))
     return [each for each in modules if type(each) is ModuleType]

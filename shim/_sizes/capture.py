@@ -16,12 +16,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
+from .._compat import TORCH_FOLDER
 from .._patches import patcher
 from .._spec.dims import DimSpec, bounds_of, name_of
 from . import internals
 from .contract import Axis, Contract, Guard, Operation
 from .expressions import Expr, Place, Shapes, places, size, substitute
 from .functions import reads_a_layout
+from .internals import is_foreign
 from .layouts import Layouts
 from .lines import current_line, line_of
 from .operations import TracedCall, as_operation, nodes_in, operations_in
@@ -153,7 +155,8 @@ class Capture:
         while frame and remaining:
             if frame is self._frames[remaining - 1]:
                 remaining -= 1
-            elif internals.is_foreign(frame):
+            # The first test settles most frames, and is much the quicker.
+            elif not frame.f_code.co_filename.startswith(TORCH_FOLDER) and is_foreign(frame):
                 break
             frame = frame.f_back
         return remaining

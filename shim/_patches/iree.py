@@ -97,6 +97,13 @@ PATCHES = (
         upstream="https://github.com/iree-org/iree/issues/19749",
     ),
     Patch(
+        "negative-maxima",
+        SUPPORTED,
+        "The maximum of negative numbers may come out as 0.",
+        (_IMPORT_PROGRAM,),
+        iree=Releases("3.1", "3.12"),
+    ),
+    Patch(
         "attention-masks",
         SUPPORTED,
         "Attention is NaN where a row sees no key, and does not compile at every rank.",

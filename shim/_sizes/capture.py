@@ -209,7 +209,7 @@ class Capture:
             contract = _inheriting(contract, inner(), shapes, symbols)
         return _without_repeats(contract)
 
-    def _settle(self, nodes: Iterable[torch.fx.Node]) -> tuple[dict[Answer, str], list[TracedCall]]:
+    def _settle(self, nodes: Sequence[torch.fx.Node]) -> tuple[dict[Answer, str], list[TracedCall]]:
         """The answers that bind, with their lines, and the calls that the graph lacks."""
         bound = dict(self._bound)
         forgiven = list(self.forgiven)
@@ -220,6 +220,7 @@ class Capture:
                 calls += [call._replace(line=line_of(node)) for call in inner_calls]
             else:
                 forgiven += answers
+        self.layouts.note_results(nodes)
         for answer, line in self.layouts.visible_answers():
             bound.setdefault(answer, line)
         # An operator such as `as_strided` holds traced strides, which any answer may have decided.

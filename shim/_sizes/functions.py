@@ -27,7 +27,7 @@ _CHOOSE_A_LAYOUT = _names(
     """to type_as unflatten view view_as einsum matmul __matmul__
     scaled_dot_product_attention multi_head_attention_forward"""
 )
-_KEEP_THE_LAYOUT = _names("dropout conv1d conv2d conv3d batch_norm group_norm rms_norm")
+_KEEP_THE_LAYOUT = _names("copy_ dropout conv1d conv2d conv3d batch_norm group_norm rms_norm")
 _GIVE_CONTIGUOUS = _names("addmm baddbmm bmm embedding layer_norm linear log_softmax softmax")
 SAME_VALUES = _CHOOSE_A_LAYOUT | _KEEP_THE_LAYOUT | _GIVE_CONTIGUOUS
 # These leave a slice out if it ends where its axis does. After a no, the slice is recorded.

@@ -21,6 +21,7 @@ from .._compat import Original
 from . import functions, internals, shape_env
 from .capture import Capture, of_this_thread, running
 from .functions import INDEXING, SAME_VALUES, VIEW_OR_COPY
+from .layouts import storages_in
 from .lines import current_line, frames_of_the_model
 from .operations import TracedCall
 from .shape_env import Answer
@@ -111,7 +112,7 @@ def dispatch(
     capture = of_this_thread()
     if capture is None or capture.is_dispatching:
         return run(mode, func, types, args, *rest)
-    _note_writes(capture, func, args, *rest)
+    _note_accesses(capture, func, args, *rest)
     capture.is_dispatching = True
     mark = capture.enter()
     try:
@@ -195,11 +196,11 @@ def functionalize(
 ) -> object:
     """Note a write before torch turns it into an operator that writes nothing."""
     if capture := of_this_thread():
-        _note_writes(capture, func, *rest, **named)
+        _note_accesses(capture, func, *rest, **named)
     return run(mode, func, types, *rest, **named)
 
 
-def _note_writes(capture: Capture, func: object, args: Any = (), kwargs: Any = None) -> None:
+def _note_accesses(capture: Capture, func: object, args: Any = (), kwargs: Any = None) -> None:
     if isinstance(func, _compat.OpOverload) and _compat.schema_of(func).is_mutable:
         for position, each in enumerate(_compat.schema_of(func).arguments):
             if each.alias_info and each.alias_info.is_write:
@@ -207,6 +208,7 @@ def _note_writes(capture: Capture, func: object, args: Any = (), kwargs: Any = N
                 capture.layouts.note_write(
                     args[position] if is_positional else kwargs.get(each.name)
                 )
+    capture.layouts.note_use((args, kwargs))
 
 
 # Functions, and the layouts of their results.
@@ -238,6 +240,7 @@ def _watch_function(
 ) -> object:
     name = functions.own_name(func)
     _note_layout_read(capture, func, (rest, named))
+    capture.layouts.note_use((rest, named))
     known = len(capture.forgiven)
     capture.last_recorded = None
     is_listed = name in VIEW_OR_COPY or name in SAME_VALUES or name in INDEXING
@@ -246,7 +249,7 @@ def _watch_function(
         try:
             result = run(mode, func, types, *rest, **named)
             if name in INDEXING:
-                capture.forgive(mark, shape_env.leaves_no_slice_out)
+                capture.forgive(mark, shape_env.denies_an_equality)
             elif _has_only_tensors(result):
                 capture.forgive(mark)
         finally:
@@ -259,7 +262,10 @@ def _watch_function(
         if _is_view_or_copy(name, arguments):
             # If the function is itself in the graph, it chooses again at the call.
             if name != _compat.name_of_function(capture.last_recorded):
-                capture.layouts.note_view_or_copy(arguments, result, answers, current_line())
+                # Torch may have found out when it made the view, and then does not ask again.
+                asked = answers or capture.layouts.answers_of_views(arguments)
+                choosing = _choosing(name, arguments, result, asked)
+                capture.layouts.note_view_or_copy(arguments, result, choosing, current_line())
             if name in _RETURN_SELF and functions.may_compare_identities(_running_code()):
                 capture.layouts.note_read(arguments, current_line(), answers)
         _note_call(capture, name, arguments, result, answers)
@@ -268,6 +274,18 @@ def _watch_function(
 
 def _is_view_or_copy(name: str, arguments: object) -> bool:
     return name in VIEW_OR_COPY or (name == "to" and _names_a_memory_format(arguments))
+
+
+def _choosing(
+    name: str, arguments: object, result: object, answers: Sequence[Answer]
+) -> Sequence[Answer]:
+    """The answers that may have chosen the layout of a function's result.
+
+    A reshape that gave a view would give one too where more sizes or strides are equal.
+    """
+    if name in VIEW_OR_COPY and set(storages_in(result)) <= set(storages_in(arguments)):
+        return [each for each in answers if not shape_env.denies_an_equality(each)]
+    return answers if name in functions.CHOOSE_A_LAYOUT else ()
 
 
 def _names_a_memory_format(arguments: object) -> bool:
@@ -283,7 +301,7 @@ def _note_call(
         arguments,
         result,
         answers,
-        chooses_a_layout=name in functions.CHOOSE_A_LAYOUT,
+        choosing=_choosing(name, arguments, result, answers),
         is_contiguous=is_packed or name in functions.GIVE_CONTIGUOUS,
     )
 

@@ -6,7 +6,7 @@ if it reads a layout, or if it writes to a tensor that may be a view or a copy o
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -14,6 +14,7 @@ import torch
 from .shape_env import Answer
 
 Storage = int  # the same for a traced tensor and its views
+_COPIES = torch.ops.aten.clone.default, torch.ops.aten._to_copy.default
 
 
 @dataclass(eq=False, slots=True)
@@ -21,7 +22,7 @@ class _Origin:
     """A call that made a storage or a view of it, after the calls that its layout depends on."""
 
     answers: Sequence[Answer]
-    chooses_a_layout: bool
+    choosing: Sequence[Answer]  # those of them that chose among layouts
     earlier: list[_Origin]
 
 
@@ -29,13 +30,17 @@ class _Origin:
 class _ViewOrCopy:
     origin: _Origin
     line: str
+    result: list[Storage]
     values: object  # kept alive, so that no other storage gets their addresses
 
 
 class Layouts:
     def __init__(self) -> None:
         self._origins: dict[Storage, _Origin] = {}
+        self._of_views: dict[Storage, list[Answer]] = {}
         self._unwritten: dict[Storage, list[_ViewOrCopy]] = {}
+        # Copies whose source has been written since. A view would differ, if it is used again.
+        self._stale: dict[Storage, list[_ViewOrCopy]] = {}
         self._seen: list[tuple[_Origin, str, bool]] = []  # the line, and whether it was read there
 
     def note_call(
@@ -44,31 +49,58 @@ class Layouts:
         result: object,
         answers: Sequence[Answer],
         *,
-        chooses_a_layout: bool,
+        choosing: Sequence[Answer],
         is_contiguous: bool,
     ) -> None:
         """Note what decided a result's layout. With `is_contiguous`, its arguments' did not."""
         given = storages_in(arguments)
         for storage in storages_in(result):
             sources = [storage] if storage in given else [] if is_contiguous else given
-            own = [] if is_contiguous else answers
-            self._origins[storage] = _Origin(own, chooses_a_layout, self._origins_of(sources))
+            own = ((), ()) if is_contiguous else (answers, choosing)
+            self._origins[storage] = _Origin(*own, self._origins_of(sources))
+            if storage in given:
+                self._of_views.setdefault(storage, []).extend(answers)
+            else:
+                self._of_views.pop(storage, None)
+
+    def answers_of_views(self, tensor: object) -> list[Answer]:
+        """What was answered when views of a tensor's storage were made."""
+        return [x for storage in storages_in(tensor) for x in self._of_views.get(storage, ())]
 
     def note_view_or_copy(
         self, source: object, result: object, answers: Sequence[Answer], line: str
     ) -> None:
-        origin = _Origin(answers, True, self._origins_of(storages_in(source)))
+        origin = _Origin(answers, answers, self._origins_of(storages_in(source)))
+        choice = _ViewOrCopy(origin, line, storages_in(result), (source, result))
         for storage in storages_in((source, result)):
-            self._unwritten.setdefault(storage, []).append(
-                _ViewOrCopy(origin, line, (source, result))
-            )
+            self._unwritten.setdefault(storage, []).append(choice)
 
     def note_write(self, written: object) -> None:
         for storage in storages_in(written):
-            self._seen += [(x.origin, x.line, False) for x in self._unwritten.pop(storage, ())]
+            for choice in self._unwritten.pop(storage, ()):
+                for each in choice.result:
+                    self._stale.setdefault(each, []).append(choice)
+        self.note_use(written)
+
+    def note_use(self, tensors: object) -> None:
+        for storage in storages_in(tensors) if self._stale else ():
+            self._see(self._stale.pop(storage, ()))
+
+    def note_results(self, nodes: Sequence[torch.fx.Node]) -> None:
+        """Take each stale copy as used if the graph returns a copy, which may be that one."""
+        if not self._stale:
+            return
+        copies = [node.meta.get("val") for node in nodes if node.target in _COPIES]
+        outputs = [node for node in nodes if node.op == "output"]
+        results = [each.meta.get("val") for node in outputs for each in node.all_input_nodes]
+        if not set(storages_in(copies)).isdisjoint(storages_in(results)):
+            self._see(choice for each in self._stale.values() for choice in each)
+
+    def _see(self, choices: Iterable[_ViewOrCopy]) -> None:
+        self._seen += [(each.origin, each.line, False) for each in choices]
 
     def note_read(self, tensor: object, line: str, answers: Sequence[Answer] = ()) -> None:
-        origin = _Origin(answers, True, self._origins_of(storages_in(tensor)))
+        origin = _Origin(answers, answers, self._origins_of(storages_in(tensor)))
         self._seen.append((origin, line, True))
 
     def visible_answers(self) -> Iterator[tuple[Answer, str]]:
@@ -84,8 +116,8 @@ class Layouts:
                 if (origin, is_read) not in visited:
                     visited.add((origin, is_read))
                     pending += origin.earlier
-                    if is_read or origin.chooses_a_layout:
-                        yield from ((answer, line) for answer in origin.answers)
+                    visible = origin.answers if is_read else origin.choosing
+                    yield from ((answer, line) for answer in visible)
 
     def _origins_of(self, storages: Sequence[Storage]) -> list[_Origin]:
         return [self._origins[each] for each in storages if each in self._origins]
@@ -100,9 +132,9 @@ def storages_in(value: object) -> list[Storage]:
         return [storage for each in items for storage in storages_in(each)]
     if not isinstance(value, torch.Tensor):
         return []
-    if hasattr(value, "__tensor_flatten__"):
-        return storages_in([getattr(value, name) for name in value.__tensor_flatten__()[0]])
-    with torch._C.DisableTorchFunction():
+    with torch._C.DisableTorchFunction():  # or the tracer records the reads of inner tensors
+        if hasattr(value, "__tensor_flatten__"):
+            return storages_in([getattr(value, name) for name in value.__tensor_flatten__()[0]])
         try:
             return [getattr(value, "elem", value).untyped_storage()._cdata]
         except (RuntimeError, NotImplementedError):  # a sparse or a batched tensor has none

@@ -73,8 +73,8 @@ def is_answer(question: sympy.Basic, value: object) -> bool:
     return is_question and value is not None and not getattr(value, "free_symbols", None)
 
 
-def leaves_no_slice_out(answer: Answer) -> bool:
-    """Whether it denies an equality, or is the test for a size below 2 that a layout needs."""
+def denies_an_equality(answer: Answer) -> bool:
+    """Whether it says that two sizes differ, or that one is neither 0 nor 1."""
     relation = getattr(answer.expr, "rel_op", None)
     value = bool(answer.value)
     if relation in ("==", "!="):

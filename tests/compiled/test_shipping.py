@@ -35,9 +35,10 @@ def run_bare(binary, *args):
 
 @pytest.mark.mends("compiled-sizes", fails="DID NOT RAISE")
 def test_the_binary_refuses_what_python_refuses():
-    model = module(lambda self, a, b: b.add_(a) * 2 if a.shape[0] % 2 else a)
-    rows = {0: 'the "rows" %s'}
-    bounded = module(lambda self, a, b: model(a, b) if a.shape[0] <= 32 else a)
+    def forward(self, a, b):
+        return b.add_(a) * 2 if a.shape[0] <= 32 and a.shape[0] % 2 else a
+
+    bounded, rows = module(forward), {0: 'the "rows" %s'}
     program = export(bounded, (t(5), t(5)), dynamic_shapes=(rows, rows), strict=False)
     binary = quickly(program).binary
     assert [run_bare(binary, t(n), t(n))[0].shape for n in (1, 9)] == [[1], [9]]

@@ -59,6 +59,14 @@ def test_gathers_from_a_slice():
     assert_right(forward, (t(40, 2, 64), torch.tensor([31, 5])))
 
 
+@pytest.mark.mends("negative-maxima", fails="not close")
+def test_the_largest_of_negative_numbers():
+    def forward(self, x):
+        return (x[:, :, :1] + x[0]).amax(1), (x[:, :, :1] + x[1]).max(), x.long().amax(1)
+
+    assert_right(forward, (t(3, 5, 4),), (t(4, 7, 4) - 9,), {0: "batch", 1: "seq"})
+
+
 def test_an_instance_norm_with_statistics_decomposes():
     model = nn.InstanceNorm2d(3, affine=True, track_running_stats=True)
     model(t(4, 3, 5, 5) * 3 + 2)
@@ -112,7 +120,9 @@ def test_an_axis_that_turns_out_static_and_pooling_to_any_size():
 
 @slow
 def test_an_lstm_with_frozen_weights():
-    assert_right(nn.LSTM(3, 4).requires_grad_(False), (t(5, 2, 3),))
+    model = module(lambda self, x: self.lstm(x)[0])
+    model.lstm = nn.LSTM(3, 4).requires_grad_(False)
+    assert_right(model, (t(5, 2, 3),))
 
 
 @slow

@@ -56,6 +56,59 @@ def test_a_view_or_a_copy_that_is_written_to(strict):
     assert_binds(write_through_a_view, strict, 9, 4)
 
 
+def test_a_view_that_is_written_to_and_is_a_copy_at_odd_sizes(strict):
+    def forward(self, x):
+        y = x.clone()
+        y[:, : x.shape[1] // 2 * 2].contiguous().add_(1)
+        return y
+
+    assert_binds(forward, strict, 8, 7)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [lambda flat: flat, lambda flat: flat[1:], lambda flat: flat * 2],
+    ids=["itself", "view", "product"],
+)
+def test_a_view_or_a_copy_that_is_used_after_its_source_is_written(use, strict):
+    def forward(self, x):
+        whole = x.clone()
+        flat = whole[:, :4].reshape(-1)
+        whole.add_(1)
+        return use(flat)
+
+    assert_binds(forward, strict, 9, 4)
+
+
+@pytest.mark.parametrize("heads", [1, 2])
+def test_a_buffer_that_each_layer_fills_takes_its_full_length(heads):
+    def forward(self, x):
+        keys = x.new_zeros(3, 8, heads, 2)
+        for _ in range(3):
+            part = keys[:, : x.shape[1]]
+            part[...] = x[:, :, None, None]
+            x = part.unsqueeze(3).expand(-1, -1, -1, 2, -1).flatten(2, 3).sum((2, 3))
+        return x
+
+    model, program = on_columns(forward, strict=False)
+    assert_same(program.run_decompositions({}).module()(x := t(3, 8)), model(x))
+
+
+@only_on("2.7", because="tracers that keep a weight of a wrapper subclass")
+def test_a_weight_of_a_wrapper_subclass_gives_stocks_graph():
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    model = module(lambda self, x: nn.functional.linear(x.t(), self.weight).a)
+    model.weight = nn.Parameter(TwoTensor(t(2, 3), t(2, 3)))
+
+    def code():
+        return export(model, (t(3, 6),), dynamic_shapes=({1: Dim.AUTO},), strict=False).graph
+
+    with shim.disabled():
+        stock = str(code())
+    assert str(code()) == stock
+
+
 def test_a_decomposed_operator(strict):
     assert_binds(lambda self, x: x.tensor_split(4, 1)[-1] * 2, strict, 6, 13)
 

@@ -23,6 +23,13 @@ def written(whole, part):
     return whole.sum(0)
 
 
+def reshaped_before_a_write(whole, width, use):
+    flat = whole[:, :width].reshape(-1)
+    before = flat.sum()
+    whole.add_(1)
+    return use(flat, whole.sum(0) + before)
+
+
 class Branching(torch.Tensor):
     """A subclass whose own code asks about a size, inside a function that is forgiven."""
 
@@ -76,6 +83,8 @@ OPERATORS = [
     lambda x, y: written(x.repeat(2, 1), lambda z: z[:, :4].contiguous()),
     lambda x, y: written(x.repeat(2, 1), lambda z: z[:, :3].reshape(-1)),
     lambda x, y: written(x.repeat(2, 1), lambda z: z[:, :9]),
+    lambda x, y: reshaped_before_a_write(x.repeat(2, 1), 3, lambda flat, rest: flat),
+    lambda x, y: reshaped_before_a_write(x.repeat(2, 1), 4, lambda flat, rest: rest),
 ]
 USES = [
     lambda x, y: x / x.shape[0],

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import operator
 import re
 import subprocess
 import time
@@ -46,6 +47,8 @@ def explained(
     if node is None:
         reason = "each operator compiles, so the fault lies in a write, a weight or a device"
         return CompileError([*error.errors, reason])
+    if node.target is operator.getitem:  # one of several results
+        node = node.all_input_nodes[0]
     return CompileError([*error.errors, f"it cannot take {described(node)}"])
 
 

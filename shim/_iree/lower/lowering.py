@@ -43,7 +43,7 @@ from . import (
     writes,
 )
 from .functional import functional
-from .spellings import indexing, resampling
+from .spellings import formulas, indexing, resampling
 
 # The first rule that rewrites a node wins, and all of them then see the nodes that it has added.
 RULES = (
@@ -66,6 +66,7 @@ RULES = (
     dtypes.bools,
     dtypes.half_reductions,
     dtypes.half_products,
+    formulas.negated_minimum,
     operators.decompose,
     gathers.from_a_copy,
 )

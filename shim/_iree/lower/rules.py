@@ -41,7 +41,8 @@ def rule(id: str, *overloads: object) -> Callable[[Rewrite], Rule]:
 def spelling(id: str, *overloads: object) -> Callable[[Original], Rule]:
     """Make a rule of a function of tensors, which takes the operator's own arguments.
 
-    The function raises `NotImplementedError` for arguments that it is not for.
+    The function raises `NotImplementedError` for arguments that it is not for. It needs a
+    message, since torch's tracer reads one.
     """
 
     def as_rule(function: Original) -> Rule:

@@ -20,6 +20,7 @@ SPELLINGS = (
     indexing.scatter_a_number,
     indexing.as_strided,
     layers.instance_norm,
+    layers.frozen_batch_norm,
     layers.multi_head_attention,
     layers.encoder_layer,
     resampling.upsample,

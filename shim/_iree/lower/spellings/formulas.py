@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -31,6 +32,14 @@ def product_of_bytes(x: Tensor, y: Tensor) -> Tensor:
 def largest(x: Tensor, dim: int, keepdim: bool = False) -> list[Tensor]:
     axis = dim % max(x.dim(), 1)
     return [x.amax(axis, keepdim), x.argmax(axis, keepdim)]
+
+
+@spelling("negative-maxima", aten.amax.default, aten.max.default)
+def negated_minimum(x: Tensor, dim: Sequence[int] = (), keepdim: bool = False) -> Tensor:
+    """IREE may fill up the last vector of an axis with zeros, which beat negative numbers."""
+    if not x.is_floating_point():
+        raise NotImplementedError("only floats are affected")
+    return -(-x).amin(dim or list(range(x.dim())), keepdim)
 
 
 @spelling("iree-operators", aten.logcumsumexp.default)

@@ -28,7 +28,7 @@ def stft(
 ) -> Tensor:
     """`torch.stft` has padded the signal already."""
     if x.is_complex() or (window is not None and window.is_complex()) or align_to_window:
-        raise NotImplementedError
+        raise NotImplementedError("only for a real signal and a real, centred window")
     length = win_length or n_fft
     left = (n_fft - length) // 2
     window = x.new_ones(length) if window is None else window
@@ -46,7 +46,7 @@ def rfft(x: Tensor, dims: list[int], normalization: int, onesided: bool) -> Tens
     """`normalization` is 0 for none, 1 for the root of the length, and 2 for the length."""
     points = x.shape[dims[0]]
     if len(dims) > 1 or not isinstance(points, int):
-        raise NotImplementedError
+        raise NotImplementedError("only along one static axis")
     axis = dims[0] % x.dim()
     count = points // 2 + 1 if onesided else points
     parts = _transform(x.transpose(axis, -1), count, points ** (-normalization / 2))
@@ -57,7 +57,7 @@ def _transform(x: Tensor, count: int, factor: float) -> Tensor:
     """The first frequencies along the last axis, with a new axis for their two parts."""
     points = x.shape[-1]
     if points > _MOST_POINTS:
-        raise NotImplementedError
+        raise NotImplementedError("too many points")
     turns = torch.arange(points, device=x.device)[:, None] * torch.arange(count, device=x.device)
     angles = (turns % points).to(x.dtype) * (-2 * math.pi / points)
     return torch.stack([x @ angles.cos(), x @ angles.sin()], -1) * factor

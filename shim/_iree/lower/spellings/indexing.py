@@ -126,7 +126,7 @@ def as_strided(
 ) -> Tensor:
     """Gather the elements, if the tensor is all of its storage in order."""
     if x.storage_offset() != 0 or not x.is_contiguous():
-        raise NotImplementedError
+        raise NotImplementedError("only for a tensor that is all of its storage")
     places = torch.zeros((), dtype=torch.int64, device=x.device) + (0 if offset is None else offset)
     for size, stride in zip(sizes, strides, strict=True):
         places = places[..., None] + torch.arange(size, device=x.device) * stride

@@ -14,8 +14,7 @@ from ..rules import spelling
 _PADDING_MASK = 1  # the `mask_type` of a mask with a row for each sample
 
 
-@spelling("iree-operators", aten.instance_norm.default)
-def instance_norm(
+def _instance_norm(
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
@@ -40,6 +39,23 @@ def instance_norm(
     if bias is not None:
         result = result + bias.view(by_channel)
     return result.to(x.dtype)
+
+
+instance_norm = spelling("iree-operators", aten.instance_norm.default)(_instance_norm)
+
+
+@spelling("iree-operators", aten._native_batch_norm_legit_no_training.default)
+def frozen_batch_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor,
+    variance: Tensor,
+    momentum: float,
+    eps: float,
+) -> list[Tensor]:
+    """Give only the first result. On early releases, torch's decomposition writes to `mean`."""
+    return [_instance_norm(x, weight, bias, mean, variance, False, momentum, eps, False)]
 
 
 def _attend(

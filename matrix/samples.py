@@ -19,8 +19,10 @@ from shim._iree.lower import internals
 _MOST_SAMPLES = 60  # that are looked at, for each entry and dtype
 _MOST_CALLS = 5  # that are kept, for each operator
 _MOST_ELEMENTS = 20_000
-# Static in a real model. The last two would not stay sorted at another size.
-_WEIGHTS = ("weight", "bias", "running_mean", "running_var", "boundaries", "sorted_sequence")
+_STATIC = (
+    *("weight", "bias", "running_mean", "running_var", "params"),  # as in a real model
+    *("boundaries", "sorted_sequence", "offsets"),  # which would not stay sorted at another size
+)
 _SIZES = ("size", "shape", "output_size", "end", "n")  # which a real model takes from a tensor
 
 
@@ -75,7 +77,7 @@ class _OneCall(torch.nn.Module):
                 value = torch.zeros([max(size, 1) for size in pytree.tree_leaves(value)])
             for tensor in filter(torch.is_tensor, pytree.tree_leaves(value)):
                 tensors.append(tensor)
-                axes.append(_leading_axes(tensor, 0 if name in _WEIGHTS else dynamic_axes))
+                axes.append(_leading_axes(tensor, 0 if name in _STATIC else dynamic_axes))
         self.example = tuple(tensors)
         self.dynamic_shapes = (tuple(axes),) if any(axes) else None
 

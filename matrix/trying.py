@@ -133,13 +133,21 @@ def _verdict(entry: Entry, machine: Machine, is_undefined: bool) -> Verdict:
         outlines = [list(map(outline, x)) for x in (returned, expected.results.values())]
         if outlines[0] != outlines[1][: len(returned)]:
             return WRONG, f"it gives {outlines[0]} for {outlines[1]}"
-        finding = None if is_undefined else expected.compare(returned, written, None)
+        is_settled = is_undefined or all(map(_is_near, returned, expected.results.values()))
+        finding = None if is_settled and not written else expected.compare(returned, written, None)
         if finding and blame.explain(
             entry.program, finding, _compile_and_run
         ):  # no tie or rounding
             return WRONG, f"{list(map(outline, leaves))}: {finding.texts}"
         verdict = RIGHT
     return verdict, ""
+
+
+def _is_near(actual: object, expected: object) -> bool:
+    """The check's own tolerance is relative, and too strict for results that should all be 0."""
+    if not (isinstance(actual, torch.Tensor) and isinstance(expected, torch.Tensor)):
+        return False
+    return torch.allclose(actual, expected, rtol=0, atol=1e-6)
 
 
 def _compile_and_run(program: ExportedProgram, invocation: Invocation) -> list[Array]:

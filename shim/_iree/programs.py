@@ -16,10 +16,13 @@ from .._graph.programs import with_tensors
 from .._parallel.link.parts import same_values
 from .._verify.tolerance import outline
 from .lower import attention, lowering
+from .lower.spellings import windows
 from .run.archives import File
 from .run.compiler import is_tiled_for_avx2
 
 Program = ExportedProgram | File
+# With AVX2, IREE's own causal attention and convolution are far slower than its tiled products.
+_FOR_AVX2 = attention.if_causal, windows.convolution_as_a_product
 _HEADLINE = "cannot compile these programs as one module"
 
 
@@ -45,9 +48,7 @@ def exported(
     """Import them, in the spelling that is quickest on the target that the flags name."""
     holder = aot.FxPrograms()
     holder.programs = {name: ExportTargetDef(each) for name, each in programs.items()}
-    # With AVX2, IREE's fused causal attention takes longer than all the rest of a decoder.
-    first = [attention.if_causal] if is_tiled_for_avx2(flags) else []
-    with lowering.with_first(*first):
+    with lowering.with_first(*_FOR_AVX2 if is_tiled_for_avx2(flags) else ()):
         return aot.export(holder)
 
 

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 import shim
 from shim._iree.lower import lowering, measured, rules
-from shim._iree.lower.spellings import SPELLINGS
+from shim._iree.lower.spellings import SPELLINGS, windows
 from shim._iree.run.compiler import PORTABLE
 
 from ..support import assert_same, module, only_on, size_warnings_raised, slow, t
@@ -132,6 +132,27 @@ def test_bags(mode):
     example = torch.randint(20, (6,)), torch.tensor([0, 2])
     other = torch.tensor([1, 3, 1, 7, 3, 19, 4]), torch.tensor([0, 0, 4, 5])
     assert_right(model, example, other, ({0: "n"}, {0: "bags"}))
+
+
+@slow
+def test_a_bag_with_a_padding_index_from_the_end():
+    def forward(self, ids, table):
+        options = False, 0, False, None, False
+        return torch.embedding_bag(table, ids, torch.tensor([0, 2]), *options, -1)[0]
+
+    assert_right(forward, (torch.tensor([4, 1, 4, 2]), t(5, 3)))
+
+
+@only_on("2.5", because="releases that leave `conv2d` whole")
+def test_convolutions_as_products():
+    layers = nn.Conv2d(3, 4, (3, 2), stride=2, padding=(1, 0)), nn.Conv2d(4, 4, 1, bias=False)
+    model = nn.Sequential(*layers, nn.Conv2d(4, 4, 3, padding=1, groups=2))
+    program = export(model, (t(1, 3, 8, 10),), dynamic_shapes=IMAGE)
+    with lowering.with_first(windows.convolution_as_a_product):
+        output = aot.export(program)
+    assert str(output.mlir_module).count("torch.aten.conv") == 1
+    run, x = shim.compile_iree(output, flags=PORTABLE, check=False).main, t(3, 3, 9, 7)
+    assert_same(run(x), model(x), rtol=1e-4, atol=1e-4)
 
 
 @slow

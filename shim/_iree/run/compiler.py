@@ -96,8 +96,11 @@ class Compiler:
             return plain
         calls = (node for each in self._programs for node in calls_in(each))
         is_causal = any(arguments_of(node).get("is_causal") for node in calls)
-        passes = _CHANNELS_LAST if is_causal else f"{_CHANNELS_LAST},{_UNFUSED}"
-        tuned = f"--iree-preprocessing-pass-pipeline=builtin.module({passes})", *_HOST, *_TILED
+        passes = [] if is_tiled_for_avx2(self.flags) else [_CHANNELS_LAST]
+        if not is_causal:
+            passes.append(_UNFUSED)
+        pipeline = f"--iree-preprocessing-pass-pipeline=builtin.module({','.join(passes)})"
+        tuned = pipeline, *_HOST, *_TILED
         return [tuned, *plain]
 
     def all_flags(self, target: Target) -> list[str]:

@@ -1,7 +1,7 @@
 """Our own decompositions, for operators that IREE does not get right and torch cannot help with."""
 
 from .. import attention
-from . import formulas, fourier, indexing, layers, resampling
+from . import formulas, fourier, indexing, layers, resampling, windows
 
 SPELLINGS = (
     attention.of_any_kind,
@@ -14,6 +14,7 @@ SPELLINGS = (
     fourier.rfft,
     indexing.split_with_sizes,
     indexing.index_fill,
+    indexing.bag_with_padding,
     indexing.embedding_bag,
     indexing.multinomial,
     indexing.masked_scatter,
@@ -23,7 +24,7 @@ SPELLINGS = (
     layers.frozen_batch_norm,
     layers.multi_head_attention,
     layers.encoder_layer,
+    windows.adaptive_max_pool,
     resampling.upsample,
     resampling.pad,
-    resampling.adaptive_max_pool,
 )

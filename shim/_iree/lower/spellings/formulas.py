@@ -39,7 +39,7 @@ def negated_minimum(x: Tensor, dim: Sequence[int] = (), keepdim: bool = False) -
     """IREE may fill up the last vector of an axis with zeros, which beat negative numbers."""
     if not x.is_floating_point():
         raise NotImplementedError("only floats are affected")
-    return -(-x).amin(dim or list(range(x.dim())), keepdim)
+    return -(-x).amin(list(dim or range(x.dim())), keepdim)
 
 
 @spelling("iree-operators", aten.logcumsumexp.default)

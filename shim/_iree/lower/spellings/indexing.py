@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.nn import functional
 
-from ...._compat import arguments_of
+from ...._compat import Leaf, arguments_of
 from ...._graph.editing import Emitter, Replacement, aten, value_of
 from ..rules import overloads_of, rule, spelling
 
@@ -33,10 +33,17 @@ def index_fill(x: Tensor, dim: int, index: Tensor, value: float) -> Tensor:
     return result
 
 
-@spelling(
-    "iree-operators", *overloads_of("embedding_bag _embedding_bag _embedding_bag_forward_only")
-)
-def embedding_bag(
+@spelling("iree-operators", aten.embedding_bag.padding_idx)
+def bag_with_padding(*args: Leaf) -> list[Tensor]:
+    """This overload counts a negative index from the end. To the others, -1 means none."""
+    weight, *_, padding_idx = args
+    if padding_idx is not None:
+        padding_idx %= weight.shape[0]
+    arguments = *args[:-1], padding_idx
+    return _bag(*arguments)
+
+
+def _bag(
     weight: Tensor,
     indices: Tensor,
     offsets: Tensor,
@@ -66,6 +73,10 @@ def embedding_bag(
     zeros = weight.new_zeros(starts.shape[0], weight.shape[1])
     sums = zeros.index_put((bag_of,), torch.where(counts[:, None], rows, 0.0), accumulate=True)
     return [sums / sizes.clamp(min=1) if mode == _MEAN else sums]
+
+
+_BAGS = overloads_of("embedding_bag _embedding_bag _embedding_bag_forward_only")
+embedding_bag = spelling("iree-operators", *_BAGS)(_bag)
 
 
 @spelling("iree-operators", aten.multinomial.default)

@@ -85,6 +85,8 @@ def _attend(
     weights = scores.softmax(-1)
     seen = (weights @ project(value, 2)).transpose(1, 2).flatten(2)
     result = functional.linear(seen, out_weight, out_bias)
+    if not need_weights:
+        return [result]
     return [result, weights.mean(1) if average_attn_weights else weights]
 
 

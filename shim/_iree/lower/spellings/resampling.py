@@ -1,10 +1,9 @@
-"""Upsampling, padding and adaptive pooling, along one axis at a time."""
+"""Upsampling and padding, as a gather along one axis at a time."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
-import math
 from collections.abc import Sequence
 from fractions import Fraction
 
@@ -13,8 +12,8 @@ from torch import Tensor
 from torch.fx import Node
 
 from ...._compat import arguments_of, target_of
-from ...._graph.editing import Emitter, Replacement, aten, value_of
-from ..rules import overloads_of, rule, spelling
+from ...._graph.editing import Emitter, Replacement, value_of
+from ..rules import overloads_of, rule
 
 _NEAREST = overloads_of("upsample_nearest1d upsample_nearest2d upsample_nearest3d")
 _EXACT = overloads_of(
@@ -71,18 +70,6 @@ def pad(emit: Emitter, node: Node) -> Replacement:
         return x
 
     return emit.trace(spelt)
-
-
-@spelling("iree-operators", aten.adaptive_max_pool2d.default)
-def adaptive_max_pool(x: Tensor, sizes: list[int]) -> list[Tensor]:
-    """Take the largest in each window, along one axis at a time. Give no indices."""
-    for size in reversed(sizes):
-        length = x.shape[-1]
-        places = torch.arange(length, device=x.device) * size
-        starts = torch.arange(size, device=x.device)[:, None] * length
-        is_inside = (places + size > starts).logical_and(places < starts + length)
-        x = torch.where(is_inside, x[..., None, :], -math.inf).amax(-1).transpose(-1, -2)
-    return [x]
 
 
 def _scaled(size: int, factor: float) -> int:

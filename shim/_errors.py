@@ -140,6 +140,7 @@ def with_article(value: object) -> str:
 
 def _advice(key: object, known: list[object]) -> str:
     by_text = {str(name): name for name in known}
-    if nearest := difflib.get_close_matches(str(key), by_text, n=1):
+    nearest = difflib.get_close_matches(str(key), by_text, n=1)
+    if nearest:
         return f"; did you mean {by_text[nearest[0]]!r}?"
     return f"; there is only {listed(known)}" if known else ""

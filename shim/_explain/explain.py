@@ -101,7 +101,8 @@ def _rows(call: Call, alignment: Alignment) -> Iterator[Row]:
     seen = set()
 
     def visit(node: Node, repairs: tuple[str, ...]) -> Iterator[Row]:
-        if (repair := alignment.repairs.get(node)) and repair not in repairs:
+        repair = alignment.repairs.get(node)
+        if repair and repair not in repairs:
             repairs += (repair,)
         spec = alignment.specs.get(node)
         if node.kind is Kind.TENSOR:

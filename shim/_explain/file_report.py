@@ -69,7 +69,8 @@ class FileReport:
 
 def of_file(f: File) -> FileReport:
     name = container.name_of(f)
-    if reason := container.why_it_is_no_program(f):
+    reason = container.why_it_is_no_program(f)
+    if reason:
         raise LoadError(f"{name} {reason}")
     with container.opened(f) as archive:
         if not (archive and archive.graphs()):
@@ -146,7 +147,8 @@ def _fields_of(module: Json) -> dict[str, list[str]]:
 
 def _arguments(module: Json, side: str) -> Iterator[Json]:
     for spec in module["signature"][f"{side}_specs"]:
-        if user := spec.get(f"user_{side}"):
+        user = spec.get(f"user_{side}")
+        if user:
             yield user["arg"]
         elif constant := spec.get("constant_input"):
             yield constant["value"]

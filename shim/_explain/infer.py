@@ -62,7 +62,8 @@ def _like(first: Call, other: Call, number: int) -> list[Node]:
     args, kwargs = conform(first, *other.values(), problems)
     leaves = build((args, kwargs), "").leaves()
     for ours, theirs in zip([] if problems else first.leaves(), leaves, strict=False):
-        if (expected := _describe(ours)) != (found := _describe(theirs)):
+        expected = _describe(ours)
+        if expected != (found := _describe(theirs)):
             problems.add(ours.path, f"{problems.ours} {expected}, {problems.theirs} {found}")
     problems.raise_any(f"the examples of {first.title} differ in more than sizes")
     return leaves

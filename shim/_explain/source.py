@@ -86,7 +86,8 @@ class _Writer:
 
     def dim(self, dim: Any) -> str:
         self.imports.add("from torch.export import Dim")
-        if hint := as_hint(dim):
+        hint = as_hint(dim)
+        if hint:
             if not is_torch_hint(dim) or (self.named and not _compat.HINTS_MIX_WITH_DIMS):
                 self.notes.add(f"# On this torch, {hint!r} needs `import shim` here.")
             return repr(hint)

@@ -61,7 +61,8 @@ def stand_ins(export: Export, reads_auto: bool = _compat.HAS_AUTO) -> dict[Axis,
 
 def settle(export: Export, traced: Traced) -> None:
     sizes = {axis: traced.size_of(axis) for axis in export.axes if is_dynamic(axis.dim)}
-    if constraints := Constraints.of(traced.program, traced.inputs):
+    constraints = Constraints.of(traced.program, traced.inputs)
+    if constraints:
         symbolic = [(axis, size) for axis, size in sizes.items() if isinstance(size, torch.SymInt)]
         if mends("unread-inputs"):
             constraints.add_missing_ranges()

@@ -52,6 +52,7 @@ def _with_named_bounds(node: Node, spec: object) -> Any:
     """Give torch a hint that has bounds as a named dim, since no record will hold them."""
     axes = axes_of(spec)
     for index, dim in axes.items():
-        if (hint := as_hint(dim)) and (hint.min or hint.max):
+        hint = as_hint(dim)
+        if hint and (hint.min or hint.max):
             axes[index] = Dim(f"bounded_{id(node)}_{index}", min=hint.min, max=hint.max)
     return axes or spec

@@ -42,7 +42,8 @@ def _unresolved_sources(
     for leaf, path in zip(export.call.leaves(), paths, strict=True):
         value = traced.input_for(leaf)
         for size in sizes_of(value):
-            if source := constraints.source_of(size):
+            source = constraints.source_of(size)
+            if source:
                 whole = source if value is size else getattr(source, "base", source)
                 found.setdefault(whole, path)
 

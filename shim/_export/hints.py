@@ -48,7 +48,8 @@ def relax(produce_guards: Original, shape_env: ShapeEnv, *args: Any, **options: 
             for axis in range(len(getattr(context, "constraint_sizes", ()))):
                 if f"{source.name()}.size()[{axis}]" in free:
                     context.constraint_sizes[axis] = None
-        if equalities := options.get("equalities_inputs"):
+        equalities = options.get("equalities_inputs")
+        if equalities:
             options["equalities_inputs"] = _Equalities(equalities, free)
     try:
         return produce_guards(shape_env, *args, **options)

@@ -43,7 +43,8 @@ def show_graph_to_dynamo(module: torch.fx.GraphModule) -> None:
 
     def unwrapped() -> torch.fx.GraphModule | None:
         """The module with its own `forward`, since dynamo counts lines from the start of that."""
-        if (found := reference()) is None:
+        found = reference()
+        if found is None:
             return None
         view = object.__new__(type(found))
         vars(view).update(vars(found), forward=inspect.unwrap(type(found).forward))

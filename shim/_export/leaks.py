@@ -31,7 +31,8 @@ def undone(model: object) -> Iterator[None]:
     leaks: list[Any] = []
 
     def is_leak(value: object) -> bool:
-        if is_fake := _is_fake(value):
+        is_fake = _is_fake(value)
+        if is_fake:
             leaks.append(value)
         return is_fake
 

@@ -46,7 +46,8 @@ def export(
     dynamic_shapes: Any = None,
     **options: Any,
 ) -> ExportedProgram:
-    if (outer := current.get()) and outer.model is mod:  # one entry of torch calls the other
+    outer = current.get()
+    if outer and outer.model is mod:  # one entry of torch calls the other
         program: ExportedProgram = trace(mod, args, kwargs, dynamic_shapes, **options)
         return program
 
@@ -102,7 +103,8 @@ def read_call(
 ) -> Export:
     registry.complete()
     call = bind(model, args, kwargs)
-    if (check := check_of(model)) and isinstance(model, torch.fx.GraphModule):
+    check = check_of(model)
+    if check and isinstance(model, torch.fx.GraphModule):
         if is_strict:
             internals.show_graph_to_dynamo(model)
         with suppress(StructureError):  # torch runs its graph directly, without our repairs

@@ -34,7 +34,8 @@ def record(export: Export, traced: Traced) -> str | None:
 
 def _contract(export: Export, traced: Traced) -> Contract:
     # Torch runs the graph of a program's module directly, so its check has not seen this call.
-    if (check := check_of(export.model)) and len(check.leaves) == len(traced.inputs):
+    check = check_of(export.model)
+    if check and len(check.leaves) == len(traced.inputs):
         with export.capture.active():
             try:
                 check.check_leaves(traced.inputs, is_plain=True)

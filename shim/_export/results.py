@@ -47,7 +47,8 @@ def note_inlined(run: Original, tx: Any, /) -> None:
 
 
 def _note(tx: Any, result: Callable[[], Any]) -> None:
-    if export := current.get():
+    export = current.get()
+    if export:
         with suppress(Exception):  # it only serves to word another error
             if tx.f_code is inspect.unwrap(export.model.forward).__code__:
                 export.results[:] = [_outline(result())]

@@ -35,7 +35,8 @@ def keep_unread_axes(init: Original, *args: object, **kwargs: object) -> None:
 
     Dynamo makes up a placeholder for a tensor that it did not visit, and misses some axes.
     """
-    if (export := current.get()) is None:
+    export = current.get()
+    if export is None:
         init(*args, **kwargs)
         return
     wanted: dict[int, set[int]] = {}

@@ -89,7 +89,8 @@ def _save(write: Callable[[File, Programs], object], f: File, programs: Programs
                 write(target, programs)
         except Exception as error:
             for program in programs.values() if mends("unheld-programs") else ():
-                if (refusal := refusals.for_writing(program, error)) is not error:
+                refusal = refusals.for_writing(program, error)
+                if refusal is not error:
                     raise refusal from error
             raise
         is_rewound = not isinstance(target, str | os.PathLike) and target.tell() == 0
@@ -157,14 +158,16 @@ def _load(
             with _nested(), patcher.hooked("slow-loading"):
                 result = read()
         except Exception as error:
-            if reason := _why_unreadable(f, archive, error):
+            reason = _why_unreadable(f, archive, error)
+            if reason:
                 refusal = LoadError(f"{container.name_of(f)} {reason}")
                 raise joined(refusal, error) from error
             raise
     programs = programs_in(result)
     for name, program in programs.items():
         graphs.restore_bools(program)
-        if (text := texts.get(name)) is not None and mends("saved-record"):
+        text = texts.get(name)
+        if text is not None and mends("saved-record"):
             _restore_record(program, text, container.record_entry(name))
     if len(programs) > 1 and mends("loaded-weights"):
         records = {name: json.loads(text) for name, text in texts.items() if text}

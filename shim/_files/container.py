@@ -48,7 +48,8 @@ class Archive:
         return self.read(name, record.MOST_BYTES + 1) if name in self.names else None
 
     def add_record(self, program: str, text: bytes) -> None:
-        if (name := record_entry(program)) not in self.names:
+        name = record_entry(program)
+        if name not in self.names:
             self.entries.writestr(zipfile.ZipInfo(self.top + name), text)
 
     @contextlib.contextmanager

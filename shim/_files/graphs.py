@@ -140,7 +140,8 @@ def write_module_stack(serialize: Original, self: object, node: torch.fx.Node) -
     Torch joins the names with commas. Where that cannot be split again, they are kept apart.
     """
     metadata = serialize(self, node)
-    if (text := metadata.get("nn_module_stack")) and not _can_be_split(text):
+    text = metadata.get("nn_module_stack")
+    if text and not _can_be_split(text):
         stack = [
             [key, path, cls if isinstance(cls, str) else f"{cls.__module__}.{cls.__qualname__}"]
             for key, (path, cls) in node.meta["nn_module_stack"].items()
@@ -153,7 +154,8 @@ def write_module_stack(serialize: Original, self: object, node: torch.fx.Node) -
 
 def read_module_stack(deserialize: Original, self: object, metadata: dict[str, str]) -> object:
     meta = deserialize(self, metadata)
-    if text := metadata.get(_EXACT_STACK):
+    text = metadata.get(_EXACT_STACK)
+    if text:
         meta["nn_module_stack"] = {key: (path, cls) for key, path, cls in json.loads(text)}
     return meta
 

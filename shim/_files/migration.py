@@ -164,11 +164,13 @@ def _refuse_lost_operators(program: Json) -> None:
             continue
         operator: Any = torch.ops
         for part in name.split(".")[2:]:
-            if (operator := getattr(operator, part, None)) is None:
+            operator = getattr(operator, part, None)
+            if operator is None:
                 raise LookupError(f"there is no operator {name}")
         if isinstance(operator, _compat.OpOverload):
             known = {each.name for each in _compat.schema_of(operator).arguments}
-            if lost := [each["name"] for each in node["inputs"] if each["name"] not in known]:
+            lost = [each["name"] for each in node["inputs"] if each["name"] not in known]
+            if lost:
                 raise LookupError(f"{name} no longer takes {', '.join(lost)}")
 
 

@@ -27,7 +27,8 @@ from .._spec.readings import names
 
 
 def by_name(init: Original, self: Any, target: Any, *rest: Any, **options: Any) -> None:
-    if arg_device := options.get("arg_device"):
+    arg_device = options.get("arg_device")
+    if arg_device:
         devices = {key: _affinity(each) for key, each in arg_device.items()}
         if isinstance(target, ExportedProgram) and has_call(target):
             devices = _by_number(target, arg_device)

@@ -21,7 +21,8 @@ def as_fake(mode: Any, tensor: torch.Tensor, dynamic: Iterable[int], name: str =
     from torch._dynamo.source import LocalSource
     from torch.fx.experimental.symbolic_shapes import DimDynamic, StatelessSymbolicContext
 
-    if not (axes := set(dynamic)):
+    axes = set(dynamic)
+    if not axes:
         return mode.from_tensor(tensor.detach())
     kinds = [DimDynamic.DYNAMIC if at in axes else DimDynamic.STATIC for at in range(tensor.dim())]
     options = {"source": LocalSource(name), "symbolic_context": StatelessSymbolicContext(kinds)}

@@ -149,7 +149,8 @@ class _Trace:
         fixed = {}
         for leaf, axis in dynamic:
             size = inputs[leaf].shape[axis]
-            if (value := static_size(size)) is not None:
+            value = static_size(size)
+            if value is not None:
                 fixed[leaf, axis] = traced.line_that_fixed(size, value)
         return fixed
 
@@ -158,7 +159,8 @@ class _Trace:
 
     def replay(self, local: Local, args: object, kwargs: object) -> Any:
         leaves = pytree.tree_leaves((args, kwargs))
-        if outer := capture.current.get():
+        outer = capture.current.get()
+        if outer:
             outer.called.append((lambda: self.contract, list(map(sizes_of, leaves))))
         shards = [functools.reduce(getattr, name.split("."), local) for name in self.state]
         # The contract has what the operators assume. Torch could not prove it of a named dim.

@@ -128,7 +128,8 @@ class Patcher:
 
     def _select(self, version: str) -> dict[str, list[Change]]:
         with suppress(ValueError):
-            if (release := release_of(version)) in self.supported:
+            release = release_of(version)
+            if release in self.supported:
                 if release > release_of(self.newest_tested):
                     self._unprobed = {id for id, patch in self.patches.items() if patch.probe}
                 iree = iree_release()

@@ -72,13 +72,15 @@ def support_of(version: str | None, patcher: Patcher) -> str:
     if version is None:
         return "not installed"
     with suppress(ValueError):
-        if (release := release_of(version)) in patcher.supported:
+        release = release_of(version)
+        if release in patcher.supported:
             return "tested" if release <= release_of(patcher.newest_tested) else "untested"
     return "unsupported"
 
 
 def _version(distribution: str) -> str | None:
-    if imported := getattr(sys.modules.get(distribution), "__version__", None):
+    imported = getattr(sys.modules.get(distribution), "__version__", None)
+    if imported:
         return str(imported)
     return installed(distribution)
 

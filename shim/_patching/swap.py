@@ -44,7 +44,8 @@ def swap(change: Change, mend: Any) -> Undo:
 
     def rebind(old: Any, new: Any) -> None:
         for holder in [owner] if is_member else [owner, *_modules_beside(change.module)]:
-            if (held := vars(holder).get(name)) is old:
+            held = vars(holder).get(name)
+            if held is old:
                 setattr(holder, name, new)
             elif type(held) is staticmethod and held.__func__ is old:
                 setattr(holder, name, staticmethod(new))

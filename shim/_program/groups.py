@@ -109,7 +109,8 @@ def _rename(root: torch.nn.Module, names: dict[str, str]) -> None:
     owners = [each for each in root.modules() if hasattr(each, "graph")]
     graphs = {each.graph for each in owners if isinstance(each.graph, torch.fx.Graph)}
     for node in [node for each in graphs for node in each.nodes]:
-        if group := group_name_of(node):
+        group = group_name_of(node)
+        if group:
             arguments = _compat.schema_of(node.target).arguments
             position = [each.name for each in arguments].index("group_name")
             if position < len(node.args):

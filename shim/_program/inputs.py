@@ -86,7 +86,8 @@ def stored_signature(names: list[str]) -> Signature:
 
 def _stored_names(program: ExportedProgram, args: TreeSpec) -> list[str]:
     """The names of the arguments that were passed by position, as far as they can be found."""
-    if stored := _compat.stored_argument_names(program):
+    stored = _compat.stored_argument_names(program)
+    if stored:
         return stored[: args.num_children]
     # A placeholder is named after its parameter, followed by the keys that lead down to it.
     placeholders = user_inputs(program)

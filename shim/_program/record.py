@@ -58,7 +58,8 @@ def parse(text: str | bytes) -> Record:
 def read(text: bytes, program: ExportedProgram | None = None) -> Record:
     """Parse one from a file. Raise, with whatever it runs into, if it cannot be the program's."""
     record = _from_json(within_limits(text))
-    if contract := record.contract:
+    contract = record.contract
+    if contract:
         if program and not SizeCheck.describes(contract, traced_inputs(program)):
             raise ValueError("it describes other inputs than the program's")
         contract.validate()

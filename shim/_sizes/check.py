@@ -81,7 +81,8 @@ class SizeCheck:
             warnings.warn(warning, SizeWarning, stacklevel=_compat.frames_to_caller())
 
     def _verdict_while_tracing(self, shapes: Shapes) -> Verdict:
-        if outer := capture.current.get():
+        outer = capture.current.get()
+        if outer:
             outer.called.append((self._with_all_operations, shapes))
         example = example_of(shapes)
         if any(None in shape for shape in example):
@@ -133,7 +134,8 @@ class SizeCheck:
         self, shapes: Shapes, failing: list[Expr], refusals: Problems, doubts: Problems
     ) -> None:
         small = [(leaf, axis) for leaf, axis in self._places if 0 <= shapes[leaf][axis] < 2]
-        if not (found := (failing or small) and self._difference(shapes, failing, small)):
+        found = (failing or small) and self._difference(shapes, failing, small)
+        if not found:
             return
         lifted = [list(shape) for shape in shapes]
         for leaf, axis in small:

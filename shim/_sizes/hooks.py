@@ -91,9 +91,8 @@ def guess(ask: Original, question: object, default: bool) -> object:
 
 def _compare(relation: str, compare: Original, left: torch.SymInt, right: object) -> object:
     result = compare(left, right)
-    if (capture := of_this_thread()) and (
-        answer := shape_env.folded(left, relation, right, result)
-    ):
+    capture = of_this_thread()
+    if capture and (answer := shape_env.folded(left, relation, right, result)):
         capture.note(answer)
     return result
 
@@ -128,7 +127,8 @@ def dispatch(
 
 def record_operator(record: Original, mode: Any, func: object, *rest: object) -> object:
     """Forgive an operator that is recorded whole. In a decomposed one, answers shape the graph."""
-    if (capture := of_this_thread()) is None:
+    capture = of_this_thread()
+    if capture is None:
         return record(mode, func, *rest)
     nodes = mode.tracer.graph.nodes
     mark = capture.enter()
@@ -150,7 +150,8 @@ def run_dynamo_node(run: Original, tracer: Any, node: torch.fx.Node, *rest: obje
 
     Export traces dynamo's graph again, and the answers of a node in it are judged then.
     """
-    if (capture := of_this_thread()) is None:
+    capture = of_this_thread()
+    if capture is None:
         return run(tracer, node, *rest)
     arguments = node.args, node.kwargs
     if functions.reads_a_layout(node.target):
@@ -175,7 +176,8 @@ def run_dynamo_node(run: Original, tracer: Any, node: torch.fx.Node, *rest: obje
 
 
 def erase_node(erase: Original, graph: torch.fx.Graph, to_erase: torch.fx.Node) -> object:
-    if (capture := of_this_thread()) and to_erase not in capture.erased:
+    capture = of_this_thread()
+    if capture and to_erase not in capture.erased:
         capture.erased[to_erase] = TracedCall.of(to_erase)  # erasing clears its arguments
     return erase(graph, to_erase)
 
@@ -195,7 +197,8 @@ def functionalize(
     run: Original, mode: object, func: object, types: object, *rest: object, **named: object
 ) -> object:
     """Note a write before torch turns it into an operator that writes nothing."""
-    if capture := of_this_thread():
+    capture = of_this_thread()
+    if capture:
         _note_accesses(capture, func, *rest, **named)
     return run(mode, func, types, *rest, **named)
 
@@ -341,7 +344,8 @@ def interpret_method(
     call: Original, self: Any, tx: object, name: str, *rest: object, **named: object
 ) -> object:
     """Note a read of a layout that dynamo answers itself, and leaves no node for."""
-    if (capture := of_this_thread()) and functions.reads_a_layout(name):
+    capture = of_this_thread()
+    if capture and functions.reads_a_layout(name):
         capture.layouts.note_read(self.as_proxy().node, current_line())
     return call(self, tx, name, *rest, **named)
 
@@ -359,7 +363,8 @@ def _note_layout_read(capture: Capture, function: object, arguments: object) -> 
 
 
 def keep_records(function: Callable[..., _Result], /, *args: object, **kwargs: object) -> _Result:
-    if (capture := of_this_thread()) is None:
+    capture = of_this_thread()
+    if capture is None:
         return function(*args, **kwargs)
     mark = capture.enter()
     try:

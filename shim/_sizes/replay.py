@@ -42,7 +42,8 @@ class Replay:
         numbers = [at for at, read in enumerate(self._places) if not suspects.isdisjoint(read)]
         with internals.fake_mode():
             for number in numbers:
-                if (found := self._difference(number, shapes)) is None:
+                found = self._difference(number, shapes)
+                if found is None:
                     continue
                 usual = self._difference(number, self._example) if found.is_failure else None
                 if not (usual and usual.is_failure):

@@ -124,7 +124,8 @@ def torch_bounds(program: ExportedProgram, inputs: Sequence[object]) -> dict[Pla
     """The range that torch holds for each symbolic axis."""
     found = {}
     for place, each in symbolic_axes(inputs):
-        if (bounds := program.range_constraints.get(settled_size(each))) is not None:
+        bounds = program.range_constraints.get(settled_size(each))
+        if bounds is not None:
             found[place] = DimHint(HintType.AUTO, bounds.lower, bounds.upper)
     return found
 
@@ -251,7 +252,8 @@ class Symbols:
 
     def _inputs_in(self, expr: sympy.Basic) -> Iterator[tuple[sympy.Symbol, Expr]]:
         for symbol in sorted(expr.free_symbols, key=str):
-            if (known := self.restate_or_none(symbol)) is not None:
+            known = self.restate_or_none(symbol)
+            if known is not None:
                 yield symbol, known
 
     def _translate(self, expr: sympy.Basic) -> Expr:

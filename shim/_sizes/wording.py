@@ -75,7 +75,8 @@ class Wording:
         names: dict[Expr, str] = {}
         for place in places(expr):
             names[size(place)] = name = self.name_of(place)
-            if (derived := _DERIVED.fullmatch(name)) and name != derived[2]:
+            derived = _DERIVED.fullmatch(name)
+            if derived and name != derived[2]:
                 factor, root, sign, offset = derived.groups()
                 undone = ("+", size(place), -int(sign + offset)) if offset else size(place)
                 names[undone if factor is None else ("//", undone, int(factor))] = root

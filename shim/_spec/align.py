@@ -113,7 +113,8 @@ class Alignment:
         return axes
 
     def _dim(self, node: Node, axis: int, dim: DimSpec, size: Any) -> None:
-        if (name := name_of(dim)) is not None:
+        name = name_of(dim)
+        if name is not None:
             first = self._named.setdefault(name, _NamedAxis(node, axis, dim, size))
             # Between two of its own dims torch decides, and `draft_export` recovers.
             if str in (type(dim), type(first.dim)) and first.size != size:

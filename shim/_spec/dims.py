@@ -63,7 +63,8 @@ def is_dim(dim: object) -> bool:
 
 
 def is_dynamic(dim: object) -> bool:
-    if hint := as_hint(dim):
+    hint = as_hint(dim)
+    if hint:
         return hint.type is not HintType.STATIC
     return dim is not None and type(dim) is not int
 

@@ -117,7 +117,8 @@ class Trials:
         solved = {symbol: int(evaluator(symbols.restate(symbol))(shapes)) for symbol in free}
         sizes = {expr: expr.subs(solved) for expr in self._names}
         for (leaf, axis), expr in self._axes.items():
-            if (size := shapes[leaf][axis]) != sizes[expr]:
+            size = shapes[leaf][axis]
+            if size != sizes[expr]:
                 path = self._leaves[leaf].path
                 problems.add(path, f"axis {axis} cannot be {size}: the program takes {sizes[expr]}")
         problems.raise_any("the example does not fit the exported program")

@@ -123,7 +123,8 @@ class _Comparison:
             report.refused.append((sizes, str(error)))
             return False
         warned = [str(each.message) for each in caught if each.category is SizeWarning][:1]
-        if found := self._differences(actual, expected, call, inputs):
+        found = self._differences(actual, expected, call, inputs)
+        if found:
             found += [line.strip() for each in warned for line in each.splitlines()[1:-1]]
             headline = f"the program differs from the model at {where}{label}"
             raise AssertionError("\n  ".join([headline, *found]))

@@ -98,7 +98,8 @@ class _Steps(Reference):
                 result = _compat.target_of(call)(*args, **kwargs)
                 return result[n.args[1]] if is_item else result
 
-            if text := self._judge(n, call, expected, again):
+            text = self._judge(n, call, expected, again)
+            if text:
                 given = [x for x in pytree.tree_leaves(inputs) if torch.is_tensor(x)]
                 at = f" at {line}" if (line := line_of(call)) else ""
                 self.fault = (

@@ -97,7 +97,8 @@ def import_program(
     try:
         imported = import_it(module_builder, rewritten, *args, **options)
     except Exception as error:
-        if node := _node_being_imported(error):
+        node = _node_being_imported(error)
+        if node:
             refusal = LoweringError.of(f"turbine cannot import {described(node)}")
             raise joined(refusal, error) from error
         raise

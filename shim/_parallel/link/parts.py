@@ -91,7 +91,8 @@ def read(sources: Iterable[Source]) -> list[Part]:
         problems.add(f"rank {rank}", "is missing")
     first, *others = ordered = [parts[rank] for rank in sorted(parts)]
     for other in others:
-        if difference := next(_differences(first, other), None):
+        difference = next(_differences(first, other), None)
+        if difference:
             headline = f"rank {first.rank} and rank {other.rank} are of different models"
             problems.add(headline, difference)
     problems.raise_any(HEADLINE)

@@ -124,7 +124,8 @@ class Plan:
             shardings = {
                 x.rank: x.place.outputs[number] if x.place.outputs else None for x in self.parts
             }
-            if split := given.get(leaf) or splits.recorded(shardings):
+            split = given.get(leaf) or splits.recorded(shardings)
+            if split:
                 found.append(split)
             else:
                 problems.add(
@@ -137,12 +138,14 @@ class Plan:
         problems = Problems()
         for number, (path, split) in enumerate(zip(paths, self.outputs, strict=True)):
             values = {part.rank: part.results[number] for part in self.parts}
-            if ranks := _differing(split, values, sameness):
+            ranks = _differing(split, values, sameness)
+            if ranks:
                 advice = "reduce it in the model, or give it a Shard in output_placements"
                 problems.add(path, f"{_NOT_THE_SAME} {ranks}; {advice}")
         for number, (leaf, split) in enumerate(zip(self.call.leaves(), self.inputs, strict=True)):
             values = {part.rank: part.inputs[number] for part in self.parts}
-            if ranks := _differing(split, values, sameness):
+            ranks = _differing(split, values, sameness)
+            if ranks:
                 advice = "give it a Shard in placements"
                 problems.add(leaf.path, f"is written to, and {_NOT_THE_SAME} {ranks}; {advice}")
         if problems and (name := self._unsharded_weight_that_differs()):

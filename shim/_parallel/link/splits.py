@@ -131,7 +131,8 @@ class Reader:
             if node.kind is Kind.CONSTANT and any(hasattr(each, "dim") for each in given):
                 problems.add(node.path, "is a constant, which cannot be sharded")
             for tensor in node.tensors():
-                if split := self._split(tensor, given, problems):
+                split = self._split(tensor, given, problems)
+                if split:
                     yield tensor, split
         elif node.type is not None and (is_container(spec) or type(spec) is node.type):
             for pair in match(node, spec, problems):

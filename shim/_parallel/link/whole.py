@@ -139,7 +139,8 @@ class _Run:
 
     def _inherit_contract(self, part: Part) -> None:
         shapes = [sizes_of(self._values[node]) for node in part.inputs]
-        if outer := capture.current.get():
+        outer = capture.current.get()
+        if outer:
             outer.called.append((lambda: part.contract, shapes))
         # The contract binds these. Torch must know them too, to trace the rank's shapes again.
         for axis in part.contract.axes:

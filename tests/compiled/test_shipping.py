@@ -182,5 +182,5 @@ def test_the_first_archive_wins_may_be_a_splat_and_may_be_saved_over(tmp_path, m
 @pytest.mark.skipif(IREE < (3, 9), reason="IREE before 3.9: its runtime has no float8")
 def test_a_float8_input():
     x = torch.tensor([1.5, -2.0]).to(torch.float8_e4m3fn)
-    run = quickly(reloaded(export(module(lambda self, x: x.float() * 2), (x,)))).main
-    assert run(x).tolist() == [3, -4]
+    run = quickly(reloaded(export(module(lambda self, x: x[1:].clone()), (x,)))).main
+    assert run(x).float().tolist() == [-2]

@@ -40,9 +40,10 @@ def test_any_regrouping_of_dynamic_axes():
 
 
 @slow
+@only_on("2.6", because="tracers that can solve the guards of this padding")
 def test_windows_of_a_padded_image_and_a_split_at_a_dynamic_size():
     def forward(self, x):
-        x = functional.pad(x, (0, -x.shape[2] % 4))
+        x = functional.pad(x, (0, 4 - x.shape[2] % 4))
         windows = x.view(x.shape[0], 3, x.shape[2] // 4, 4).transpose(1, 2).reshape(-1, 12)
         first, second = torch.cat([x, -x]).split(x.shape[0])
         return windows.unsqueeze(1) - windows.unsqueeze(2), first - second

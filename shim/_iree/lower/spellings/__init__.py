@@ -12,6 +12,7 @@ SPELLINGS = (
     formulas.logcumsumexp,
     fourier.stft,
     fourier.rfft,
+    fourier.hann_window,
     indexing.split_with_sizes,
     indexing.index_fill,
     indexing.bag_with_padding,

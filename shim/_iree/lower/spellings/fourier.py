@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ...._compat import Leaf
 from ...._graph.editing import aten
 from ..rules import spelling
 
@@ -51,6 +52,15 @@ def rfft(x: Tensor, dims: list[int], normalization: int, onesided: bool) -> Tens
     count = points // 2 + 1 if onesided else points
     parts = _transform(x.transpose(axis, -1), count, points ** (-normalization / 2))
     return torch.view_as_complex(parts.transpose(axis, -2).contiguous())
+
+
+@spelling("iree-operators", aten.hann_window.default, aten.hann_window.periodic)
+def hann_window(length: int, periodic: bool = True, **options: Leaf) -> Tensor:
+    if not isinstance(length, int) or length < 2:
+        raise NotImplementedError("only for a static length of 2 or more")
+    places = torch.arange(length, device=options.get("device"))
+    angles = places.to(options.get("dtype") or torch.get_default_dtype()) * math.pi
+    return (angles / (length if periodic else length - 1)).sin() ** 2
 
 
 def _transform(x: Tensor, count: int, factor: float) -> Tensor:

@@ -359,7 +359,7 @@ def _linking() -> Figures:
     shim.link([export(0, 1), export(1, 1)])  # imports all that either needs
     programs: list[torch.export.ExportedProgram] = []
     exporting = min(_best(lambda: programs.append(export(len(programs), 30)), 1) for _ in range(2))
-    linking = _best(lambda: shim.link(programs), 1)
+    linking = _best(lambda: shim.link(programs), 2)
     weights = sum(x.nbytes for program in programs for x in program.state_dict.values())
     memory = _peak_memory(lambda: shim.link(programs))
     with tempfile.TemporaryDirectory() as folder:

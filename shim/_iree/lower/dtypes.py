@@ -52,6 +52,17 @@ def bools(emit: Emitter, node: Node) -> Replacement | None:
     return _widened(emit, node, {torch.bool: torch.int32}) if takes_bools else None
 
 
+@rule("iree-operators", *overloads_of("arange"))
+def range_of_floats(emit: Emitter, node: Node) -> Node | None:
+    """Count in integers. IREE would compute a dynamic length in floats, and then lose track."""
+    result = value_of(node)
+    is_whole = all(isinstance(value_of(each), int | torch.SymInt) for each in node.args)
+    if not (result.is_floating_point() and is_whole and node.all_input_nodes):
+        return None
+    options = {**node.kwargs, "dtype": torch.int64}
+    return emit.cast(emit(_compat.target_of(node), *node.args, **options), result.dtype)
+
+
 @rule("half-reductions", *_REDUCTIONS)
 def half_reductions(emit: Emitter, node: Node) -> Replacement | None:
     return _widened(emit, node, _FROM_HALVES)

@@ -64,6 +64,7 @@ RULES = (
     writes.shift_out_of_place,
     dtypes.unsigned_bytes,
     dtypes.bools,
+    dtypes.range_of_floats,
     dtypes.half_reductions,
     dtypes.half_products,
     formulas.negated_minimum,

@@ -88,8 +88,10 @@ def _draft_for(path: str) -> Iterator[str]:
         try:
             beside = os.path.dirname(os.path.realpath(path))
             folder = stack.enter_context(tempfile.TemporaryDirectory(dir=beside))
-            open(os.path.join(folder, name), "wb").close()
-            open(os.path.join(folder, name), "r+b").close()  # which an object store refuses
+            trial = os.path.join(folder, name)
+            open(trial, "wb").close()
+            open(trial, "r+b").close()  # which an object store refuses
+            os.remove(trial)  # ext4 flushes a file that is written over, which takes a while
         except OSError:
             folder = stack.enter_context(tempfile.TemporaryDirectory())
         yield os.path.join(folder, name)

@@ -100,6 +100,18 @@ def test_upsampling_by_any_factor(mode):
     assert_right(forward, (t(2, 3, 4, 6),), (t(3, 3, 7, 9),), IMAGE)
 
 
+@only_on("2.5", because="releases that leave `interpolate` whole")
+@pytest.mark.parametrize("mode", ["bilinear", pytest.param("nearest", marks=slow)])
+def test_upsampling_at_sizes_where_eager_ignores_the_factor(mode):
+    def forward(self, x):
+        return functional.interpolate(x, scale_factor=(1.125, 2.125), mode=mode)
+
+    assert_right(forward, (t(2, 3, 7, 7),))
+    run = compiled(module(forward), (t(2, 3, 20, 12),), IMAGE)
+    for x in t(2, 3, 7, 7), t(2, 3, 7, 57), t(2, 3, 7, 58), t(2, 3, 20, 12):
+        assert_same(run(x), forward(None, x), rtol=1e-4, atol=1e-4)
+
+
 def test_operators_that_iree_gets_wrong_or_lacks():
     def forward(self, x, pixels):
         padded = functional.pad(x, (1, 2, 3, 0), mode="reflect")

@@ -25,6 +25,7 @@ _UPSAMPLE = _NEAREST | _EXACT | _LINEAR | _CUBIC
 _REFLECT = overloads_of("reflection_pad1d reflection_pad2d reflection_pad3d")
 _REPLICATE = overloads_of("replication_pad1d replication_pad2d replication_pad3d")
 _SHARPNESS = -0.75  # of torch's cubic kernel
+_SMALL_IMAGE = 128  # height plus width, up to which eager has another kernel for the nearest pixel
 
 
 @rule("iree-operators", *_UPSAMPLE)
@@ -47,9 +48,10 @@ def upsample(emit: Emitter, node: Node) -> Replacement | None:
 
     def spelt(x: Tensor, sizes: Sequence[int] | None, *_: object, **__: object) -> Tensor:
         result = x.to(torch.promote_types(x.dtype, torch.float32)) if x.is_floating_point() else x
-        for axis, factor in zip(range(2, x.dim()), factors, strict=False):
-            size = sizes[axis - 2] if sizes else _scaled(x.shape[axis], factor)
-            result = _resample(result, axis, size, factor, node, call.get("align_corners", False))
+        sizes = sizes or list(map(_scaled, x.shape[2:], factors))
+        for axis, size, factor in zip(range(2, x.dim()), sizes, factors, strict=False):
+            step = _step(x, axis, sizes, factor, node)
+            result = _resample(result, axis, size, step, node, call.get("align_corners", False))
         return result.to(x.dtype)
 
     return emit.trace(spelt)
@@ -81,23 +83,40 @@ def _scaled(size: int, factor: float) -> int:
     return scaled
 
 
-def _resample(
-    x: Tensor, axis: int, size: int, factor: float | None, node: Node, aligns: bool
-) -> Tensor:
-    def as_tensor(number: float) -> Tensor:
-        return torch.ones((), device=x.device) * number
+def _step(
+    x: Tensor, axis: int, sizes: Sequence[int], factor: float | None, node: Node
+) -> Tensor | float:
+    """How far apart two neighbours of the result lie in the input.
 
+    At some sizes eager ignores a fractional factor, and goes by the sizes alone.
+    """
+    # IREE would round a double towards zero, and so take the neighbour at a boundary.
+    by_factor = ctypes.c_float(1 / factor).value if factor else None
+    is_nearest_2d = node.target in _NEAREST and len(sizes) == 2
+    may_be_ignored = factor and factor % 1 and (is_nearest_2d or node.target in _LINEAR)
+    if by_factor and not may_be_ignored:
+        return by_factor
+    old = _as_tensor(x.shape[axis], x)
+    new = _as_tensor(sizes[axis - 2], x)
+    if not by_factor:
+        return old / new
+    is_ignored = new == old
+    if is_nearest_2d:
+        is_small = _as_tensor(sum(sizes), x) <= _SMALL_IMAGE
+        is_ignored = is_ignored.logical_or(new == old * 2).logical_and(is_small)
+    return torch.where(is_ignored, old / new, _as_tensor(by_factor, x))
+
+
+def _resample(
+    x: Tensor, axis: int, size: int, step: Tensor | float, node: Node, aligns: bool
+) -> Tensor:
     last = x.shape[axis] - 1
     places = torch.arange(size, device=x.device).float()
-    # IREE would round a double towards zero, and so take the neighbour at a boundary.
-    step = (
-        ctypes.c_float(1 / factor).value if factor else as_tensor(x.shape[axis]) / as_tensor(size)
-    )
     if node.target in _NEAREST | _EXACT:
         centres = places + 0.5 if node.target in _EXACT else places
         return x.index_select(axis, _clamped((centres * step).long(), last))
     if aligns:
-        sources = places * (as_tensor(last) / as_tensor(size - 1).clamp(min=1))
+        sources = places * (_as_tensor(last, x) / _as_tensor(size - 1, x).clamp(min=1))
     else:
         sources = (places + 0.5) * step - 0.5
     if node.target in _LINEAR:
@@ -121,6 +140,10 @@ def _cubic_weights(beyond: Tensor) -> dict[int, Tensor]:
         return (((distance - 5) * distance + 8) * distance - 4) * _SHARPNESS
 
     return {-1: far(beyond + 1), 0: near(beyond), 1: near(-beyond + 1), 2: far(-beyond + 2)}
+
+
+def _as_tensor(number: float, beside: Tensor) -> Tensor:
+    return torch.ones((), device=beside.device) * number
 
 
 def _clamped(places: Tensor, last: int) -> Tensor:

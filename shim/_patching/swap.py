@@ -118,11 +118,11 @@ def _inherits(cls: type, name: str, value: object) -> bool:
 
 def _modules_beside(module: str) -> list[ModuleType]:
     """The loaded modules of the same library, any of which may have imported the name."""
-    return _modules_of(module.partition(".")[0], len(sys.modules))
+    names = _names_within(module.partition(".")[0], tuple(sys.modules))
+    return [each for each in map(sys.modules.get, names) if type(each) is ModuleType]
 
 
 @functools.lru_cache(maxsize=8)
-def _modules_of(library: str, loaded: int) -> list[ModuleType]:
-    """`loaded` counts all modules, so that the list is made anew after an import."""
-    modules = (each for name, each in sys.modules.copy().items() if name.startswith(f"{library}."))
-    return [each for each in modules if type(each) is ModuleType]
+def _names_within(library: str, names: tuple[str, ...]) -> list[str]:
+    """Pick the names of a library's modules. Cached, since each hook of each export asks."""
+    return [name for name in names if name.startswith(f"{library}.")]

@@ -11,6 +11,7 @@ import pytest
 from shim._patching.changes import Add, Patch, Redirect, Releases, Wrap, release_of
 from shim._patching.patcher import Patcher
 from shim._patching.status import report, support_of
+from shim._patching.swap import swap
 
 EVERY = Releases("2.3")
 NUMBERS = itertools.count()
@@ -213,3 +214,15 @@ def test_nightly_and_vendor_versions(version):
 )
 def test_support(version, support):
     assert support_of(version, Patcher([], EVERY, "", "2.16")) == support
+
+
+def test_a_module_that_takes_the_place_of_an_unloaded_one_is_patched(library):
+    shout = library.load("mends").shout
+    sys.modules[f"{library.name}.unloaded"] = library.load()
+    change = library.patch("greet").changes[0]
+    swap(change, shout)()
+
+    del sys.modules[f"{library.name}.unloaded"]
+    sibling = library.load("sibling")
+    swap(change, shout)
+    assert sibling.greet("a") == "aa"

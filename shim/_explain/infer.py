@@ -63,7 +63,8 @@ def _like(first: Call, other: Call, number: int) -> list[Node]:
     leaves = build((args, kwargs), "").leaves()
     for ours, theirs in zip([] if problems else first.leaves(), leaves, strict=False):
         expected = _describe(ours)
-        if expected != (found := _describe(theirs)):
+        found = _describe(theirs)
+        if expected != found:
             problems.add(ours.path, f"{problems.ours} {expected}, {problems.theirs} {found}")
     problems.raise_any(f"the examples of {first.title} differ in more than sizes")
     return leaves

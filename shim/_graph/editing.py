@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import Argument, map_arg
+from torch.utils import _pytree as pytree
 
 from .._compat import Original, target_of
 from . import internals
@@ -153,6 +154,10 @@ def become(node: Node, function: Original, *args: Argument) -> None:
 def value_of(argument: object) -> Any:
     """The traced value of a node, or a plain argument itself."""
     return argument.meta.get("val") if isinstance(argument, Node) else argument
+
+
+def gives_tensors(node: Node) -> bool:
+    return any(map(torch.is_tensor, pytree.tree_leaves(value_of(node))))
 
 
 def restrided(value: torch.Tensor, sizes: Sequence[int], strides: Sequence[int]) -> torch.Tensor:

@@ -69,9 +69,8 @@ class Capture:
         self.dynamo_graphs: set[torch.fx.Graph] = set()
         self.layouts = Layouts()
         self.last_recorded: object = None
-        self.replaced: dict[
-            sympy.Basic, str
-        ] = {}  # the line that made each symbol equal to something
+        # The line that made each symbol equal to something.
+        self.replaced: dict[sympy.Basic, str] = {}
         self.fixed: dict[tuple[str, int], str] = {}  # the same, by torch's name and the value
         self.called: list[tuple[Callable[[], Contract], Shapes]] = []  # programs in the model
         self.forgiven: list[Answer] = []

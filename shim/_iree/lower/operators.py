@@ -6,16 +6,14 @@ import logging
 import warnings
 from collections.abc import Iterator, Sequence
 
-import torch
 from iree.compiler import ir
 from iree.turbine import aot
 from torch.fx import Node
-from torch.utils import _pytree as pytree
 
 from ... import _compat
 from ..._compat import Operator, Original
 from ..._errors import CompileWarning, LoweringError
-from ..._graph.editing import Emitter, Replacement, aten, value_of
+from ..._graph.editing import Emitter, Replacement, aten, gives_tensors, value_of
 from ..._patches import mends
 from ..._sizes.lines import described
 from . import internals, measured
@@ -37,7 +35,7 @@ _WITH_FAULTS_BEYOND_THE_SAMPLES = {aten.conv1d.padding, aten.log_softmax.int} | 
 @rule("iree-operators")
 def decompose(emit: Emitter, node: Node) -> Replacement | None:
     """By the user's own table, or else by a spelling of ours, or else as torch does."""
-    if not _gives_tensors(node) or goes_as_it_is(node):
+    if not gives_tensors(node) or goes_as_it_is(node):
         return None
     operator = _compat.target_of(node)
     in_table = aot.current_aot_decompositions().get(operator)
@@ -72,7 +70,7 @@ def goes_as_it_is(node: Node) -> bool:
 def judge(nodes: Sequence[Node]) -> None:
     """Refuse or warn of each operator that is still there, and has not been measured right."""
     doubtful: dict[object, str] = {}
-    for node in filter(_gives_tensors, nodes):
+    for node in filter(gives_tensors, nodes):
         if _compat.target_of(node).namespace not in ("aten", "prims"):
             continue
         outcome = measured.of(node).on_installed_release()
@@ -95,10 +93,6 @@ def judge(nodes: Sequence[Node]) -> None:
 def _decompositions_of(operator: Operator) -> Iterator[Original]:
     yield from filter(None, [internals.composite_kernel(operator)])
     yield from filter(None, [internals.registered_decomposition(operator)])
-
-
-def _gives_tensors(node: Node) -> bool:
-    return any(map(torch.is_tensor, pytree.tree_leaves(value_of(node))))
 
 
 def is_known(node: Node) -> bool:

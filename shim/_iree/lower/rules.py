@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 
 from ... import _compat
 from ..._compat import Operator, Original
-from ..._graph.editing import Emitter, Replacement, aten, replace, value_of
+from ..._graph.editing import Emitter, Replacement, aten, gives_tensors, replace, value_of
 from ..._patches import patcher
 from ..._patching.changes import Patch
 
@@ -83,10 +83,9 @@ def _follows_from_shapes(node: Node) -> bool:
     """Whether the node gives tensors, whose shapes do not depend on data."""
     if not (isinstance(node.target, _compat.OpOverload) or node.target is operator.getitem):
         return False
-    gives_tensors = any(map(torch.is_tensor, pytree.tree_leaves(value_of(node))))
     depends_on_data = torch.Tag.dynamic_output_shape in getattr(node.target, "tags", ())
     is_erased = not node.all_input_nodes  # as an item of a node that has been replaced is
-    return gives_tensors and not depends_on_data and not is_erased
+    return gives_tensors(node) and not depends_on_data and not is_erased
 
 
 def _rewrite(rules: Sequence[Rule], node: Node, lineage: frozenset[object]) -> None:

@@ -12,8 +12,6 @@ from torch.fx import Node
 from ... import _compat
 from ..._compat import NamedArguments
 
-# The arguments of one member's call, by their names in the operator's schema.
-
 _REDUCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "sum": torch.add,
     "avg": torch.add,

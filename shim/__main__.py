@@ -14,6 +14,7 @@ from . import CompileWarning, StructureError, _patches, status
 
 
 def main(argv: list[str]) -> int:
+    """Run one command, and return its exit code."""
     parser = argparse.ArgumentParser(prog="python -m shim")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("status", help="show the versions found and the state of each patch")

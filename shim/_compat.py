@@ -11,6 +11,7 @@ import re
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from types import CodeType
 from typing import Any, TypeAlias, TypeVar
 
 import torch
@@ -126,14 +127,23 @@ def is_fake(tensor: torch.Tensor) -> bool:
 
 
 def outside_dynamo(function: _Function) -> _Function:
+    """Wrap a function so that dynamo runs it, and does not trace it."""
     import torch._dynamo
 
     disabled: _Function = torch._dynamo.disable(function)
     return disabled
 
 
+def never_compile(*codes: CodeType) -> None:
+    """Keep dynamo from compiling these as frames of their own. It may still inline them."""
+    import torch._dynamo
+
+    for code in codes:
+        torch._dynamo.eval_frame.skip_code(code)
+
+
 def check_sizes(program: ExportedProgram, leaves: list[Leaf]) -> None:
-    """Torch's own check of a call's flat inputs."""
+    """Run torch's own check on a call's flat inputs."""
     args, kwargs = pytree.tree_unflatten(leaves, program.call_spec.in_spec)
     program._check_input_constraints(pytree.tree_leaves_with_path((args, kwargs)))
 
@@ -145,11 +155,12 @@ def input_spec_of(module: torch.fx.GraphModule) -> pytree.TreeSpec | None:
 
 
 def source_name(source: Any) -> str:
-    """How a guard names an input: a method on earlier releases, and a property on later ones."""
+    """The name of an input in a guard. It is a method on some releases, and else a property."""
     return str(source.name() if callable(source.name) else source.name)
 
 
 def stored_argument_names(program: ExportedProgram) -> list[str]:
+    """The names of the arguments, from wherever this release keeps them."""
     stored = getattr(program.module_call_graph[0].signature, "forward_arg_names", None)
     return list(stored or program.graph_module.meta.get("forward_arg_names") or ())
 
@@ -160,7 +171,7 @@ def frames_to_caller() -> int:
     level = 1
     while frame.f_back and frame.f_code.co_filename.startswith(_BETWEEN):
         frame = frame.f_back
-        level = level + 1
+        level += 1
     return level
 
 
@@ -169,6 +180,7 @@ def set_example_inputs(program: ExportedProgram, inputs: Any) -> None:
 
 
 def tensors_of(program: ExportedProgram) -> dict[str, torch.Tensor]:
+    """A program's weights, buffers and constant tensors, by name."""
     found = program.state_dict | program.constants
     return {name: each for name, each in found.items() if isinstance(each, torch.Tensor)}
 

@@ -89,7 +89,7 @@ class Problems:
 
 
 def with_torchs_words(ours: Exception, torch_check: Callable[[], object]) -> Exception:
-    """Our refusal, joined with torch's if its check refuses too."""
+    """Join our refusal with torch's, if torch's check refuses too."""
     try:
         torch_check()
     except Exception as theirs:
@@ -98,7 +98,7 @@ def with_torchs_words(ours: Exception, torch_check: Callable[[], object]) -> Exc
 
 
 def joined(ours: Exception, theirs: Exception) -> Exception:
-    """An error of both classes with both messages, since users catch and match torch's."""
+    """Make an error of both classes with both messages, since users catch and match torch's."""
     classes: list[type] = [type(ours), type(theirs)]
     cls = _both(*classes)
     error = cls.__new__(cls)
@@ -139,6 +139,7 @@ def with_article(value: object) -> str:
 
 
 def _advice(key: object, known: list[object]) -> str:
+    """Suggest the nearest of the known names, or else list them."""
     by_text = {str(name): name for name in known}
     nearest = difflib.get_close_matches(str(key), by_text, n=1)
     if nearest:

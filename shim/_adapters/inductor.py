@@ -20,6 +20,7 @@ from .._files import structures
 def write_specs(
     flatten: Original, gm: torch.fx.GraphModule, args: Any, kwargs: Any = None, **options: Any
 ) -> Any:
+    """Put the structures of a call into a package's settings, where torch cannot write them."""
     in_spec = _compat.input_spec_of(gm)
     if in_spec is None or gm._out_spec is None:
         return flatten(gm, args, kwargs, **options)
@@ -37,6 +38,7 @@ def write_specs(
 
 
 def call(run: Original, self: Any, /, *args: object, **kwargs: object) -> object:
+    """Call a package, with the arguments in the containers and the order that it was made for."""
     in_text, out_text = self.loader.get_call_spec()
     if not in_text:
         return run(self, *args, **kwargs)

@@ -27,7 +27,7 @@ def raise_refusal(capture: Original, /, *args: object, **kwargs: object) -> obje
 def spell_out_spec(export: Original, model: Any, args: Any, *rest: Any, **options: Any) -> Any:
     """Give the ONNX exporter the spec in the order of the graph's inputs.
 
-    The exporter pairs the flattened spec with the graph's inputs, so list it in their order.
+    The exporter pairs the flattened spec with those inputs, one by one.
     """
     from torch.onnx._internal.exporter._compat import _get_torch_export_args
 

@@ -22,6 +22,8 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 @dataclass(frozen=True)
 class Call:
+    """The arguments of one call of a model, as trees."""
+
     title: str
     # Torch reads a spec against the first, and paths are named after the last. There are two for
     # a module that was compiled or made from a program, whose `forward` has other parameters.
@@ -31,7 +33,7 @@ class Call:
     knows_signature: bool = True
 
     def split(self, values: Sequence[Any]) -> Arguments:
-        """Pass one value for each argument, the way that the arguments were passed."""
+        """Turn one value for each argument into `(args, kwargs)`, as the call passed them."""
         count = len(self.arguments) - len(self.keywords)
         return tuple(values[:count]), dict(zip(self.keywords, values[count:], strict=True))
 
@@ -105,6 +107,7 @@ def argument_paths(signature: Signature, count: int, keywords: Iterable[str]) ->
 
 
 def _describe(model: Any) -> tuple[str, tuple[Signature, ...]]:
+    """The model's name for messages, and its signatures as `Call` holds them."""
     if not isinstance(model, torch.nn.Module):
         function = model.func if isinstance(model, functools.partial) else model
         return getattr(function, "__qualname__", "the model"), (inspect.signature(model),)
@@ -121,6 +124,7 @@ def _describe(model: Any) -> tuple[str, tuple[Signature, ...]]:
 
 
 def _parameter(name: str, bound: Node | tuple[Node, ...] | dict[str, Node] | None) -> Node:
+    """The node for a parameter, from what `Signature.bind` has given it."""
     if bound is None:
         return Node(name, Kind.NOT_PASSED)
     if isinstance(bound, tuple):

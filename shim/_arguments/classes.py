@@ -13,6 +13,7 @@ from .tree import Kind, Node
 
 
 def refuse_unregistered(leaves: Iterable[Node], problems: Problems) -> None:
+    """Add a problem for each leaf whose class has to be registered as a pytree node."""
     for leaf in leaves:
         if leaf.kind is Kind.CONSTANT and not _is_exportable(leaf.value):
             cls = type(leaf.value)

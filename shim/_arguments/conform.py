@@ -17,6 +17,7 @@ from .tree import Kind, Node, build
 
 
 def conform_or_raise(call: Call, args: tuple[object, ...], kwargs: dict[str, object]) -> Arguments:
+    """Return the arguments in the containers of `call`, or raise a `CallError`."""
     problems = Problems(ours="the program takes", theirs="the call has")
     arguments = conform(call, args, kwargs, problems)
     problems.raise_any(f"the call does not fit {call.title}", CallError)
@@ -26,7 +27,7 @@ def conform_or_raise(call: Call, args: tuple[object, ...], kwargs: dict[str, obj
 def conform(
     call: Call, args: tuple[object, ...], kwargs: dict[str, object], problems: Problems
 ) -> Arguments:
-    """The arguments as `call` passed them, in its containers. Unchanged if there are faults."""
+    """Put the arguments into the containers of `call`. If there are problems, change nothing."""
     given: dict[str, object] = {}
     paths = argument_paths(call.signatures[-1], len(args), kwargs)
     for path, value in zip(paths, [*args, *kwargs.values()], strict=True):
@@ -83,6 +84,7 @@ def _assign_to_keywords(
 
 
 def _could_be(node: Node, value: object) -> bool:
+    """Whether a value has the structure and the static sizes of an exported argument."""
     problems = Problems()
     leaves = build(_conform(node, value, problems), "").leaves()
     return not problems and all(map(_leaf_could_be, node.leaves(), leaves))
@@ -97,6 +99,7 @@ def _leaf_could_be(ours: Node, theirs: Node) -> bool:
 
 
 def _conform(node: Node, value: object, problems: Problems) -> Any:
+    """Put one value into the containers of its node."""
     if isinstance(value, torch.fx.Proxy) or is_opaque(node):
         return value
     if node.type is None:

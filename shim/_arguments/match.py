@@ -34,9 +34,10 @@ def match(node: Node, other: Any, problems: Problems, *, whole: bool = False) ->
         return _match_places(node, other, problems)
     if node.kind is Kind.MAPPING:
         wanted = f"the keys {listed(list(node.keys))}, which bind by name"
+    elif keyed:
+        wanted = plural(len(node.children), "field")
     else:
-        wanted = plural(len(node.children), "field" if keyed else "element")
-        wanted += "" if keyed else " by position"
+        wanted = f"{plural(len(node.children), 'element')} by position"
     problems.add(node.path, f"{problems.ours} {wanted}; {problems.theirs} {with_article(other)}")
     return []
 
@@ -49,6 +50,7 @@ def match_keys(
     *,
     whole: bool = False,
 ) -> Pairs:
+    """Pair a node's children with a mapping's entries. Messages call a key a `noun`."""
     children = dict(zip(node.keys, node.children, strict=True))
     unknown = [key for key in other if key not in children]
     if not whole:

@@ -11,7 +11,7 @@ from . import internals
 
 
 def twin(tensor: torch.Tensor) -> torch.Tensor:
-    """A tensor that a tracer tells from this one, but with its class, strides and attributes."""
+    """Copy a tensor with its class, strides and attributes, so that a tracer sees two."""
     with internals.mode_for(tensor):
         data = tensor.detach()
         if type(data) is not torch.Tensor or data.layout is not torch.strided or data.is_nested:
@@ -36,6 +36,7 @@ def resized(tensor: torch.Tensor, sizes: Mapping[int, int]) -> torch.Tensor:
 
 
 def _dressed_as(tensor: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
+    """Give `data` the class, the attributes and the `requires_grad` of `tensor`."""
     if type(tensor) is torch.nn.Parameter:
         data = torch.nn.Parameter(data, requires_grad=False)
     for name, value in vars(tensor).items():

@@ -21,6 +21,8 @@ Key = Hashable  # of a mapping, or the name of a field
 
 
 class Kind(enum.Enum):
+    """What a node of the tree stands for."""
+
     TENSOR = enum.auto()
     CONSTANT = enum.auto()
     SEQUENCE = enum.auto()
@@ -39,6 +41,8 @@ _THAWED = {immutable_list: Kind.SEQUENCE, immutable_dict: Kind.MAPPING}
 
 @dataclasses.dataclass(frozen=True, slots=True, eq=False)
 class Node:
+    """A container or a leaf of a call. `path` is how the user would write it."""
+
     path: str
     kind: Kind
     value: Leaf = None
@@ -75,7 +79,7 @@ class Node:
         return self.holding(values)
 
     def rebuild(self, new: Mapping[Node, Leaf]) -> Any:
-        """As `replace`, but with every container new, even an empty one, which a model may fill."""
+        """The value with some leaves replaced and every container new, for a model to fill."""
         if self.type is None:
             return new.get(self, self.value)
         return self.holding(child.rebuild(new) for child in self.children)
@@ -88,9 +92,8 @@ def build(value: object, path: str, above: tuple[int, ...] = ()) -> Node:
         return Node(path, Kind.TENSOR if isinstance(value, torch.Tensor) else Kind.CONSTANT, value)
     if id(value) in above or len(above) >= MAX_DEPTH:
         problems = Problems()
-        problems.add(
-            path, "holds itself" if id(value) in above else f"nests deeper than {MAX_DEPTH}"
-        )
+        reason = "holds itself" if id(value) in above else f"nests deeper than {MAX_DEPTH}"
+        problems.add(path, reason)
         raise StructureError(problems.message("an argument cannot be flattened"))
     above = (*above, id(value))
     values, keys, context = open_container(value)
@@ -136,6 +139,7 @@ def is_sequence(value: object) -> TypeGuard[Sequence[object]]:
 
 
 def _keys_in_context(node_type: object, context: Any, count: int) -> tuple[Key, ...]:
+    """The keys of a node's children, where its pytree context holds them."""
     if node_type is namedtuple:
         return tuple(context._fields)
     if node_type is defaultdict:
@@ -158,5 +162,6 @@ def _child_paths(path: str, node_type: Any, keys: tuple[Key, ...], count: int) -
 
 
 def leaf_paths(spec: pytree.TreeSpec, path: str) -> list[str]:
+    """The path of each leaf of a spec whose root is called `path`."""
     tree = build_from_spec(spec, path, lambda path: Node(path, Kind.TENSOR))
     return [leaf.path for leaf in tree.leaves()]

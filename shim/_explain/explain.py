@@ -30,6 +30,8 @@ _NUMBER = re.compile(r"\d+")
 
 @dataclass(frozen=True)
 class Row:
+    """One input of the graph."""
+
     index: int  # the number of the MLIR function's argument
     path: str
     dtype: torch.dtype | type[int]
@@ -39,6 +41,8 @@ class Row:
 
 @dataclass(frozen=True, repr=False)
 class Report:
+    """What `explain` returns for a model and its arguments."""
+
     title: str
     rows: tuple[Row, ...]
     source: str  # Python that sets `dynamic_shapes`
@@ -68,14 +72,10 @@ def explain(
     if check and dynamic_shapes is None:
         if args is None and kwargs is None:
             return interface.of_program(check.program)
-        call = bind(
-            model,
-            *check.check(*bind(model, () if args is None else args, kwargs).values(), sizes=False),
-        )
+        given = bind(model, args, kwargs)
+        call = bind(model, *check.check(*given.values(), sizes=False))
         specs = _dims_of(call, interface.of_program(check.program))
-        return Report(
-            call.title, tuple(_rows(call, Alignment(specs=specs))), as_source(call, specs)
-        )
+        return _report(call, Alignment(specs=specs))
     call = bind(model, args, kwargs)
     spec = resolve(model, call, dynamic_shapes)
     if hasattr(spec, "dynamic_shapes"):  # AdditionalInputs
@@ -85,6 +85,10 @@ def explain(
         raise StructureError(
             f"explain cannot read {with_article(spec)}; only torch knows what it means"
         )
+    return _report(call, alignment)
+
+
+def _report(call: Call, alignment: Alignment) -> Report:
     return Report(call.title, tuple(_rows(call, alignment)), as_source(call, alignment.specs))
 
 
@@ -140,16 +144,16 @@ def _name(dim: object, size: int) -> int | str:
 
 def _folded(rows: Sequence[Row]) -> Iterator[tuple[str, ...]]:
     """The table's lines, with one for all rows that differ only in the numbers in their paths."""
-    groups: dict[Any, list[Row]] = {}
+    groups: dict[object, list[Row]] = {}
     for row in rows:
-        groups.setdefault(
-            (_NUMBER.sub("#", row.path), row.dtype, row.shape, row.repairs), []
-        ).append(row)
-    lines = [
-        line
-        for group in groups.values()
-        for line in ([group] if len(group) >= _FEWEST_TO_FOLD else [[row] for row in group])
-    ]
+        key = _NUMBER.sub("#", row.path), row.dtype, row.shape, row.repairs
+        groups.setdefault(key, []).append(row)
+    lines = []
+    for group in groups.values():
+        if len(group) >= _FEWEST_TO_FOLD:
+            lines.append(group)
+        else:
+            lines += [[row] for row in group]
     for line in sorted(lines, key=lambda line: line[0].index):
         first = line[0]
         columns = zip(*(_NUMBER.findall(row.path) for row in line), strict=True)

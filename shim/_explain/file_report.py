@@ -21,7 +21,7 @@ from .._files.container import Archive, File
 from .._patching.changes import release_of
 from .._program import record
 from .._program.inputs import stored_signature
-from .interface import Interface, Value, in_users_names, table
+from .interface import Interface, Range, Value, in_users_names, table
 
 MOST_BYTES = 2**29  # of a graph
 # In the order of their numbers in torch's schema, of which 14 to 27 are unused.
@@ -39,6 +39,8 @@ _INFIX = {"Add": " + ", "Mul": "*", "FloorDiv": "//", "Mod": " % ", "PythonMod":
 
 @dataclass(frozen=True, repr=False)
 class FileReport:
+    """What `explain` returns for a saved file."""
+
     torch: str  # the release that wrote it
     schema: str
     format: int | None  # of the shim; None if the shim has left nothing in it
@@ -54,12 +56,13 @@ class FileReport:
 
     def __repr__(self) -> str:
         written = f"version {self.format}" + (f", by shim {self.shim}" if self.shim else "")
+        on_stock = self.loads_without_shim_on
         facts = [
             ("saved by", f"torch {self.torch}, schema {self.schema}"),
             ("format", written if self.format else "torch's own, without a record"),
             ("needs the shim", "yes, for its classes" if self.needs_shim else "no"),
             ("loads on", f"torch {self.loads_on}"),
-            ("without the shim", f"torch {x}" if (x := self.loads_without_shim_on) else "on none"),
+            ("without the shim", f"torch {on_stock}" if on_stock else "on none"),
         ]
         parts = [f"file\n{table(facts)}"]
         for name, each in self.programs.items():
@@ -68,6 +71,7 @@ class FileReport:
 
 
 def of_file(f: File) -> FileReport:
+    """Describe a saved file, or raise a `LoadError` that says what it is instead."""
     name = container.name_of(f)
     reason = container.why_it_is_no_program(f)
     if reason:
@@ -86,7 +90,8 @@ def _report(archive: Archive) -> FileReport:
     needs_shim = False
     about = Json()
     for name, entry in archive.graphs().items():
-        if len(text := archive.read(entry, MOST_BYTES + 1)) > MOST_BYTES:
+        text = archive.read(entry, MOST_BYTES + 1)
+        if len(text) > MOST_BYTES:
             raise ValueError(f"its graph is larger than {MOST_BYTES >> 20} MiB")
         graph = json.loads(text)
         kept = archive.record_of(name)
@@ -98,7 +103,7 @@ def _report(archive: Archive) -> FileReport:
     schema = graph["schema_version"]
     release = ".".join(map(str, release_of(writer)))
     later = f"{release} and later"
-    is_stranded = release_of(writer) < (2, 6)
+    on_stock = release if release_of(writer) < (2, 6) else later
     is_recent = release_of(writer) > (2, 9)  # the archive has not changed since
     return FileReport(
         writer,
@@ -107,7 +112,7 @@ def _report(archive: Archive) -> FileReport:
         about.get("shim") and str(about["shim"]),
         needs_shim,
         f"{later}, and from 2.9 if its operators exist there" if is_recent else later,
-        None if needs_shim else release if is_stranded else later,
+        None if needs_shim else on_stock,
         programs,
     )
 
@@ -122,22 +127,22 @@ def _interface(graph: Json, kept: record.Record) -> Interface:
     known = kept.signature or stored_signature(names[:count])
     roots = argument_paths(known, count, tuple(json.loads(kwargs["context"])))
     trees = zip(args["children_spec"] + kwargs["children_spec"], roots, strict=True)
-    paths = {
-        "input": [path for tree, root in trees for path in _paths(tree, root, fields)],
-        "output": list(_paths(json.loads(signature["out_spec"])[1], "output", fields)),
-    }
-    inputs, outputs = (
-        [
-            _value(path, argument, module["graph"])
-            for path, argument in zip(paths[side], _arguments(module, side), strict=True)
-        ]
-        for side in paths
-    )
-    ranges = {
-        symbol: (each["min_val"], x if (x := each["max_val"]) and x < 2**62 else None)
-        for symbol, each in graph["range_constraints"].items()
-    }
+    input_paths = [path for tree, root in trees for path in _paths(tree, root, fields)]
+    output_paths = list(_paths(json.loads(signature["out_spec"])[1], "output", fields))
+    inputs = _values(module, "input", input_paths)
+    outputs = _values(module, "output", output_paths)
+    ranges = {symbol: _range(each) for symbol, each in graph["range_constraints"].items()}
     return in_users_names(inputs, outputs, ranges, kept)
+
+
+def _values(module: Json, side: str, paths: list[str]) -> list[Value]:
+    pairs = zip(paths, _arguments(module, side), strict=True)
+    return [_value(path, argument, module["graph"]) for path, argument in pairs]
+
+
+def _range(bounds: Json) -> Range:
+    upper = bounds["max_val"]
+    return bounds["min_val"], upper if upper and upper < 2**62 else None
 
 
 def _fields_of(module: Json) -> dict[str, list[str]]:
@@ -148,9 +153,10 @@ def _fields_of(module: Json) -> dict[str, list[str]]:
 def _arguments(module: Json, side: str) -> Iterator[Json]:
     for spec in module["signature"][f"{side}_specs"]:
         user = spec.get(f"user_{side}")
+        constant = spec.get("constant_input")
         if user:
             yield user["arg"]
-        elif constant := spec.get("constant_input"):
+        elif constant:
             yield constant["value"]
 
 

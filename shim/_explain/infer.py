@@ -27,21 +27,20 @@ def infer_shapes(model: object, examples: Iterable[tuple[Any, Any]]) -> dict[str
     """
     first, *others = _bind_all(model, list(examples))
     align(first, None)
-    leaves = first.leaves()
-    columns = zip(
-        leaves, *(_like(first, other, n) for n, other in enumerate(others, 1)), strict=True
-    )
+    other_leaves = [_like(first, other, number) for number, other in enumerate(others, 1)]
+    columns = zip(first.leaves(), *other_leaves, strict=True)
 
     names: dict[tuple[int, ...], str] = {}
     specs: dict[Node, dict[int, str]] = {}
     for leaf, *counterparts in columns:
-        if leaf.kind is Kind.TENSOR:
-            shapes = [node.value.shape for node in (leaf, *counterparts)]
-            for axis, sizes in enumerate(zip(*shapes, strict=True)):
-                if len(set(sizes)) > 1:
-                    if sizes not in names:
-                        names[sizes] = _new_name(leaf.path, axis, names.values())
-                    specs.setdefault(leaf, {})[axis] = names[sizes]
+        if leaf.kind is not Kind.TENSOR:
+            continue
+        shapes = [node.value.shape for node in (leaf, *counterparts)]
+        for axis, sizes in enumerate(zip(*shapes, strict=True)):
+            if len(set(sizes)) > 1:
+                if sizes not in names:
+                    names[sizes] = _new_name(leaf.path, axis, names.values())
+                specs.setdefault(leaf, {})[axis] = names[sizes]
     return dict(emit(first, specs))
 
 
@@ -49,9 +48,8 @@ def _bind_all(model: object, examples: list[Any]) -> list[Call]:
     if len(examples) < 2:
         raise StructureError(f"infer_shapes needs two or more examples, not {len(examples)}")
     for number, example in enumerate(examples):
-        if not (
-            is_sequence(example) and len(example) == 2 and isinstance(example[1], Mapping | None)
-        ):
+        is_pair = is_sequence(example) and len(example) == 2
+        if not (is_pair and isinstance(example[1], Mapping | None)):
             raise StructureError(f"examples[{number}] must be a pair of args and kwargs")
     return [bind(model, *example) for example in examples]
 
@@ -61,12 +59,14 @@ def _like(first: Call, other: Call, number: int) -> list[Node]:
     problems = Problems(ours="examples[0] has", theirs=f"examples[{number}] has")
     args, kwargs = conform(first, *other.values(), problems)
     leaves = build((args, kwargs), "").leaves()
-    for ours, theirs in zip([] if problems else first.leaves(), leaves, strict=False):
+    headline = f"the examples of {first.title} differ in more than sizes"
+    problems.raise_any(headline)
+    for ours, theirs in zip(first.leaves(), leaves, strict=False):
         expected = _describe(ours)
         found = _describe(theirs)
         if expected != found:
             problems.add(ours.path, f"{problems.ours} {expected}, {problems.theirs} {found}")
-    problems.raise_any(f"the examples of {first.title} differ in more than sizes")
+    problems.raise_any(headline)
     return leaves
 
 
@@ -74,9 +74,8 @@ def _describe(leaf: Node) -> str:
     """All that two examples must agree on."""
     value = leaf.value
     if leaf.kind is Kind.TENSOR:
-        return (
-            f"a {str(value.dtype).removeprefix('torch.')} tensor with {plural(value.dim(), 'axis')}"
-        )
+        dtype = str(value.dtype).removeprefix("torch.")
+        return f"a {dtype} tensor with {plural(value.dim(), 'axis')}"
     return with_article(value) if isinstance(value, torch.nn.Module) else repr(value)
 
 

@@ -25,6 +25,8 @@ Range = tuple[int | None, int | None]
 
 
 class Value(NamedTuple):
+    """One input or result."""
+
     path: str
     dtype: str  # "int" for a dynamic int, and "constant" for what was fixed at export
     shape: Sequence[int | str] = ()  # a size, or an expression
@@ -33,6 +35,8 @@ class Value(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Interface:
+    """What `explain` returns for a program."""
+
     inputs: list[Value]
     outputs: list[Value]
     ranges: dict[str, Range]  # by the name of a dim
@@ -41,14 +45,13 @@ class Interface:
     notes: list[str]
 
     def as_data(self) -> Json:
-        values = {
-            side: [x._asdict() for x in getattr(self, side)] for side in ("inputs", "outputs")
-        }
-        return dataclasses.asdict(self) | values
+        inputs = [each._asdict() for each in self.inputs]
+        outputs = [each._asdict() for each in self.outputs]
+        return dataclasses.asdict(self) | {"inputs": inputs, "outputs": outputs}
 
     def __repr__(self) -> str:
         conditions = [
-            (each["holds"], each["line"], "else a warning" * each["only_warns"])
+            (each["holds"], each["line"], "else a warning" if each["only_warns"] else "")
             for each in self.conditions
         ]
         ranks = dict(self.ranks or {})
@@ -70,6 +73,7 @@ class Interface:
 
 
 def of_program(program: ExportedProgram) -> Interface:
+    """Describe what a program takes and gives."""
     record = record_of(program)
     leaves = exported_call(program, record.signature).leaves()
     values = {node.name: node.meta.get("val") for node in program.graph.nodes}
@@ -92,27 +96,18 @@ def in_users_names(
 ) -> Interface:
     """Restate shapes and ranges that have torch's symbols in the user's names for the dims."""
     contract = record.contract
-    names = dict[str, str]()
     notes = []
     ints = {leaf for leaf, each in enumerate(inputs) if each.dtype == "int"}
-    wording = contract and Wording(contract, [each.path for each in inputs], ints)
-    for leaf, value in enumerate(inputs):
-        for axis, size in enumerate(value.shape):
-            if isinstance(size, str):
-                plain = value.path if leaf in ints else f"{value.path}.shape[{axis}]"
-                names.setdefault(size, name := wording.name_of((leaf, axis)) if wording else plain)
-                if len(symbols := set(_SYMBOL.findall(size))) == 1 and (root := root_of_name(name)):
-                    names.setdefault(symbols.pop(), root)
+    wording = Wording(contract, [each.path for each in inputs], ints) if contract else None
+    names = _names_of_sizes(inputs, wording)
 
     def renamed(size: int | str) -> int | str:
         if isinstance(size, int):
             return size
         return names.get(size) or _SYMBOL.sub(lambda found: names.get(found[0], found[0]), size)
 
-    inputs, outputs = (
-        [each._replace(shape=list(map(renamed, each.shape))) for each in side]
-        for side in (inputs, outputs)
-    )
+    inputs = [each._replace(shape=list(map(renamed, each.shape))) for each in inputs]
+    outputs = [each._replace(shape=list(map(renamed, each.shape))) for each in outputs]
     if any(re.search(r"\bu\d+\b", str(each.shape)) for each in outputs):
         notes.append("A size such as u0 depends on the values of the inputs.")
     ranks = _rank_as_data(record.rank) if record.rank else None
@@ -127,6 +122,23 @@ def in_users_names(
         notes.append("Its record stems from format 2, and may lack conditions. Export again.")
     named = {wording.name_of(each.place): (each.lower, each.upper) for each in contract.axes}
     return Interface(inputs, outputs, named, list(_conditions(record, wording)), ranks, notes)
+
+
+def _names_of_sizes(inputs: list[Value], wording: Wording | None) -> dict[str, str]:
+    """The user's name for each of torch's expressions and symbols that an input has."""
+    names: dict[str, str] = {}
+    for leaf, value in enumerate(inputs):
+        for axis, size in enumerate(value.shape):
+            if not isinstance(size, str):
+                continue
+            plain = value.path if value.dtype == "int" else f"{value.path}.shape[{axis}]"
+            name = wording.name_of((leaf, axis)) if wording else plain
+            names.setdefault(size, name)
+            symbols = set(_SYMBOL.findall(size))
+            root = root_of_name(name)
+            if root and len(symbols) == 1:
+                names.setdefault(symbols.pop(), root)
+    return names
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
@@ -153,10 +165,10 @@ def _conditions(record: Record, wording: Wording) -> Iterator[Json]:
     assert record.contract
     for axis in record.contract.axes:
         name = wording.name_of(axis.place)
-        if axis.equals is not None and (equal := wording.show(axis.equals)) != name:
-            is_declared = root_of_name(name) and not axis.line  # a derived dim says it all
-            if not is_declared:
-                yield {"holds": f"{name} == {equal}", "line": axis.line, "only_warns": False}
+        equal = name if axis.equals is None else wording.show(axis.equals)
+        is_declared = root_of_name(name) and not axis.line  # a derived dim says it all
+        if equal != name and not is_declared:
+            yield {"holds": f"{name} == {equal}", "line": axis.line, "only_warns": False}
     for each in record.contract.guards:
         yield {"holds": wording.show(each.holds), "line": each.line, "only_warns": each.only_warns}
 

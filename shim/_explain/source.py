@@ -29,6 +29,7 @@ _FEWEST_TO_FOLD = 3
 
 
 def as_source(call: Call, specs: Specs) -> str:
+    """Python that sets `dynamic_shapes`, with the imports and the dims that it needs."""
     writer = _Writer(specs)
     parameters = call.parameters(call.signatures[0])
     entries = [
@@ -46,6 +47,8 @@ def as_source(call: Call, specs: Specs) -> str:
 
 
 class _Writer:
+    """Writes specs as Python, and collects what has to stand above them."""
+
     def __init__(self, specs: Specs) -> None:
         self.specs = specs
         self.notes: set[str] = set()
@@ -62,9 +65,8 @@ class _Writer:
             if node.kind is Kind.CONSTANT:
                 return self.dim(spec) if is_dynamic(spec) else "None"
             axes = [(axis, dim) for axis, dim in sorted(axes_of(spec).items()) if is_dynamic(dim)]
-            return (
-                f"{{{', '.join(f'{a}: {self.dim(dim)}' for a, dim in axes)}}}" if axes else "None"
-            )
+            entries = ", ".join(f"{axis}: {self.dim(dim)}" for axis, dim in axes)
+            return f"{{{entries}}}" if axes else "None"
 
         items = [self.node(child) for child in node.children]
         container = spec_container(node)
@@ -98,7 +100,7 @@ class _Writer:
         if not hasattr(dim, "root"):
             return self.variable(dim.__name__, dim)
         root = self.variable(dim.root.__name__, dim.root)
-        (scale, offset) = derivation(dim)
+        scale, offset = derivation(dim)
         term = root if scale == 1 else f"{scale} * {root}"
         return f"{term} {'-' if offset < 0 else '+'} {abs(offset)}" if offset else term
 
@@ -143,14 +145,11 @@ def _sequence(items: list[str], container: type) -> str:
     for period in range(1, min(len(items) // _FEWEST_TO_FOLD, 8) + 1):
         if items == items[:period] * (len(items) // period):
             return f"{display(items[:period])} * {len(items) // period}"
-    runs = [(item, len(list(run))) for item, run in itertools.groupby(items)]
-    return display(
-        [
-            part
-            for item, count in runs
-            for part in ([f"*[{item}] * {count}"] if count >= _FEWEST_TO_FOLD else [item] * count)
-        ]
-    )
+    parts = []
+    for item, run in itertools.groupby(items):
+        count = len(list(run))
+        parts += [f"*[{item}] * {count}"] if count >= _FEWEST_TO_FOLD else [item] * count
+    return display(parts)
 
 
 def _literal(key: object) -> str:

@@ -22,6 +22,7 @@ from .state import current
 
 @contextmanager
 def watch(detect_assignment: Original, mod: torch.nn.Module) -> Iterator[None]:
+    """Run torch's check for assigned attributes on a stand-in, if the module holds such nodes."""
     nodes = [node for value in vars(mod).values() for node in _nodes_in(value)]
     if not nodes or current.get() is None:
         with detect_assignment(mod):

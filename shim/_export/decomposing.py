@@ -21,6 +21,7 @@ from .state import one_at_a_time
 
 
 def decompose(run: Original, self: ExportedProgram, /, *args: object, **options: object) -> object:
+    """Decompose a program, and add to its contract what the new trace has assumed."""
     with one_at_a_time(), leaks.undone(None):
         record = record_of(self)
         source = _without_idle_writes(_with_one_input_for_each_buffer(self))
@@ -31,9 +32,8 @@ def decompose(run: Original, self: ExportedProgram, /, *args: object, **options:
             program = run(source, *args, **options)
         capture.called.clear()  # only the program itself
         again = capture.contract(program.graph_module, traced_inputs(program), {})
-        again = again._replace(
-            needs_torch_guards=again.needs_torch_guards or not mends("size-contract")
-        )
+        if not mends("size-contract"):
+            again = again._replace(needs_torch_guards=True)
         store(program, record._replace(contract=record.contract.traced_again(again)))
         internals.keep_guards(program, self)
         return program

@@ -6,8 +6,6 @@ the finished program: one name is one size, and what must be dynamic is.
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 
 from .. import _compat
@@ -33,12 +31,14 @@ from .state import Axis, Export, Traced
 
 def stand_ins(export: Export, reads_auto: bool = _compat.HAS_AUTO) -> dict[Axis, DimSpec]:
     """What to give torch for each dim that it cannot read."""
+    if not mends("named-axes"):
+        return {}
     dims = [axis.dim for axis in export.axes if is_named(axis.dim)]
     named = {name_of(dim): dim for dim in [*map(root_of, dims), *dims]}
     auto_works = _compat.HINTS_MIX_WITH_DIMS or (reads_auto and not named)
 
     found: dict[Axis, DimSpec] = {}
-    for axis in export.axes if mends("named-axes") else ():
+    for axis in export.axes:
         dim = axis.dim
         if type(dim) is int:
             if not _compat.TAKES_SIZE_AS_DIM:
@@ -60,33 +60,37 @@ def stand_ins(export: Export, reads_auto: bool = _compat.HAS_AUTO) -> dict[Axis,
 
 
 def settle(export: Export, traced: Traced) -> None:
+    """Give a traced program the ties and the ranges that its spec declared, or refuse it."""
     sizes = {axis: traced.size_of(axis) for axis in export.axes if is_dynamic(axis.dim)}
     constraints = Constraints.of(traced.program, traced.inputs)
     if constraints:
         symbolic = [(axis, size) for axis, size in sizes.items() if isinstance(size, torch.SymInt)]
         if mends("unread-inputs"):
             constraints.add_missing_ranges()
-        constraints.unify((name, size) for axis, size in symbolic if (name := name_of(axis.dim)))
+        names = [(name_of(axis.dim), size) for axis, size in symbolic]
+        constraints.unify((name, size) for name, size in names if name)
         free = [(size, _bounding_hint(axis)) for axis, size in symbolic if axis in export.stand_ins]
         if free:
             constraints.write_ranges(free)
     check_promises(export, sizes)
 
 
-def check_promises(export: Export, sizes: dict[Axis, Any]) -> None:
+def check_promises(export: Export, sizes: dict[Axis, int | torch.SymInt]) -> None:
+    """Raise if an axis that must be dynamic is not, or its example is out of bounds."""
     problems = Problems()
     for axis, size in sizes.items():
         hint = as_hint(axis.dim)
         example = axis.example
         subject = f"axis {axis.index} is {name_of(axis.dim) or hint!r}"
-        if must_be_dynamic(axis.dim) and (fixed := static_size(size)) is not None:
+        fixed = static_size(size)
+        if must_be_dynamic(axis.dim) and fixed is not None:
             problems.add(axis.node.path, f"{subject}, but {_why_static(export, axis, size, fixed)}")
         elif hint and not admits(hint, example):
             problems.add(axis.node.path, f"{subject}, but the example has size {example}")
     problems.raise_any(f"dynamic_shapes does not hold for {export.call.title}")
 
 
-def _why_static(export: Export, axis: Axis, size: Any, fixed: int) -> str:
+def _why_static(export: Export, axis: Axis, size: int | torch.SymInt, fixed: int) -> str:
     if fixed < 2:
         return f"torch fixes an example of size {fixed}; use 2 or more"
     capture = export.capture

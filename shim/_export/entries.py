@@ -19,7 +19,7 @@ from .state import one_at_a_time
 def export_for_training(
     mod: torch.nn.Module, args: Any, kwargs: Any = None, **options: Any
 ) -> ExportedProgram:
-    """`torch.export.export`, under the name that some releases give it."""
+    """Export as `torch.export.export` does, under the name that some releases have for it."""
     return torch.export.export(mod, args, kwargs, **options)
 
 

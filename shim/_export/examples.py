@@ -17,6 +17,7 @@ _log = logging.getLogger("shim")
 
 
 def replacements(export: Export) -> dict[Node, torch.Tensor]:
+    """The tensors to trace in place of the caller's: widened ones, and copies of repeated ones."""
     sizes: dict[Node, dict[int, int]] = {}
     for axis, size in export.widened.items():
         sizes.setdefault(axis.node, {})[axis.index] = size
@@ -33,12 +34,17 @@ def replacements(export: Export) -> dict[Node, torch.Tensor]:
 
 
 def tensors_of(model: object) -> Iterator[torch.Tensor]:
-    for module in model.modules() if isinstance(model, torch.nn.Module) else ():
+    """Yield a model's parameters, buffers and tensor attributes."""
+    if not isinstance(model, torch.nn.Module):
+        return
+    for module in model.modules():
         for holder in (vars(module), module._parameters, module._buffers):
             yield from filter(torch.is_tensor, holder.values())
 
 
 class _Uncompiled(torch.nn.Module):
+    """Calls a module that it holds under the name that `torch.compile` gives it."""
+
     _orig_mod: Any
 
     def forward(self, *args: object, **kwargs: object) -> Any:
@@ -46,7 +52,7 @@ class _Uncompiled(torch.nn.Module):
 
 
 def uncompiled(compiled: torch.nn.Module) -> torch.nn.Module:
-    """The module inside, under the names that strict export gives its weights, with the hooks."""
+    """Unwrap a compiled module, but keep its hooks and the names that strict export would give."""
     module = _Uncompiled()
     module._orig_mod = compiled._orig_mod
     module.__dict__ |= {name: each for name, each in vars(compiled).items() if "_hook" in name}

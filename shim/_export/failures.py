@@ -18,6 +18,7 @@ class _UnknownResult(StructureError, RuntimeError):
 
 
 def explained(export: Export, error: Exception) -> Exception:
+    """The error to raise for a failed export: torch's own with notes, or one that names a path."""
     _shorten_traceback(error)
     notes = list(_fixed_sizes(export, error))
     if not (notes or isinstance(error, StructureError)):
@@ -27,7 +28,8 @@ def explained(export: Export, error: Exception) -> Exception:
             refusal = joined(_UnknownResult(problems.message(headline)), error)
             refusal.__cause__ = error
             return refusal
-    for axis, size in list(export.widened.items())[:1]:
+    if export.widened:
+        axis, size = next(iter(export.widened.items()))
         notes.append(
             f"Axis {axis.index} of {axis.node.path} was traced at {size}, since torch fixes an "
             "example of size 0 or 1. If that is the cause, export with sizes of 2 or more."
@@ -39,8 +41,10 @@ def explained(export: Export, error: Exception) -> Exception:
 
 def _shorten_traceback(error: Exception) -> None:
     """Drop the wrappers that only pass a call on, and the pipeline, which raises it again."""
-    entry = first = error.__traceback__
-    while entry and (following := entry.tb_next):
+    first = error.__traceback__
+    entry = first
+    while entry and entry.tb_next:
+        following = entry.tb_next
         if following.tb_frame.f_code.co_filename in HOOK_FILES:
             entry.tb_next = following.tb_next
         else:

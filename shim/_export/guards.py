@@ -23,8 +23,12 @@ if TYPE_CHECKING:
 
 
 def rename_inputs(export: Export, traced: Traced) -> None:
+    """Replace each source of a size that `module()` would not resolve."""
     constraints = Constraints.of(traced.program, traced.inputs)
-    if constraints and (renamed := _unresolved_sources(export, traced, constraints)):
+    if not constraints:
+        return
+    renamed = _unresolved_sources(export, traced, constraints)
+    if renamed:
         constraints.rename_sources(lambda source: _rebased(source, renamed))
 
 

@@ -15,27 +15,32 @@ from torch.export import Dim
 
 from .. import _compat
 from .._compat import Leaf, Original
-from .._spec.dims import DimHint, HintType
+from .._spec.dims import DimHint, DimSpec, HintType
 from .state import current
 
 if TYPE_CHECKING:
     from torch._guards import Source
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-AUTO, DYNAMIC, STATIC = DimHint(HintType.AUTO), DimHint(HintType.DYNAMIC), DimHint(HintType.STATIC)
+AUTO = DimHint(HintType.AUTO)
+DYNAMIC = DimHint(HintType.DYNAMIC)
+STATIC = DimHint(HintType.STATIC)
 
 _UNCONSTRAINED = "_shim_auto_"
 
 
 def with_bounds(hint: Any, min: int | None = None, max: int | None = None) -> DimHint:
+    """Call one of torch's hints with bounds, as in `Dim.AUTO(max=64)`."""
     return DimHint(HintType[hint.name])(min, max)
 
 
-def unconstrained_dim(number: int) -> Any:
+def unconstrained_dim(number: int) -> DimSpec:
+    """A named dim that stands for a hint. `relax` knows it by its name."""
     return Dim(f"{_UNCONSTRAINED}{number}")
 
 
 def relax(produce_guards: Original, shape_env: ShapeEnv, *args: Any, **options: Any) -> Any:
+    """Let torch check its guards, without the constraints of the dims that stand for hints."""
     names = shape_env.source_name_to_debug_name
     free = {source for source, name in names.items() if name.startswith(_UNCONSTRAINED)}
     if current.get() is None:
@@ -57,9 +62,7 @@ def relax(produce_guards: Original, shape_env: ShapeEnv, *args: Any, **options: 
         # To suggest `batch = 2 * _batch` the solver looks up a name, which no hint has.
         congruences = getattr(shape_env.dim_constraints, "_congruences", {})
         for symbol in list(congruences):
-            if not any(
-                _compat.source_name(source) in names for source in shape_env.var_to_sources[symbol]
-            ):
+            if names.keys().isdisjoint(map(_compat.source_name, shape_env.var_to_sources[symbol])):
                 del congruences[symbol]
 
 
@@ -74,11 +77,11 @@ def skip_fixed_axes(
 
     Torch takes it for granted that an axis with a named dim has stayed symbolic.
     """
-    if current.get() and (constraints := graph_module.meta.get("input_shape_constraints")):
+    constraints = graph_module.meta.get("input_shape_constraints")
+    if current.get() and constraints:
         inputs = [node for node in graph_module.graph.nodes if node.op == "placeholder"]
-        traced = dict(
-            zip(map(id, example_inputs), inputs[num_lifted_params_buffers:], strict=False)
-        )
+        user_inputs = inputs[num_lifted_params_buffers:]
+        traced = dict(zip(map(id, example_inputs), user_inputs, strict=False))
         constraints[:] = [
             each
             for each in constraints

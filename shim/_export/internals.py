@@ -15,7 +15,7 @@ from .._compat import MODULE_HAS_GUARDS, RELEASE, RESOLVES_STAR_ARGS_IN_GUARDS, 
 
 
 def check_spec(model: Any, args: Any, kwargs: Any, spec: Any) -> None:
-    """What torch's export checks of a spec before it traces."""
+    """Run the checks that torch's export makes of a spec before it traces."""
     if RELEASE < (2, 5):
         process: Original = dynamic_shapes._process_dynamic_shapes
         process(model, args, kwargs, spec)

@@ -14,6 +14,7 @@ from .._graph.programs import nodes_of
 
 
 def normalise(program: ExportedProgram, model: torch.nn.Module) -> None:
+    """Rewrite each node's `nn_module_stack` with dotted paths."""
     modules = None
     for node in nodes_of(program):
         stack = node.meta.get("nn_module_stack") or {}

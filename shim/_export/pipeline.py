@@ -46,6 +46,7 @@ def export(
     dynamic_shapes: Any = None,
     **options: Any,
 ) -> ExportedProgram:
+    """Export a model. `trace` is torch's own entry."""
     outer = current.get()
     if outer and outer.model is mod:  # one entry of torch calls the other
         program: ExportedProgram = trace(mod, args, kwargs, dynamic_shapes, **options)
@@ -53,15 +54,7 @@ def export(
 
     with one_at_a_time():
         patcher.run_probes()
-        try:
-            request = read_call(mod, args, kwargs, dynamic_shapes, options.get("strict", True))
-        except StructureError as refusal:
-            check = functools.partial(internals.check_spec, mod, args, kwargs, dynamic_shapes)
-            raise (
-                with_torchs_words(refusal, check)
-                if _is_for_torch(refusal, dynamic_shapes)
-                else refusal
-            ) from None
+        request = _read_or_refuse(mod, args, kwargs, dynamic_shapes, options.get("strict", True))
         if mends("data-parallel"):
             sharded.refuse_data_parallel(request.model)
         if mends("rank-record"):
@@ -83,12 +76,7 @@ def export(
                         sharded.trace_first(export, export.model, call)
                 with in_progress(export):
                     traced = Traced(trace(export.model, *call, spec, **options), export.call)
-                dims.settle(export, traced)
-                if mends("guard-paths"):
-                    guards.rename_inputs(export, traced)
-                if mends("module-paths") and export.is_strict:
-                    module_paths.normalise(traced.program, export.model)
-                widening.restore_example(export, traced)
+                _finish(export, traced)
                 warning = recording.record(export, traced)
             except Exception as error:
                 errors.append(failures.explained(export, error))
@@ -101,6 +89,7 @@ def export(
 def read_call(
     model: torch.nn.Module, args: object, kwargs: object, spec: object, is_strict: bool
 ) -> Export:
+    """Bind the arguments, and align the spec with them."""
     registry.complete()
     call = bind(model, args, kwargs)
     check = check_of(model)
@@ -118,12 +107,31 @@ def read_call(
     return Export(model, call, spec, specs, is_strict)
 
 
-def _is_for_torch(refusal: StructureError, spec: object) -> bool:
-    """Whether torch's own check can be asked. It needs arguments that bind and flatten."""
-    return spec is not None and not isinstance(refusal, CallError)
+def _read_or_refuse(
+    model: torch.nn.Module, args: object, kwargs: object, spec: object, is_strict: bool
+) -> Export:
+    """Read the call. A refusal gets torch's own words too, since users match those."""
+    try:
+        return read_call(model, args, kwargs, spec, is_strict)
+    except StructureError as refusal:
+        if spec is None or isinstance(refusal, CallError):  # torch's check needs a call that binds
+            raise refusal from None
+        check = functools.partial(internals.check_spec, model, args, kwargs, spec)
+        raise with_torchs_words(refusal, check) from None
+
+
+def _finish(export: Export, traced: Traced) -> None:
+    """Give a traced program what the spec declared, and the caller's names and example."""
+    dims.settle(export, traced)
+    if mends("guard-paths"):
+        guards.rename_inputs(export, traced)
+    if mends("module-paths") and export.is_strict:
+        module_paths.normalise(traced.program, export.model)
+    widening.restore_example(export, traced)
 
 
 def write_spec(export: Export) -> Any:
+    """The spec to give torch."""
     spec = export.spec
     if mends("spec-structure"):
         spec = as_torch_wants(export.call, export.specs_for_torch(), like=spec)
@@ -132,8 +140,10 @@ def write_spec(export: Export) -> Any:
 
 @contextmanager
 def in_progress(export: Export) -> Iterator[None]:
+    """Put in place all that watches a trace, and all that tidies up after it."""
     with ExitStack() as stack:
-        stack.callback(current.reset, current.set(export))
+        token = current.set(export)
+        stack.callback(current.reset, token)
         has_empty_example = any(axis.example == 0 for axis in export.widened)
         stack.enter_context(export.capture.active(has_empty_example=has_empty_example))
         stack.enter_context(leaks.undone(export.model))

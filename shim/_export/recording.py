@@ -22,7 +22,7 @@ from .state import Export, Traced
 
 
 def record(export: Export, traced: Traced) -> str | None:
-    """Raise if the program refuses the caller's sizes, and return its warning about them."""
+    """Store the program's record. Raise if it refuses the example, or return its warning."""
     signature = export.call.signatures[-1] if mends("parameter-names") else None
     has_nested = any(torch.is_tensor(each) and each.is_nested for each in traced.inputs)
     contract = _contract(export, traced) if mends("size-contract") and not has_nested else None

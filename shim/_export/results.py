@@ -18,14 +18,15 @@ from .state import Export, current
 
 @contextmanager
 def noted(export: Export) -> Iterator[None]:
+    """Keep in `export.results` what the model returns within the block."""
+
     def note(module: torch.nn.Module, args: object, result: object) -> None:
         if current.get() is export:
             export.results[:] = [result]
 
     model = export.model
-    takes_hooks = isinstance(model, torch.nn.Module) and not isinstance(
-        model, torch.jit.ScriptModule
-    )
+    is_scripted = isinstance(model, torch.jit.ScriptModule)
+    takes_hooks = isinstance(model, torch.nn.Module) and not is_scripted
     if export.is_strict or not (takes_hooks and mends("unknown-results")):
         with patcher.hooked("unknown-results"):
             yield
@@ -37,11 +38,13 @@ def noted(export: Export) -> Iterator[None]:
 def note_outermost(
     finish: Original, graph: object, tx: Any, /, *args: object, **kwargs: object
 ) -> object:
+    """Note the result of the frame that dynamo compiles."""
     _note(tx, lambda: tx.stack[-1])
     return finish(graph, tx, *args, **kwargs)
 
 
 def note_inlined(run: Original, tx: Any, /) -> None:
+    """Note the result of a function that dynamo has inlined."""
     run(tx)
     _note(tx, lambda: tx.symbolic_result)
 

@@ -22,15 +22,12 @@ from .state import Export, Traced
 
 
 def refuse_data_parallel(model: torch.nn.Module) -> None:
-    """Refuse before anything runs, since a trace would leave fake tensors in FSDP's own state."""
+    """Refuse a model under DDP or FSDP. A trace would leave fake tensors in FSDP's own state."""
+    if not (groups.is_initialized() and isinstance(model, torch.nn.Module)):
+        return
     fsdp = [sys.modules.get(f"torch.distributed.{x}") for x in ("fsdp", "_composable.fsdp")]
     classes = tuple(each.FSDPModule for each in fsdp if each and hasattr(each, "FSDPModule"))
-    modules = (
-        model.named_modules()
-        if groups.is_initialized() and isinstance(model, torch.nn.Module)
-        else ()
-    )
-    for path, module in modules:
+    for path, module in model.named_modules():
         if isinstance(module, torch.nn.parallel.DistributedDataParallel):
             raise StructureError(
                 f"{path or 'the model'} is a DistributedDataParallel, which only serves training. "
@@ -48,6 +45,7 @@ def refuse_data_parallel(model: torch.nn.Module) -> None:
 
 
 def as_local(model: torch.nn.Module, options: Mapping[str, object]) -> local.Local:
+    """The module of plain tensors to export in place of a tensor-parallel one."""
     if options.get("preserve_module_call_signature"):
         raise StructureError(
             f"{local.HEADLINE}\n  preserve_module_call_signature: the program of a rank is one "
@@ -64,6 +62,7 @@ def as_local(model: torch.nn.Module, options: Mapping[str, object]) -> local.Loc
 
 
 def trace_first(export: Export, model: local.Local, call: Arguments) -> None:
+    """Trace a rank with `make_fx`, and refuse an axis that cannot be dynamic."""
     problems = Problems()
     numbers = {leaf: at for at, leaf in enumerate(export.call.leaves())}
     axes = {(numbers[x.node], x.index): x for x in export.axes if is_dynamic(x.dim)}
@@ -76,8 +75,9 @@ def trace_first(export: Export, model: local.Local, call: Arguments) -> None:
             )
         elif not torch.is_tensor(leaf.value) and is_dynamic(export.specs.get(leaf)):
             problems.add(leaf.path, "is a dynamic int; pass a tensor")
-    for axis in () if _compat.TRACES_DYNAMIC_DTENSORS else axes.values():
-        problems.add(axis.node.path, f"axis {axis.index} is dynamic, which needs torch 2.9")
+    if not _compat.TRACES_DYNAMIC_DTENSORS:
+        for axis in axes.values():
+            problems.add(axis.node.path, f"axis {axis.index} is dynamic, which needs torch 2.9")
     problems.raise_any(local.HEADLINE)
 
     for position, line in model.trace(call, axes).items():
@@ -106,6 +106,7 @@ def with_rank(record: Record, export: Export, traced: Traced) -> Record:
 
 
 def _with_peers(record: Record) -> Record:
+    """Add to a rank's contract the conditions of the ranks that it communicates with."""
     contract = record.contract
     rank = record.rank
     if not (contract and contract.axes and rank and rank.groups) or dist.get_backend() == "fake":

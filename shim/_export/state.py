@@ -37,6 +37,8 @@ class Axis:
 
 @dataclass
 class Export:
+    """One call of export, with what the steps of the pipeline have found so far."""
+
     model: torch.nn.Module
     call: Call
     spec: Any  # as it was written
@@ -89,4 +91,5 @@ if hasattr(os, "register_at_fork"):  # a thread that holds the lock is not in th
 
 
 def one_at_a_time() -> AbstractContextManager[Any]:
+    """The lock that keeps two threads from tracing at once."""
     return _tracing if mends("threads") else nullcontext()

@@ -45,12 +45,9 @@ def keep_unread_axes(init: Original, *args: object, **kwargs: object) -> None:
             tensor = export.examples.get(axis.node, axis.node.value)
             wanted.setdefault(id(tensor), set()).add(axis.index)
     bound = inspect.signature(init).bind(*args, **kwargs)
-    pairs = zip(
-        bound.arguments["flat_args"], bound.arguments["flat_args_dynamic_dims"], strict=True
-    )
-    bound.arguments["flat_args_dynamic_dims"] = [
-        found | wanted.get(id(value), set()) for value, found in pairs
-    ]
+    given = bound.arguments
+    pairs = zip(given["flat_args"], given["flat_args_dynamic_dims"], strict=True)
+    given["flat_args_dynamic_dims"] = [axes | wanted.get(id(x), set()) for x, axes in pairs]
     init(*bound.args, **bound.kwargs)
 
 

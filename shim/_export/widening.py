@@ -72,6 +72,7 @@ def _fitting(dims: list[_Dim], guesses: list[dict[_Dim, int]]) -> list[dict[Axis
 
 
 def restore_example(export: Export, traced: Traced) -> None:
+    """Give the program the caller's example, in place of the widened one."""
     if export.widened:
         own = export.examples | {axis.node: axis.node.value for axis in export.widened}
         _compat.set_example_inputs(traced.program, export.call.values(own))
@@ -83,6 +84,7 @@ def warn(warning: str | None) -> None:
 
 
 def _dims(export: Export) -> list[_Dim]:
+    """Group the axes that must be dynamic by their root."""
     dims: dict[object, _Dim] = {}
     for axis in export.axes:
         if must_be_dynamic(axis.dim):

@@ -40,6 +40,7 @@ _is_nested = ContextVar("is_nested", default=False)  # `save` and `load` go thro
 
 
 def save(write: Original, ep: ExportedProgram, f: File, **options: object) -> None:
+    """Save a program with its record."""
     if not isinstance(ep, ExportedProgram):
         write(ep, f, **options)
     else:
@@ -49,6 +50,7 @@ def save(write: Original, ep: ExportedProgram, f: File, **options: object) -> No
 def package(
     write: Original, f: File, *, exported_programs: object = None, **options: object
 ) -> object:
+    """Save a package, with a record for each of its programs."""
     given = exported_programs
     programs = {MAIN: given} if isinstance(given, ExportedProgram) else given
     if _is_nested.get() or not (programs and isinstance(programs, dict)):
@@ -58,6 +60,8 @@ def package(
 
 
 def load(read: Original, f: File, **options: Any) -> ExportedProgram:
+    """Load a program with its record, and migrate it if its schema is an earlier one."""
+
     def read_or_migrate() -> ExportedProgram:
         with container.opened(f) as archive:
             if archive and mends("older-files") and migration.is_needed(archive.entries):
@@ -69,12 +73,14 @@ def load(read: Original, f: File, **options: Any) -> ExportedProgram:
 
 
 def load_package(read: Original, f: File, **options: object) -> object:
+    """Load a package, with the record of each of its programs."""
     if _is_nested.get():
         return read(f, **options)
     return _load(functools.partial(read, f, **options), f, lambda each: each.exported_programs)
 
 
 def _save(write: Callable[[File, Programs], object], f: File, programs: Programs) -> None:
+    """Write programs through torch's `write`, and add their records to the archive."""
     if not mends("whole-files"):
         with _nested():
             write(f, programs)
@@ -88,7 +94,9 @@ def _save(write: Callable[[File, Programs], object], f: File, programs: Programs
             with graphs.lock, _nested():
                 write(target, programs)
         except Exception as error:
-            for program in programs.values() if mends("unheld-programs") else ():
+            if not mends("unheld-programs"):
+                raise
+            for program in programs.values():
                 refusal = refusals.for_writing(program, error)
                 if refusal is not error:
                     raise refusal from error
@@ -102,6 +110,7 @@ def _save(write: Callable[[File, Programs], object], f: File, programs: Programs
 
 
 def _storable(program: ExportedProgram) -> ExportedProgram:
+    """The program, or a copy that this release can write and read back."""
     if mends("saved-arithmetic"):
         program = arithmetic.storable(program)
     if mends("saved-views"):
@@ -142,6 +151,7 @@ def _record_of(program: ExportedProgram, shared: weights.Shared) -> bytes:
 def _load(
     read: Callable[[], _Result], f: File, programs_in: Callable[[_Result], Programs]
 ) -> _Result:
+    """Read a file through torch's `read`, and restore the record of each program in it."""
     patcher.run_probes()
     if mends("loaded-blocks"):
         internals.register_higher_order_operators()
@@ -176,18 +186,21 @@ def _load(
 
 
 def _why_unreadable(f: File, archive: Archive | None, error: Exception) -> str | None:
-    if isinstance(error, StructureError | OSError) or (
-        archive and type(error) is zipfile.BadZipFile
-    ):
+    """Say why a file has failed to load, if the shim can tell."""
+    is_damaged = archive and type(error) is zipfile.BadZipFile
+    if isinstance(error, StructureError | OSError) or is_damaged:  # these say it themselves
         return None
-    if mends("other-files") and (reason := container.why_it_is_no_program(f)):
+    reason = container.why_it_is_no_program(f) if mends("other-files") else None
+    if reason or not archive:
         return reason
-    if archive and mends("other-files") and (device := devices.missing_in(archive)):
+    device = devices.missing_in(archive) if mends("other-files") else None
+    if device:
         return (
             f"holds tensors on {device}, which this machine lacks. Load it on one that has it, "
             "move it with torch.export.passes.move_to_device_pass, and save it again."
         )
-    if archive and mends("newer-files") and (writer := _later_writer(archive)):
+    writer = _later_writer(archive) if mends("newer-files") else None
+    if writer:
         return (
             f"was saved by torch {writer}, and torch {torch.__version__} cannot load it. "
             f"Load it with torch {writer} or later, or export the model again on this one."

@@ -60,7 +60,8 @@ def _round_by_truncating(node: Node) -> None:
         become(node, torch.sym_int, *node.args)
     elif node.target in (math.ceil, math.floor) and _compat.SAVES_FLOAT_SIZES:
         compute = Emitter(node).compute
-        test, step = (operator.gt, 1) if node.target is math.ceil else (operator.lt, -1)
+        test = operator.gt if node.target is math.ceil else operator.lt
+        step = 1 if node.target is math.ceil else -1
         whole = compute(torch.sym_int, node.args[0])
         is_off = compute(test, node.args[0], whole)
         become(node, torch.sym_ite, is_off, compute(operator.add, whole, step), whole)

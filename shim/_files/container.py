@@ -23,8 +23,10 @@ _LARGE = 2**22
 
 
 class Archive:
+    """An open zip file of torch's, in its earlier layout or its later one."""
+
     def __init__(self, entries: zipfile.ZipFile, position: int = 0) -> None:
-        """`position` is where a stream stood before it was looked into."""
+        """Read the names. `position` is where a stream stood before it was looked into."""
         self.entries = entries
         self.position = position
         names = entries.namelist()
@@ -90,7 +92,8 @@ def opened(f: File) -> Iterator[Archive | None]:
     with contextlib.ExitStack() as stack:
         try:
             if not isinstance(f, str | os.PathLike):
-                stack.callback(f.seek, position := f.tell())
+                position = f.tell()
+                stack.callback(f.seek, position)
             archive = Archive(stack.enter_context(zipfile.ZipFile(f)), position)
         except (OSError, zipfile.BadZipFile, AttributeError):
             archive = None
@@ -110,11 +113,12 @@ def why_it_is_no_program(f: File) -> str | None:
     if isinstance(f, io.TextIOBase):
         return 'is open as text. Open it with "rb".'
     with opened(f) as archive:
-        # What is left of a cut file may pass for the archive of example inputs within it.
-        is_whole = archive and not min(
-            (x.header_offset for x in archive.entries.infolist()), default=0
-        )
-        names, start = (archive.names, b"") if archive and is_whole else ([], _start_of(f))
+        names = []
+        start = b""
+        if archive and _begins_the_file(archive):
+            names = archive.names
+        else:
+            start = _start_of(f)
         if archive and FLAT_GRAPH in names and is_from_before_2_3(_head_of(archive)):
             return "was saved by a torch before 2.3. Export the model again with 2.3 or later."
     if "constants.pkl" in names:
@@ -126,9 +130,14 @@ def why_it_is_no_program(f: File) -> str | None:
         )
     if start == b"PK":
         return "is damaged: its end is missing. Get another copy."
-    return (
-        None if archive else "is no zip archive, and so no saved program. Is it a Git LFS pointer?"
-    )
+    if not archive:
+        return "is no zip archive, and so no saved program. Is it a Git LFS pointer?"
+    return None
+
+
+def _begins_the_file(archive: Archive) -> bool:
+    """Whether it is the file's own archive. A cut file may pass for that of the example in it."""
+    return min((each.header_offset for each in archive.entries.infolist()), default=0) == 0
 
 
 def is_from_before_2_3(graph: object) -> bool:

@@ -22,6 +22,7 @@ _COLLECTIONS = {"tuple": tuple, "set": set, "frozenset": frozenset, "size": torc
 
 
 def name_of(cls: type) -> str:
+    """The name by which another process finds a class. Raises a `ValueError` if it could not."""
     name = f"{cls.__module__}:{cls.__qualname__}"
     if _look_up(name) is not cls:
         raise ValueError(
@@ -34,7 +35,8 @@ def name_of(cls: type) -> str:
 def class_named(name: str) -> Any:
     """Find a class among those that are imported. A file never makes the shim import anything."""
     module, _, qualname = name.partition(":")
-    if not isinstance(cls := _look_up(name), type):
+    cls = _look_up(name)
+    if not isinstance(cls, type):
         advice = (
             f"{module} does not define it" if module in sys.modules else f"import {module} first"
         )
@@ -73,6 +75,7 @@ def encode(value: Any) -> Any:
 
 
 def decode(data: object) -> Any:
+    """Read a context that `encode` has written."""
     if isinstance(data, list):
         return list(map(decode, data))
     if not isinstance(data, dict):
@@ -86,10 +89,10 @@ def decode(data: object) -> Any:
             return vars(torch)[name]
         case [("device", name)]:
             return torch.device(name)
-        case [("enum", [name, member])] if issubclass(cls := class_named(name), enum.Enum):
-            return cls[member]
-        case [("namedtuple", [name, items])] if is_namedtuple(cls := class_named(name)):
-            return cls._make(decode(items))
+        case [("enum", [name, member])] if issubclass(class_named(name), enum.Enum):
+            return class_named(name)[member]
+        case [("namedtuple", [name, items])] if is_namedtuple(class_named(name)):
+            return class_named(name)._make(decode(items))
         case [("constant", value)] if _compat.CONSTANT_NODE:
             return _compat.CONSTANT_NODE(decode(value))
         case [("class", name)]:

@@ -50,6 +50,7 @@ def register_operators(record: bytes | None) -> None:
 
 
 def restore(program: ExportedProgram, devices: Mapping[str, int]) -> None:
+    """Mark the weights of a loaded program with their devices."""
     from iree.turbine.aot import DeviceTensorTrait
 
     tensors = _compat.tensors_of(program)

@@ -39,6 +39,7 @@ def read(
     *args: object,
     **kwargs: object,
 ) -> object:
+    """Read a graph as torch does, with its classes allowed, and repair what torch gets wrong."""
     # Ask for a missing class before torch unpickles the example inputs, which would import it.
     classes = {cls for spec in _structures(serialized_graph_module) for cls in _classes_in(spec)}
     with lock, contextlib.ExitStack() as stack:
@@ -76,7 +77,8 @@ def complete_warning(load: Original, /, *args: object, **kwargs: object) -> obje
 
     def add_the_error(record: logging.LogRecord) -> bool:
         if record.exc_info and isinstance(record.args, tuple):
-            record.args += record.exc_info[1:2] * (str(record.msg).count("%s") - len(record.args))
+            missing = str(record.msg).count("%s") - len(record.args)
+            record.args += (record.exc_info[1],) * missing
         return True
 
     log = logging.getLogger(load.__module__)
@@ -89,17 +91,12 @@ def complete_warning(load: Original, /, *args: object, **kwargs: object) -> obje
 
 def restore_bools(loaded: ExportedProgram) -> None:
     """Turn inputs back into bools, which files up to 2.5 hold as ints outside the example."""
-    specs = [
-        each for each in loaded.graph_signature.input_specs if each.kind == InputKind.USER_INPUT
-    ]
+    specs = loaded.graph_signature.input_specs
+    inputs = [each.arg for each in specs if each.kind == InputKind.USER_INPUT]
     examples = pytree.tree_leaves(loaded.example_inputs)
-    for spec, example in zip(specs, examples, strict=False):
-        if (
-            type(example) is bool
-            and isinstance(spec.arg, ConstantArgument)
-            and spec.arg.value == example
-        ):
-            spec.arg.value = example
+    for each, example in zip(inputs, examples, strict=False):
+        if type(example) is bool and isinstance(each, ConstantArgument) and each.value == example:
+            each.value = example
 
 
 def _give_loops_tuples(root: torch.fx.GraphModule) -> None:
@@ -113,7 +110,9 @@ def _give_loops_tuples(root: torch.fx.GraphModule) -> None:
 
 def _structures(graph: Any) -> Iterator[TreeSpec]:
     for entry in graph.module_call_graph:
-        for text in (entry.signature.in_spec, entry.signature.out_spec) if entry.signature else ():
+        if not entry.signature:
+            continue
+        for text in entry.signature.in_spec, entry.signature.out_spec:
             if not structures.needs_shim(text):
                 with contextlib.suppress(Exception):  # torch will report it, or register the class
                     yield pytree.treespec_loads(text)
@@ -153,6 +152,7 @@ def write_module_stack(serialize: Original, self: object, node: torch.fx.Node) -
 
 
 def read_module_stack(deserialize: Original, self: object, metadata: dict[str, str]) -> object:
+    """Read a node's modules from the exact copy, where `write_module_stack` has left one."""
     meta = deserialize(self, metadata)
     text = metadata.get(_EXACT_STACK)
     if text:

@@ -37,6 +37,7 @@ _CONSTANTS = ("as_none", "as_int", "as_float", "as_bool", "as_string")
 
 
 def is_needed(archive: zipfile.ZipFile) -> bool:
+    """Whether a file has an earlier schema that this torch cannot read."""
     if not {_GRAPH, "version"}.issubset(archive.namelist()):
         return False
     version = tuple(int(each) for each in archive.read("version").split(b".") if each.isdigit())
@@ -47,6 +48,7 @@ def is_needed(archive: zipfile.ZipFile) -> bool:
 
 
 def writer_of(program: Json) -> str:
+    """The version of torch that has written a graph."""
     return str(program.get("torch_version") or _WRITERS[_version_of(program)])
 
 
@@ -55,6 +57,7 @@ def load(
     extra_files: dict[str, Any] | None = None,
     expected_opset_version: dict[str, int] | None = None,
 ) -> ExportedProgram:
+    """Migrate a file to this torch's schema, and load it."""
     program = json.loads(archive.read(_GRAPH))
     names = archive.namelist()
     written = _version_of(program)
@@ -91,10 +94,12 @@ def _to_5_3(program: Json) -> None:
             del spec["user_input"]
             spec["constant_input"] = {"name": f"constant_{number}", "value": value}
     for each in _objects(module):
-        if isinstance(stack := each.get("nn_module_stack"), str):  # 2.4 splits it at every comma
+        stack = each.get("nn_module_stack")
+        if isinstance(stack, str):  # 2.4 splits it at every comma
             each["nn_module_stack"] = re.sub(r", (?=')", ".", stack)
         for size in each.get("sizes", ()):  # non-strict export left these without a range
-            if re.fullmatch(r"u\d+", name := size.get("as_expr", {}).get("expr_str", "")):
+            name = size.get("as_expr", {}).get("expr_str", "")
+            if re.fullmatch(r"u\d+", name):
                 program["range_constraints"].setdefault(name, _ANY_SIZE.copy())
         if each.get("target") == f"{_HIGHER_ORDER}while_loop":
             each["inputs"].append({"name": "", "arg": {"as_tensors": []}})
@@ -182,5 +187,7 @@ def _objects(data: object) -> Iterator[Json]:
     """Every JSON object, those in the graphs of `cond` and its kin too."""
     if isinstance(data, dict):
         yield data
-    for each in data.values() if isinstance(data, dict) else data if isinstance(data, list) else ():
-        yield from _objects(each)
+        data = list(data.values())
+    if isinstance(data, list):
+        for each in data:
+            yield from _objects(each)

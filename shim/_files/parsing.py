@@ -15,7 +15,7 @@ _sizes = weakref.WeakKeyDictionary()
 
 
 def type_hints(resolve: Original, obj: object, /, *args: object, **kwargs: object) -> object:
-    """`typing.get_type_hints`, once for each class of torch's schema."""
+    """Resolve type hints only once for each class of torch's schema."""
     if not (isinstance(obj, type) and obj.__module__ == _SCHEMA):
         return resolve(obj, *args, **kwargs)
     if obj not in _type_hints:

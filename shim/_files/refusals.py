@@ -21,6 +21,7 @@ from .._sizes.lines import line_of
 from . import internals
 
 _HEADLINE = f"the files of torch {torch.__version__} cannot hold this program"
+_DEPENDS_ON_DATA = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 _HELD = (int, float, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
 
 
@@ -28,18 +29,15 @@ def is_ordinary(program: ExportedProgram) -> bool:
     """Whether it is of the kind that every release reads back: aten's operators on tensors."""
     signature = program.graph_signature
     specs = [spec.arg for spec in (*signature.input_specs, *signature.output_specs)]
-    return all(isinstance(each, TensorArgument) for each in specs) and all(
-        node.op != "call_function"
-        or node.target is operator.getitem
-        or is_arithmetic(node)
-        or (
-            getattr(node.target, "namespace", None) == "aten"
-            and {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}.isdisjoint(
-                _compat.target_of(node).tags
-            )
-        )
-        for node in nodes_of(program)
-    )
+    has_only_tensors = all(isinstance(each, TensorArgument) for each in specs)
+    return has_only_tensors and all(map(_is_ordinary_node, nodes_of(program)))
+
+
+def _is_ordinary_node(node: torch.fx.Node) -> bool:
+    if node.op != "call_function" or node.target is operator.getitem or is_arithmetic(node):
+        return True
+    is_atens = getattr(node.target, "namespace", None) == "aten"
+    return is_atens and _DEPENDS_ON_DATA.isdisjoint(_compat.target_of(node).tags)
 
 
 def for_writing(program: ExportedProgram, error: Exception) -> Exception:
@@ -54,6 +52,7 @@ def for_writing(program: ExportedProgram, error: Exception) -> Exception:
 
 
 def for_reading_back(program: ExportedProgram, error: BaseException) -> Exception:
+    """The refusal of a program that torch writes, but could not read again."""
     problems = Problems()
     specs = [x for x in program.graph_signature.output_specs if x.kind == OutputKind.USER_OUTPUT]
     paths = leaf_paths(program.call_spec.out_spec, "output") if has_call(program) else []
@@ -80,7 +79,8 @@ def _unheld(program: ExportedProgram) -> Iterator[tuple[str, str]]:
     names = {x.arg.name: x.target for x in program.graph_signature.input_specs if x.target}
     for node in nodes_of(program):
         name = names.get(node.name) or node.name
-        at = f", at {line}" if (line := line_of(node)) else ""
+        line = line_of(node)
+        at = f", at {line}" if line else ""
         for value in pytree.tree_leaves(node.meta.get("val")):
             if torch.is_tensor(value) and value.dtype not in dtypes:
                 yield name, f"has the dtype {value.dtype}{at}"

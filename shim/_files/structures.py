@@ -28,6 +28,7 @@ _EXACT_CONTEXT = "shim.v2:context"  # beside torch's own, which has lists for tu
 
 
 def write(serialize: Original, self: Any, module_call_signature: Any) -> Any:
+    """Serialise a call's signature, with each structure that torch cannot write in our notation."""
     texts = {f: dumps(getattr(module_call_signature, f), side) for f, side in _SIDES.items()}
     ours = {field: text for field, text in texts.items() if needs_shim(text)}
     left_to_torch = dataclasses.replace(module_call_signature, **dict.fromkeys(ours, _LEAF))
@@ -35,6 +36,7 @@ def write(serialize: Original, self: Any, module_call_signature: Any) -> Any:
 
 
 def read(deserialize: Original, self: Any, module_call_signature: Any) -> Any:
+    """Deserialise a call's signature, some of whose structures may be in our notation."""
     texts = {field: getattr(module_call_signature, field) for field in _SIDES}
     ours = {field: loads(text) for field, text in texts.items() if needs_shim(text)}
     blanks = dict.fromkeys(ours, pytree.treespec_dumps(_LEAF))
@@ -51,6 +53,7 @@ def loads(text: str) -> TreeSpec:
 
 
 def needs_shim(text: str) -> bool:
+    """Whether a serialised structure holds anything in our notation."""
     return f'"type": "{contexts.ANY_VERSION}' in text or f'"{_EXACT_CONTEXT}": ' in text
 
 

@@ -96,6 +96,7 @@ def read_as_tensors(read: Original, /, *args: object, **kwargs: object) -> objec
 
 
 def make_parameters(load: Original, archive_reader: object, model_name: str) -> object:
+    """Make parameters of the weights that `read_as_tensors` has had read as plain tensors."""
     from torch.export.pt2_archive import _package, constants
 
     weights = load(archive_reader, model_name)

@@ -23,27 +23,33 @@ def use_whole_numbers(node: Node) -> None:
     if not isinstance(value_of(node), torch.SymInt) or not node.args:
         return
     emit = Emitter(node)
-    compute = emit.compute
     operand: Any = node.args[0]
     if node.target is operator.neg:
         become(node, operator.mul, operand, -1)
     elif node.target is operator.abs:
-        become(node, torch.sym_max, operand, compute(operator.mul, operand, -1))
+        become(node, torch.sym_max, operand, emit.compute(operator.mul, operand, -1))
     elif node.target is getattr(torch, "sym_sum", ...):
         _fold(node, operator.add, [0, *operand])
     elif node.target is operator.pow and type(node.args[1]) is int and node.args[1] > 0:
         _fold(node, operator.mul, [1, *[operand] * node.args[1]])
-    elif node.target is math.floor and (ratio := _as_ratio(operand, emit)):
+    elif node.target in (math.floor, math.ceil, math.trunc, torch.sym_int):
+        _round_by_dividing(node, emit)
+
+
+def _round_by_dividing(node: Node, emit: Emitter) -> None:
+    """Round a quotient of two ints by floor division."""
+    ratio = _as_ratio(node.args[0], emit)
+    if not ratio:
+        return
+    if node.target is math.ceil:
+        negated = emit.compute(operator.mul, ratio[0], -1)
+        become(node, operator.mul, emit.compute(operator.floordiv, negated, ratio[1]), -1)
+    elif node.target is math.floor or all(map(_is_never_negative, ratio)):
         become(node, operator.floordiv, *ratio)
-    elif node.target in (math.trunc, torch.sym_int) and (ratio := _as_ratio(operand, emit)):
-        if all(map(_is_never_negative, ratio)):
-            become(node, operator.floordiv, *ratio)
-    elif node.target is math.ceil and (ratio := _as_ratio(operand, emit)):
-        negated = compute(operator.mul, ratio[0], -1)
-        become(node, operator.mul, compute(operator.floordiv, negated, ratio[1]), -1)
 
 
 def erase_unused(program: ExportedProgram) -> None:
+    """Erase the arithmetic that nothing reads."""
     for node in reversed(list(nodes_of(program))):
         if is_arithmetic(node) and not node.users:
             node.graph.erase_node(node)
@@ -76,7 +82,7 @@ def _as_ratio(number: object, emit: Emitter) -> tuple[Size, Size] | None:
 
 
 def _exactly(number: object, emit: Emitter) -> tuple[Size, int] | None:
-    """An int over a small power of 2, which a float holds without rounding."""
+    """Write a number as an int over a small power of 2, which a float holds without rounding."""
     if isinstance(number, int | float):
         numerator, denominator = float(number).as_integer_ratio()
         return (numerator, denominator) if denominator <= _FINEST else None

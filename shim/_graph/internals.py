@@ -56,15 +56,17 @@ def with_graph_module(program: ExportedProgram, module: GraphModule) -> Exported
     copied = copy.copy(program)
     copied._graph_module = module
     copied._constants = dict(program.constants)
-    signature = copied._graph_signature = copy.copy(program.graph_signature)
+    signature = copy.copy(program.graph_signature)
     signature.input_specs = list(signature.input_specs)
     signature.output_specs = list(signature.output_specs)
+    copied._graph_signature = signature
     return copied
 
 
 def with_values(
     program: ExportedProgram, state_dict: dict[str, Leaf], constants: dict[str, Leaf]
 ) -> ExportedProgram:
+    """A copy of a program that holds other weights and constants."""
     copied = copy.copy(program)
     copied._state_dict = state_dict
     copied._constants = constants

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 from torch.export import ExportedProgram
@@ -26,11 +26,12 @@ def with_tensors(
 ) -> ExportedProgram:
     """A copy with each weight, buffer and constant changed. Tied ones are still one."""
     changed = {each: change(each) for each in _compat.tensors_of(program).values()}
-    state_dict, constants = (
-        {name: changed[x] if torch.is_tensor(x) else x for name, x in holder.items()}
-        for holder in (program.state_dict, program.constants)
-    )
-    return internals.with_values(program, state_dict, constants)
+
+    def with_changes(holder: Mapping[str, object]) -> dict[str, object]:
+        return {name: changed[x] if torch.is_tensor(x) else x for name, x in holder.items()}
+
+    state_dict = with_changes(program.state_dict)
+    return internals.with_values(program, state_dict, with_changes(program.constants))
 
 
 def copied(module: GraphModule) -> GraphModule:

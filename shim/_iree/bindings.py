@@ -16,7 +16,7 @@ _contexts: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def _can_cast(cls: type, value: object) -> bool:
-    """Python's `isinstance` would miss a type or a value that MLIR has not downcast."""
+    """Whether MLIR casts a value to a class. `isinstance` would miss one that is not downcast."""
     try:
         cls(value)
     except ValueError:
@@ -28,7 +28,10 @@ is_instance: Any = classmethod(_can_cast)
 
 
 def lend_dtype(get_attribute: Callable[[str], Any], name: str) -> Any:
-    """Only to the importer, since other libraries take the name as a sign of the feature."""
+    """Give IREE's importer a stand-in for a dtype that this torch lacks.
+
+    Only the importer gets it, since other libraries take the name as a sign of the feature.
+    """
     if name == "float8_e8m0fnu" and sys._getframe(2).f_globals.get("__name__") == _IMPORTER:
         return _LACKING_DTYPE
     if not name.startswith("has_"):
@@ -43,12 +46,13 @@ def lend_dtype(get_attribute: Callable[[str], Any], name: str) -> Any:
 
 
 def note_context(init: Callable[..., None], self: Any, *args: object, **kwargs: object) -> None:
+    """Remember the MLIR context of each module builder, for `_leak_contexts`."""
     init(self, *args, **kwargs)
     _contexts.add(self.context)
 
 
 @atexit.register
 def _leak_contexts() -> None:
-    """One that frees its weights while Python shuts down tries to start Python again."""
+    """Keep the contexts alive on exit. Freeing their weights would try to start Python again."""
     for context in _contexts:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(context))

@@ -47,8 +47,9 @@ def run(files: Sequence[str], output: str, weights: str | None, flags: Sequence[
         is_read = archive and any(each.external for each in module.globals)
         archives = Archives(archive if archive and is_read else (), module.globals)
         # Only a module with accessors shows its state, so such a one is checked first.
-        accessible = module.with_accessors()
-        for each in [accessible, module] if accessible.accessible else [module]:
+        opened = module.with_accessors()
+        modules = [opened, module] if opened.accessible else [module]
+        for each in modules:
             compiler = Compiler(each.mlir, each.programs, flags)
             built = pipeline.build(pipeline.Job(each, compiler, archives, True), compiler.targets())
         binary.write_bytes(built.binary)
@@ -87,7 +88,7 @@ def _externalize(loaded: Mapping[str, ExportedProgram], archive: Path) -> None:
 
 
 def _command_for(entry: Entry, output: str, weights: str | None, devices: int) -> Iterator[str]:
-    """One that runs the function on zeros, at the sizes of its trace."""
+    """The words of a command that runs the function on zeros, at the sizes of its trace."""
     yield from ("iree-run-module", f"--module={output}", f"--function={entry.name}")
     yield from ["--device=local-task"] * devices
     if weights:

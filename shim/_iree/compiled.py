@@ -57,11 +57,12 @@ def compile_iree(
 
 
 class Compiled:
-    """Has each exported function as an attribute, and portable code as `binary`."""
+    """A compiled module. It has each exported function as an attribute."""
 
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._built = built = pipeline.build(job, job.compiler.targets())
+        built = pipeline.build(job, job.compiler.targets())
+        self._built = built
         try:
             machine = built.cannot_run or Machine(job.setup(built.binary))
         except CannotRun as reason:
@@ -71,7 +72,7 @@ class Compiled:
 
     @functools.cached_property
     def binary(self) -> bytes:
-        """For a generic CPU, or the target in `flags`. Compiled and checked when first read."""
+        """The code for a generic CPU, or for the target in `flags`. It is built when first read."""
         if self._built.target == PORTABLE or names_a_target(self._job.compiler.flags):
             return self._built.binary
         return pipeline.build(self._job, [PORTABLE]).binary
@@ -82,8 +83,10 @@ class Compiled:
 
 
 class Function(CompiledFunction):
+    """One entry point of a compiled module, which is called like the model."""
+
     def __init__(self, entry: Entry, machine: Machine | str, checker: Checker) -> None:
-        """In place of a machine there may be the reason why the code cannot run here."""
+        """Bind an entry point to a machine, or to the reason why the code cannot run here."""
         self._entry = entry
         self._check = entry.check
         self._machine = machine

@@ -27,6 +27,7 @@ from .._spec.readings import names
 
 
 def by_name(init: Original, self: Any, target: Any, *rest: Any, **options: Any) -> None:
+    """Turn the names in an entry point's `arg_device` into the numbers that turbine takes."""
     arg_device = options.get("arg_device")
     if arg_device:
         devices = {key: _affinity(each) for key, each in arg_device.items()}
@@ -39,12 +40,13 @@ def by_name(init: Original, self: Any, target: Any, *rest: Any, **options: Any) 
 def check_numbers(
     attributes: Original, affinities: Any, arguments_count: int, context: object
 ) -> object:
-    """Here turbine looks up each argument's number, and would pass over any other key."""
+    """Refuse a key that is no argument's number, which turbine would pass over."""
     _refuse_other_keys(affinities or {}, arguments_count)
     return attributes(affinities, arguments_count, context)
 
 
 def check_export(export: Original, model: Any, /, *args: Any, **options: Any) -> object:
+    """Refuse a wrong name in the `arg_device` of `aot.export`, before the model is traced."""
     if isinstance(model, torch.nn.Module):
         example = args if options.get("args") is None else options["args"]
         _refuse_before_tracing(model, example, options)
@@ -56,6 +58,7 @@ def check_export(export: Original, model: Any, /, *args: Any, **options: Any) ->
 
 
 def check_program(export: Original, builder: Any, /, f: Any = None, **options: Any) -> object:
+    """Refuse a wrong name in the `arg_device` of `export_program`, before it is traced."""
     if f is not None:
         _refuse_before_tracing(MethodType(f, builder.root_module), options.get("args"), options)
     return export(builder, f, **options)
@@ -94,7 +97,7 @@ def _refuse_other_keys(devices: Mapping[Key, object], count: int) -> None:
 
 
 def _is_same(one: DeviceAffinity, other: DeviceAffinity) -> bool:
-    """Turbine takes an ordinal as an int or a string, and calls the two different."""
+    """Compare two devices. Turbine would tell the ordinal 1 from the ordinal "1"."""
     return bool((str(one.ordinal), one.queues) == (str(other.ordinal), other.queues))
 
 
@@ -113,9 +116,10 @@ def _named_devices(call: Call, arg_device: Mapping[Key, object]) -> dict[Node, o
 def _place(node: Node, device: object, problems: Problems) -> Iterator[tuple[Node, object]]:
     if device is None:
         return
+    affinity = _affinity(device)
     if node.kind is Kind.NOT_PASSED:
         problems.add(node.path, "was not passed")
-    elif isinstance(affinity := _affinity(device), DeviceAffinity):
+    elif isinstance(affinity, DeviceAffinity):
         if node.kind is Kind.CONSTANT:
             problems.add(node.path, "is a constant, which is on no device")
         yield from ((tensor, affinity) for tensor in node.tensors())

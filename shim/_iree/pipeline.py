@@ -39,6 +39,8 @@ class Job(NamedTuple):
 
 
 class _Attempt(NamedTuple):
+    """The outcome of compiling and checking for one target."""
+
     built: Built | None  # None if it does not compile, or crashes
     faults: Sequence[Fault] = ()
     failure: CompileError | Crash | None = None
@@ -50,7 +52,7 @@ class _Attempt(NamedTuple):
 
 
 def build(job: Job, targets: Sequence[Target]) -> Built:
-    """The first target that compiles and is right. If none is, warn of the first that runs."""
+    """Build for the first target that is right. If none is, warn of the first that runs."""
     path = None
     if job.cache is not None:
         path = cache.path_of(job.cache, job.compiler, targets, job.archives, job.check)
@@ -71,6 +73,11 @@ def build(job: Job, targets: Sequence[Target]) -> Built:
         if is_repeated or _fails_in_the_front_end(attempt):
             break
 
+    return _best_of(attempts, job, target)
+
+
+def _best_of(attempts: Sequence[_Attempt], job: Job, last_target: Target) -> Built:
+    """Warn of the faults of the first attempt that runs, and return it. Raise if none runs."""
     for built, faults, _ in attempts:
         for fault in faults:
             warnings.warn(str(fault), CompileWarning, stacklevel=_compat.frames_to_caller())
@@ -81,7 +88,7 @@ def build(job: Job, targets: Sequence[Target]) -> Built:
     if isinstance(failure, Crash):
         raise failure
     with phase("looking for the operator that fails"):
-        error = failures.explained(failure, job.module.programs, target, job.compiler.flags)
+        error = failures.explained(failure, job.module.programs, last_target, job.compiler.flags)
     raise error from failure.__cause__
 
 

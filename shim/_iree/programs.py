@@ -27,7 +27,7 @@ _HEADLINE = "cannot compile these programs as one module"
 
 
 def loaded(programs: Program | Mapping[str, Program]) -> dict[str, ExportedProgram]:
-    """Each program by the name of its entry point. Weights of one name are one tensor."""
+    """Load each program, by the name of its entry point. Weights of one name become one tensor."""
     named = programs if isinstance(programs, Mapping) else {"main": programs}
     problems = Problems()
     for name, each in named.items():
@@ -45,10 +45,11 @@ def loaded(programs: Program | Mapping[str, Program]) -> dict[str, ExportedProgr
 def exported(
     programs: Mapping[str, ExportedProgram], flags: Sequence[str] = ()
 ) -> aot.ExportOutput:
-    """Import them, in the spelling that is quickest on the target that the flags name."""
+    """Import programs into one module, spelt as is quickest on the target that the flags name."""
     holder = aot.FxPrograms()
     holder.programs = {name: ExportTargetDef(each) for name, each in programs.items()}
-    with lowering.with_first(*_FOR_AVX2 if is_tiled_for_avx2(flags) else ()):
+    quicker = _FOR_AVX2 if is_tiled_for_avx2(flags) else ()
+    with lowering.with_first(*quicker):
         return aot.export(holder)
 
 

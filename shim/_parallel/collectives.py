@@ -50,7 +50,8 @@ def refuse_unrecorded(module: torch.fx.GraphModule, lost: Callable[[torch.fx.Nod
     problems = Problems()
     for node in groups.collectives_in(module):
         operator = _compat.target_of(node)
-        where = f"{operator} at {line}" if (line := line_of(node)) else str(operator)
+        line = line_of(node)
+        where = f"{operator} at {line}" if line else str(operator)
         if operator.namespace == "c10d" and _compat.name_of_function(operator) != "barrier":
             problems.add(
                 where,
@@ -63,12 +64,12 @@ def refuse_unrecorded(module: torch.fx.GraphModule, lost: Callable[[torch.fx.Nod
 
 
 def _record(name: str, original: Original, /, *args: object, **kwargs: object) -> _Done | None:
+    """Call the functional collective `name` in place of an in-place one, if a tensor is traced."""
     from torch.distributed import _functional_collectives as functional
 
     # Up to 2.5 a traced tensor is inside a functional one.
-    traced = [
-        x for x in pytree.tree_leaves((args, kwargs)) if _compat.is_traced(getattr(x, "elem", x))
-    ]
+    leaves = pytree.tree_leaves((args, kwargs))
+    traced = [each for each in leaves if _compat.is_traced(getattr(each, "elem", each))]
     if not traced:
         result: _Done | None = original(*args, **kwargs)
         return result

@@ -18,6 +18,7 @@ def tracing_mode() -> Any:
 
 
 def as_fake(mode: Any, tensor: torch.Tensor, dynamic: Iterable[int], name: str = "") -> Any:
+    """Make a fake copy of a tensor, with a new symbol for each axis in `dynamic`."""
     from torch._dynamo.source import LocalSource
     from torch.fx.experimental.symbolic_shapes import DimDynamic, StatelessSymbolicContext
 

@@ -41,6 +41,7 @@ def is_dtensor(value: object) -> bool:
 
 
 def is_parallel(model: object) -> bool:
+    """Whether it is a module with a DTensor among its parameters."""
     is_loaded = any(f"torch.distributed.{each}" in sys.modules for each in ("tensor", "_tensor"))
     return (
         is_loaded
@@ -67,9 +68,8 @@ class Local(torch.nn.Module):
                 ours._parameters[name] = local.setdefault(id(each), shard)  # type: ignore[assignment]
             for name, buffer in theirs.named_buffers(recurse=False, remove_duplicate=False):
                 is_saved = name not in theirs._non_persistent_buffers_set
-                ours.register_buffer(
-                    name, local.setdefault(id(buffer), _shard_of(buffer)), is_saved
-                )
+                own = local.setdefault(id(buffer), _shard_of(buffer))
+                ours.register_buffer(name, own, is_saved)
 
     @classmethod
     def of(cls, model: torch.nn.Module) -> Local:
@@ -100,6 +100,8 @@ class Local(torch.nn.Module):
 
 
 class _Trace:
+    """The first trace of a model, by `make_fx`, and the way to run its graph again."""
+
     graph: torch.fx.GraphModule
     contract: Contract
     out_spec: pytree.TreeSpec
@@ -115,6 +117,7 @@ class _Trace:
         }
 
     def run(self, call: Arguments, dynamic: Collection[Place]) -> dict[Place, str]:
+        """Trace the model, and return the line that has fixed each dynamic axis that is fixed."""
         from torch._functorch import aot_autograd
         from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -136,9 +139,8 @@ class _Trace:
             internals.tracing_with(mode),
             torch.no_grad(),
         ):
-            self.graph = make_fx(lambda shards, tensors: self._call_model(shards, tensors))(
-                shards, [inputs[at] for at in self.tensors]
-            )
+            trace = make_fx(lambda shards, tensors: self._call_model(shards, tensors))
+            self.graph = trace(shards, [inputs[at] for at in self.tensors])
             _erase_dead_code(self.graph.graph)
         collectives.refuse_unrecorded(self.graph, self._is_lost)
         for node in self.graph.graph.nodes:  # 2.13 and 2.14 record one `mul` of three sizes
@@ -158,6 +160,7 @@ class _Trace:
         return node.op == "get_attr" and _compat.is_traced(getattr(self.graph, str(node.target)))
 
     def replay(self, local: Local, args: object, kwargs: object) -> Any:
+        """Run the graph on the shards of `local`, and hand its contract to the export that runs."""
         leaves = pytree.tree_leaves((args, kwargs))
         outer = capture.current.get()
         if outer:
@@ -166,10 +169,9 @@ class _Trace:
         # The contract has what the operators assume. Torch could not prove it of a named dim.
         shape_env = shape_env_of(leaves)
         quietly = shape_env.suppress_guards() if shape_env else contextlib.nullcontext()
+        tensors = [leaves[at] for at in self.tensors]
         with torch.fx.traceback.preserve_node_meta(), quietly:
-            results = torch.fx.Interpreter(self.graph).run(
-                shards, [leaves[at] for at in self.tensors]
-            )
+            results = torch.fx.Interpreter(self.graph).run(shards, tensors)
         return pytree.tree_unflatten(results, self.out_spec)
 
     def _call_model(self, shards: list[torch.Tensor], tensors: list[torch.Tensor]) -> list[Any]:
@@ -178,9 +180,8 @@ class _Trace:
             leaves[at] = tensor
         before = dict(zip(self.state, map(_like, self.state.values(), shards), strict=True))
         state = dict(before)
-        output = torch.func.functional_call(
-            self.model, state, *pytree.tree_unflatten(leaves, self.in_spec)
-        )
+        args, kwargs = pytree.tree_unflatten(leaves, self.in_spec)
+        output = torch.func.functional_call(self.model, state, args, kwargs)
         for name, shard in zip(state, shards, strict=True):
             if state[name] is not before[name]:  # the model has assigned to a buffer
                 shard.copy_(_shard_of(state[name]))
@@ -212,6 +213,7 @@ def _shard_of(tensor: Any) -> torch.Tensor:
 
 
 def _like(tensor: Any, shard: torch.Tensor) -> Any:
+    """Wrap a shard as a DTensor with the placements of `tensor`, if that is one."""
     if not is_dtensor(tensor):
         return shard
     whole = {"shape": tensor.shape, "stride": tensor.stride()}  # shards may be uneven

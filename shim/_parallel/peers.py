@@ -50,6 +50,8 @@ def agreed(contract: Contract, members: Sequence[int], title: str) -> Contract:
 
 
 class _Meeting:
+    """One exchange of texts with the other ranks, through torch's store."""
+
     def __init__(self, title: str, text: str) -> None:
         self._store = dist.distributed_c10d._get_default_store()
         self._rank = dist.get_rank()
@@ -67,7 +69,8 @@ class _Meeting:
         try:
             while len(texts) < len(others) and time.monotonic() < start + self._patience:
                 for rank in others:
-                    if rank not in texts and (text := self._visit(rank)):
+                    text = None if rank in texts else self._visit(rank)
+                    if text:
                         texts[rank] = text
                 time.sleep(0.02)
         finally:

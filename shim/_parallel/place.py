@@ -48,17 +48,23 @@ def inner_ranks(model: torch.nn.Module) -> dict[str, Rank]:
 
 def bind_inner_programs(model: torch.nn.Module) -> None:
     """Give the programs inside a model this process's names for their groups."""
-    for path, rank in inner_ranks(model).items() if groups.is_initialized() else ():
+    if not groups.is_initialized():
+        return
+    for path, rank in inner_ranks(model).items():
         groups.bind(model.get_submodule(path), rank)
 
 
 def groups_in(module: torch.fx.GraphModule) -> dict[str, tuple[int, ...]]:
+    """The members of each process group that a graph names."""
     live = groups.live_groups()
-    names = map(groups.group_name_of, groups.collectives_in(module) if live else ())
+    if not live:
+        return {}
+    names = map(groups.group_name_of, groups.collectives_in(module))
     return {name: live[name] for name in names if name in live}
 
 
 def sharding_of(tensor: DTensor) -> Sharding:
+    """Describe a DTensor's mesh, placements and whole shape as data."""
     from torch._subclasses.fake_tensor import unset_fake_temporarily
     from torch.utils._python_dispatch import _disable_current_modes
 

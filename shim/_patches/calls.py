@@ -66,7 +66,7 @@ PATCHES = (
     Patch(
         "layout-answers",
         SUPPORTED,
-        "Nor do they tell whether a layout decided anything but a view or a copy.",
+        "Torch's guards do not tell whether a layout decided anything but a view or a copy.",
         (
             Hook(
                 f"{_PROXY}:dispatch_trace", "_sizes.hooks:add_function_mode", Releases("2.3", "2.3")
@@ -92,7 +92,7 @@ PATCHES = (
     Patch(
         "tracer-answers",
         SUPPORTED,
-        "Nor do they tell what the tracer asked for its own records.",
+        "Torch's guards do not tell what the tracer asked only for its own bookkeeping.",
         (
             *(
                 Hook(target, "_sizes.hooks:keep_records")

@@ -21,7 +21,7 @@ PATCHES = (
     Patch(
         "packaged-record",
         Releases("2.8"),
-        "Nor does a package of several programs.",
+        "A package of several programs holds neither their signatures nor their size contracts.",
         (
             Redirect(f"{_PACKAGE}:package_pt2", "_files.archive:package"),
             Redirect(f"{_PACKAGE}:load_pt2", "_files.archive:load_package"),
@@ -169,7 +169,7 @@ PATCHES = (
     Patch(
         "load-warning",
         Releases("2.10", "2.14"),
-        "The warning of that fallback is malformed, which fails under pytest.",
+        "The warning that `load` unpickles without restriction is malformed, and fails in pytest.",
         (Wrap(f"{_SERDE}:deserialize_torch_artifact", "_files.graphs:complete_warning"),),
         upstream="https://github.com/pytorch/pytorch/pull/189679",
     ),

@@ -163,7 +163,7 @@ PATCHES = (
     Patch(
         "half-products",
         SUPPORTED,
-        "So do `linear` and some other products.",
+        "`linear` and some other products accumulate in float16 or bfloat16.",
         (_IMPORT_PROGRAM,),
         iree=Releases("3.8", "3.10"),
     ),

@@ -17,6 +17,7 @@ def release_of(version: str) -> Release:
 
 
 def installed(distribution: str) -> str | None:
+    """The version of a distribution, or None if it is not installed."""
     try:
         return metadata.version(distribution)
     except metadata.PackageNotFoundError:
@@ -85,6 +86,8 @@ class Add(Change):
 
 @dataclass(frozen=True)
 class Patch:
+    """One fault of torch or IREE: the releases that have it, and the changes that fix it."""
+
     id: str
     releases: Releases
     reason: str
@@ -101,6 +104,7 @@ class Patch:
         return release in self.releases and not (iree and self.iree and iree not in self.iree)
 
     def changes_on(self, release: Release, iree: Release | None) -> list[Change]:
+        """The changes that these releases of torch and IREE need."""
         if not self.is_for(release, iree):
             return []
         return [each for each in self.changes if each.releases is None or release in each.releases]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import importlib.machinery
+import itertools
 import logging
 import os
 import sys
@@ -23,6 +24,8 @@ _log = logging.getLogger("shim")
 
 
 class Patcher:
+    """Holds the state of one table: which changes are made, and which patches have failed."""
+
     def __init__(
         self, patches: Sequence[Patch], supported: Releases, package: str, newest_tested: str
     ) -> None:
@@ -56,7 +59,8 @@ class Patcher:
         with self._lock:
             self.active = False
             while self._undos:
-                self._undos.popitem()[1]()
+                _, undo = self._undos.popitem()
+                undo()
 
     @contextmanager
     def disabled(self) -> Iterator[None]:
@@ -72,17 +76,23 @@ class Patcher:
     def hooked(self, *ids: str) -> Iterator[None]:
         """Put in place the hooks of these patches, and of those that they require."""
         with ExitStack() as undo:
-            for id in [each for at in filter(self.mends, ids) for each in self._with_required(at)]:
-                for hook in self._needed[id]:
-                    if isinstance(hook, Hook) and hook not in self._hooked and self.mends(id):
-                        try:
-                            importlib.import_module(hook.module)
-                            undo.callback(swap(hook, self._import(hook.mend)))
-                        except Exception as error:
-                            self._give_up(id, f"{hook.target}: {error}")
-                        self._hooked.add(hook)
-                        undo.callback(self._hooked.discard, hook)
+            in_force = list(filter(self.mends, ids))
+            for id in itertools.chain.from_iterable(map(self._with_required, in_force)):
+                self._hook(id, undo)
             yield
+
+    def _hook(self, id: str, undo: ExitStack) -> None:
+        """Put in place those hooks of one patch that are not yet, until `undo` closes."""
+        for hook in self._needed[id]:
+            if not isinstance(hook, Hook) or hook in self._hooked or not self.mends(id):
+                continue
+            try:
+                importlib.import_module(hook.module)
+                undo.callback(swap(hook, self._import(hook.mend)))
+            except Exception as error:
+                self._give_up(id, f"{hook.target}: {error}")
+            self._hooked.add(hook)
+            undo.callback(self._hooked.discard, hook)
 
     def run_probes(self) -> None:
         """Run the probes that patches wait for, on a torch newer than the tested ones."""
@@ -95,10 +105,11 @@ class Patcher:
                 self._give_up(patch.id, f"its probe fails on this torch: {error}")
 
     def modules(self) -> list[str]:
+        """The names of all modules that have a target."""
         return sorted({each.module for patch in self.patches.values() for each in patch.changes})
 
     def mends(self, id: str) -> bool:
-        """Whether this torch has the fault, and a step that mends it is to run."""
+        """Whether a patch is in force: this torch has its fault, and it has not been skipped."""
         if id not in self.patches:
             raise KeyError(f"there is no patch {id!r}")
         return bool(self._needed.get(id)) and not (id in self._unprobed or self.why_skipped(id))
@@ -127,6 +138,7 @@ class Patcher:
         self._apply()
 
     def _select(self, version: str) -> dict[str, list[Change]]:
+        """The changes that each patch needs on this version of torch."""
         with suppress(ValueError):
             release = release_of(version)
             if release in self.supported:
@@ -138,6 +150,7 @@ class Patcher:
         return {}
 
     def _apply(self) -> None:
+        """Make each needed change whose module has been imported."""
         for id, changes in self._needed.items():
             for change in changes:
                 if not self.active or change in self._undos or self.why_skipped(id):
@@ -165,12 +178,14 @@ class Patcher:
         return getattr(importlib.import_module(f".{module}", self._package), attribute)
 
     def _give_up(self, id: str, reason: str) -> None:
+        """Skip a patch and those that require it, and undo the changes that only they need."""
         with self._lock:
             working = [each for each in self._needed if not self.why_skipped(each)]
             self.failures[id] = reason
             lost = [self.patches[each] for each in working if self.why_skipped(each)]
             kept = [each for each in working if self.patches[each] not in lost]
-            for change in self._undos.keys() - {c for each in kept for c in self._needed[each]}:
+            still_needed = {change for each in kept for change in self._needed[each]}
+            for change in self._undos.keys() - still_needed:
                 self._undos.pop(change)()
         consequences = "".join(f"; {patch.if_skipped}" for patch in lost if patch.if_skipped)
         _log.warning("shim skipped its patch %r: %s%s", id, reason, consequences)

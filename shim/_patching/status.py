@@ -16,6 +16,8 @@ _DISTRIBUTIONS = ("torch", "iree-turbine", "iree-base-compiler", "iree-base-runt
 
 @dataclass(frozen=True)
 class PatchStatus:
+    """The state of one patch in this process."""
+
     id: str
     state: str  # "applied", "waiting", "not needed" or "failed"
     releases: str
@@ -25,6 +27,8 @@ class PatchStatus:
 
 @dataclass(frozen=True, repr=False)
 class Status:
+    """What `shim.status` returns."""
+
     active: bool
     versions: dict[str, str | None]
     support: str  # of the torch found: "tested", "untested", "unsupported" or "not installed"
@@ -46,6 +50,7 @@ class Status:
 
 
 def report(patcher: Patcher, notes: Mapping[Releases, str], own_version: str) -> Status:
+    """Collect the versions found and the state of each patch. `notes` are by torch release."""
     versions = {"python": platform.python_version(), **{d: _version(d) for d in _DISTRIBUTIONS}}
     versions = {"torch-export-shim": own_version, **versions}
     version = versions["torch"]
@@ -69,6 +74,7 @@ def report(patcher: Patcher, notes: Mapping[Releases, str], own_version: str) ->
 
 
 def support_of(version: str | None, patcher: Patcher) -> str:
+    """Say whether a version of torch is tested, untested, unsupported or not installed."""
     if version is None:
         return "not installed"
     with suppress(ValueError):

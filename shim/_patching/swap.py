@@ -43,7 +43,8 @@ def swap(change: Change, mend: Any) -> Undo:
         return mend(original, *args, **kwargs) if active else original(*args, **kwargs)
 
     def rebind(old: Any, new: Any) -> None:
-        for holder in [owner] if is_member else [owner, *_modules_beside(change.module)]:
+        importers = [] if is_member else _modules_beside(change.module)
+        for holder in [owner, *importers]:
             held = vars(holder).get(name)
             if held is old:
                 setattr(holder, name, new)
@@ -66,11 +67,14 @@ def swap(change: Change, mend: Any) -> Undo:
 
 
 def _place_of(change: Change) -> tuple[Any, str]:
+    """The module or class that holds a change's target, and the target's name there."""
     *parents, name = change.target.partition(":")[2].split(".")
     return functools.reduce(getattr, parents, sys.modules[change.module]), name
 
 
 def _add(owner: object, name: str, value: object) -> Undo:
+    """Set an attribute that is missing, and return the function that removes it again."""
+
     def undo() -> None:
         if vars(owner).get(name) is value:
             delattr(owner, name)

@@ -17,6 +17,8 @@ from .inputs import user_inputs
 
 
 class Aliases:
+    """The inputs that a graph writes to, and when."""
+
     def __init__(self, program: ExportedProgram) -> None:
         self._inputs = user_inputs(program)
         self._order = {node: place for place, node in enumerate(program.graph.nodes)}

@@ -39,14 +39,18 @@ _log = logging.getLogger("shim")
 
 
 class CallCheck:
+    """Checks the calls of one program: their containers, constants, aliases and sizes."""
+
     def __init__(self, program: ExportedProgram, *, needs_contract: bool = False) -> None:
-        """`needs_contract` is for a caller that torch's own size checks do not stand behind."""
-        self.program = program = internals.without_tensors(program)
+        """Prepare the check. With `needs_contract`, one is made up for a program that has none."""
+        program = internals.without_tensors(program)
+        self.program = program
         self.signature, contract, self.rank = record_of(program)
         inputs = traced_inputs(program)
         if contract is None and needs_contract:
             contract = SizeCheck.declared_by_torch(program, inputs)
-        self.call = call = exported_call(program, self.signature)
+        call = exported_call(program, self.signature)
+        self.call = call
         self.in_spec = program.call_spec.in_spec
         self.count = len(call.arguments) - len(call.keywords)
         self.keywords = list(call.keywords)
@@ -124,6 +128,7 @@ class CallCheck:
         return leaves if collect(self.outline, (*args, *kwargs.values()), leaves) else None
 
     def check_leaves(self, leaves: Sequence[object], is_plain: bool = False) -> None:
+        """Raise unless the leaves have the traced kinds and take sizes that the contract does."""
         if self.is_whole and not (is_plain or self._are_plain(leaves)):
             self._check_kinds(leaves)
         if self.sizes and not torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
@@ -138,6 +143,7 @@ class CallCheck:
         return tuple(map(_shape, self.leaves, leaves))
 
     def has_constants(self, leaves: Sequence[Leaf]) -> bool:
+        """Whether each constant has the value that it was exported with."""
         for number, value in self.constants:
             if type(leaves[number]) is not type(value) or leaves[number] != value:
                 return False
@@ -176,6 +182,7 @@ class CallCheck:
         problems.raise_any(f"the call does not fit {self.call.title}", SizeError)
 
     def check_aliases(self, leaves: Sequence[object]) -> None:
+        """Raise if a written input is also passed as one that would miss the write."""
         if not (self.aliases.written and self.is_whole):
             return
         problems = Problems()

@@ -19,13 +19,15 @@ from .._arguments.call import Arguments
 from .._arguments.tree import Kind
 from .._errors import SizeWarning, StructureError, with_torchs_words
 from .._sizes import capture
-from . import groups, internals
+from . import groups
 from .calls import CallCheck
 
 _CHECKS: weakref.WeakValueDictionary[str, CallCheck] = weakref.WeakValueDictionary()
 
 
 class TraceableCheck:
+    """A `CallCheck` that can be called from code that dynamo traces."""
+
     def __init__(self, check: CallCheck) -> None:
         from torch._dynamo.comptime import comptime
 
@@ -35,7 +37,7 @@ class TraceableCheck:
         self.is_sized = [leaf.kind is Kind.TENSOR for leaf in check.leaves]
         self.outside_dynamo = _compat.outside_dynamo(check.check)
         _CHECKS[self.key] = check
-        internals.only_inline(_call_passes, leaves_pass)
+        _compat.never_compile(_call_passes.__code__, leaves_pass.__code__)
 
     def __call__(
         self, args: tuple[object, ...], kwargs: dict[str, object], sizes: bool, *for_words: Any

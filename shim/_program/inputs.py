@@ -95,10 +95,10 @@ def _stored_names(program: ExportedProgram, args: TreeSpec) -> list[str]:
     for index, spec in enumerate(child_specs(args)):
         name = placeholders[0].name if spec.num_leaves else f"arg{index}"
         placeholders = placeholders[spec.num_leaves :]
-        named = not re.fullmatch(r"arg\d+_1", name)
-        names.append(
-            name.rsplit("_", _underscores_in_first_path(spec))[0] if named else f"arg{index}"
-        )
+        if re.fullmatch(r"arg\d+_1", name):
+            names.append(f"arg{index}")
+        else:
+            names.append(name.rsplit("_", _underscores_in_first_path(spec))[0])
     return names
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,14 +10,6 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from .._compat import Original
-
-
-def only_inline(*functions: Callable[..., object]) -> None:
-    """Let dynamo inline these into a caller, but never compile one as a frame of its own."""
-    import torch._dynamo
-
-    for function in functions:
-        torch._dynamo.eval_frame.skip_code(function.__code__)
 
 
 def take_input_check(module: torch.fx.GraphModule) -> Original | None:

@@ -27,6 +27,7 @@ from .inputs import has_call
 
 
 def module(make: Original, self: ExportedProgram, /, *args: object, **options: object) -> object:
+    """Make a program's module as torch does, and put our check in the place of torch's."""
     if not (has_call(self) and mends("module-calls")):
         return make(self, *args, **options)
     check = TraceableCheck(CallCheck(self))
@@ -47,6 +48,7 @@ def module(make: Original, self: ExportedProgram, /, *args: object, **options: o
 def unflatten(
     init: Original, self: Any, export_module: ExportedProgram, *args: object, **options: object
 ) -> None:
+    """Unflatten a program as torch does, and make the module check its calls."""
     init(self, export_module, *args, **options)
     if mends("unflatten-meta"):  # torch stores the module in the program's own `meta`
         self.meta = dict(self.meta)
@@ -62,8 +64,10 @@ def check_of(model: object) -> CallCheck | None:
 
 
 def _install(cls: Any, check: CallCheck, checked: Any) -> None:
+    """Make `checked` the `forward` of a class, and let others find its check on it."""
     functools.update_wrapper(checked, cls.forward)
-    checked.check, checked.recorded = check, check.signature  # `bind` reads the signature
+    checked.check = check
+    checked.recorded = check.signature  # which `bind` reads
     cls.forward = checked
 
 
@@ -112,13 +116,15 @@ def _attach_to_graph_module(
 
         return copy_checked
 
-    cls.recompile, cls.validate_inputs = recompile, True  # torch's switch, where it has one
+    cls.recompile = recompile
+    cls.validate_inputs = True  # torch's switch, where it has one
     cls.__copy__ = keep_check(base.__copy__)
     cls.__deepcopy__ = keep_check(base.__deepcopy__)
     wrap_forward(module)
 
 
 def _attach_to_unflattened(module: Any, check: CallCheck, meta: dict[str, Any]) -> None:
+    """Make an unflattened module check its calls, by giving it a class of its own."""
     base = type(module)
     forward = base.forward
     switch = "check_input_constraints"

@@ -22,6 +22,8 @@ class Placement(NamedTuple):
 
 
 class Mesh(NamedTuple):
+    """A device mesh."""
+
     shape: tuple[int, ...]
     ranks: tuple[int, ...]  # row by row; empty where format version 3 did not tell
 
@@ -46,6 +48,8 @@ class Sharding(NamedTuple):
 
 
 class Rank(NamedTuple):
+    """Where one program stands among the ranks of a sharded model."""
+
     rank: int
     world_size: int
     model: str  # equal on the ranks of one model; empty in format version 3
@@ -89,12 +93,10 @@ class Rank(NamedTuple):
         shape = _ints(data["mesh_shape"])
         size = _world_size(data)
         mesh = Mesh(shape, tuple(range(size)) if math.prod(shape) == size else ())
-        weights = {
-            name: Sharding(
-                mesh if len(texts) == len(shape) else Mesh((), ()), _placements(texts), None
-            )
-            for name, texts in data["placements"].items()
-        }
+        weights = {}
+        for name, texts in data["placements"].items():
+            its_mesh = mesh if len(texts) == len(shape) else Mesh((), ())
+            weights[name] = Sharding(its_mesh, _placements(texts), None)
         groups = {name: _ints(members) for name, members in data["groups"].items()}
         return cls(int(data["rank"]), size, "", groups, weights)
 

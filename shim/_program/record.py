@@ -25,6 +25,8 @@ _KEY = "shim.record"
 
 
 class Record(NamedTuple):
+    """What the shim knows about a program, and torch does not keep."""
+
     signature: Signature | None  # the model's, without defaults, which could hold anything
     contract: Contract | None  # None leaves sizes to torch's own checks
     rank: Rank | None = None  # of a program with a collective or a shard
@@ -44,6 +46,7 @@ def store(program: ExportedProgram, record: Record) -> None:
 
 
 def as_text(record: Record, **about_the_file: object) -> str:
+    """Write a record as JSON. `save` adds further keys about the file."""
     signature, contract, rank = record
     parameters = signature and [[p.name, p.kind.name] for p in signature.parameters.values()]
     sizes = contract and contract._asdict()
@@ -56,7 +59,7 @@ def parse(text: str | bytes) -> Record:
 
 
 def read(text: bytes, program: ExportedProgram | None = None) -> Record:
-    """Parse one from a file. Raise, with whatever it runs into, if it cannot be the program's."""
+    """Parse a record from a file, and raise if it is damaged or is not this program's."""
     record = _from_json(within_limits(text))
     contract = record.contract
     if contract:
@@ -67,6 +70,7 @@ def read(text: bytes, program: ExportedProgram | None = None) -> Record:
 
 
 def within_limits(text: bytes) -> Any:
+    """Parse JSON, and raise a `ValueError` if it is too large or too deep."""
     if len(text) > MOST_BYTES:
         raise ValueError(f"it is larger than {MOST_BYTES >> 20} MiB")
     data = json.loads(text)

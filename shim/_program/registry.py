@@ -15,6 +15,7 @@ from .._patches import mends
 
 
 def complete() -> None:
+    """Give each registered class the functions for keys and for specs that it lacks."""
     if mends("keyless-nodes"):
         for cls, entry in list(pytree.SUPPORTED_NODES.items()):
             if entry.flatten_with_keys_fn is None:
@@ -26,6 +27,7 @@ def complete() -> None:
 
 
 def complete_first(init: Original, /, *args: object, **kwargs: object) -> None:
+    """Complete the registrations before a program is made."""
     complete()
     init(*args, **kwargs)
 

@@ -63,9 +63,8 @@ def _as_given(node: torch.fx.Node, value: Any) -> Any:
         given if isinstance(size, torch.SymInt) and _is_compound(size.node.expr) else size
         for size, given in zip(traced.shape, value.shape, strict=True)
     ]
-    return SimpleNamespace(
-        name=node.name, meta={"val": traced.new_empty_strided(shape, [0] * len(shape))}
-    )
+    stand_in = traced.new_empty_strided(shape, [0] * len(shape))
+    return SimpleNamespace(name=node.name, meta={"val": stand_in})
 
 
 def assert_sizes(program: ExportedProgram, leaves: Sequence[Leaf]) -> None:

@@ -53,6 +53,7 @@ class _Open(NamedTuple):
 
 
 def of_this_thread() -> Capture | None:
+    """The capture of the trace that this thread runs, if it runs one."""
     capture = current.get()
     return capture if capture and capture.thread == threading.get_ident() else None
 
@@ -85,6 +86,7 @@ class Capture:
 
     @contextlib.contextmanager
     def active(self, *, has_empty_example: bool = False) -> Iterator[None]:
+        """Put the hooks in place, and let them report to this capture."""
         patches = ["size-contract", "model-lines"]
         if has_empty_example:
             patches.append("empty-examples")
@@ -92,19 +94,21 @@ class Capture:
         running.append(self)
         try:
             with patcher.hooked(*patches):
-                internals.hide_hooks()
+                internals.hide_wrappers()
                 yield
         finally:
             running.remove(self)
             current.reset(token)
 
     def note(self, answer: Answer) -> None:
+        """Take an answer. It binds at once, unless it is given in a call that may be forgiven."""
         if self._frames:
             self._open.append(_Open(answer, self._calls_beyond_foreign_code()))
         else:
             self.bind(answer)
 
     def bind(self, answer: Answer) -> None:
+        """Make an answer part of the contract, with the model's line that is running."""
         if answer not in self._bound:
             self._bound[answer] = current_line()
 
@@ -114,6 +118,7 @@ class Capture:
         return Mark(len(self._open), len(self.calls), len(self._frames) - 1)
 
     def leave(self) -> None:
+        """End the innermost call. Once the last has ended, what was not forgiven binds."""
         self._frames.pop()
         if not self._frames:
             for each in self._open:
@@ -139,16 +144,21 @@ class Capture:
         self.forgiven += self._take(since)[0]
 
     def forgive_unless_erased(self, since: Mark, node: torch.fx.Node) -> list[Answer]:
+        """Forgive a node's answers for as long as the node stays in the graph, and return them."""
         answers, calls = self._take(since)
         self._of_nodes.append((node, answers, calls))
         return answers
 
     def _take(self, since: Mark) -> tuple[list[Answer], list[TracedCall]]:
-        taken = [each.answer for each in self._open[since.answers :]], self.calls[since.calls :]
-        del self._open[since.answers :], self.calls[since.calls :]
-        return taken
+        """Remove the answers and the calls since a mark, and return them."""
+        answers = [each.answer for each in self._open[since.answers :]]
+        calls = self.calls[since.calls :]
+        del self._open[since.answers :]
+        del self.calls[since.calls :]
+        return answers, calls
 
     def _calls_beyond_foreign_code(self) -> int:
+        """Count the open calls that lie outside the innermost frame that is not torch's own."""
         remaining = len(self._frames)
         frame: FrameType | None = sys._getframe()
         while frame and remaining:
@@ -235,8 +245,10 @@ def axes_of(
     declared: Mapping[Place, DimSpec],
     lines: Mapping[sympy.Basic, str],
 ) -> Iterator[Axis]:
+    """Describe each axis of the inputs that has stayed dynamic."""
     for place, traced in symbolic_axes(inputs):
-        if not isinstance(equals := symbols.restate_or_none(traced), int):
+        equals = symbols.restate_or_none(traced)
+        if not isinstance(equals, int):
             dim = declared.get(place)
             line = lines.get(internals.own_expr(traced), "")
             tie = None if equals == size(place) else equals
@@ -271,6 +283,7 @@ def _inheriting(outer: Contract, inner: Contract, shapes: Shapes, symbols: Symbo
 
 
 def _without_repeats(contract: Contract) -> Contract:
+    """Drop the conditions that stand twice, and those that cannot fail."""
     guards: dict[Expr, Guard] = {}
     for each in sorted(contract.guards, key=lambda guard: guard.only_warns):
         if _can_fail(each.holds):

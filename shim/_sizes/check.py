@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch.export import ExportedProgram
@@ -21,12 +21,15 @@ from .shape_env import Symbols, example_of, sizes_of, torch_bounds
 from .wording import Wording
 
 _REMEMBERED = 1024
-_Test = Callable[[Shapes], Any]
+_Test = Callable[[Shapes], object]
+_Item = TypeVar("_Item")
 _SMALL = "the exported program was traced for sizes of 2 or more, and may be wrong"
 _OUTDATED = "an earlier torch-export-shim exported this program, and it may be wrong at these sizes"
 
 
 class Verdict(NamedTuple):
+    """What to tell the caller about the sizes of a call. Both are None if they pass."""
+
     refusal: str | None = None
     warning: str | None = None
 
@@ -60,6 +63,7 @@ class SizeCheck:
 
     @staticmethod
     def describes(contract: Contract, inputs: Sequence[object]) -> bool:
+        """Whether a contract is for inputs of these ranks and static sizes."""
         shapes = list(map(sizes_of, inputs))
         dynamic = {axis.place for axis in contract.axes}
         if list(map(len, shapes)) != list(map(len, contract.example)):
@@ -81,6 +85,7 @@ class SizeCheck:
             warnings.warn(warning, SizeWarning, stacklevel=_compat.frames_to_caller())
 
     def _verdict_while_tracing(self, shapes: Shapes) -> Verdict:
+        """Judge symbolic sizes by their example, and pass the contract on to the tracer."""
         outer = capture.current.get()
         if outer:
             outer.called.append((self._with_all_operations, shapes))
@@ -115,7 +120,8 @@ class SizeCheck:
                     refusals.add(path, f"the program takes {taken}, the call has {len(shape)}")
         else:
             for guard in _broken(self._conditions, shapes):
-                (doubts if guard.only_warns else refusals).add(*self.wording.broken(guard, shapes))
+                problems = doubts if guard.only_warns else refusals
+                problems.add(*self.wording.broken(guard, shapes))
             if not refusals:
                 failing = _broken(self._assumptions, shapes)
                 self._check_operators(shapes, failing, refusals, doubts)
@@ -133,10 +139,14 @@ class SizeCheck:
     def _check_operators(
         self, shapes: Shapes, failing: list[Expr], refusals: Problems, doubts: Problems
     ) -> None:
+        """Replay the operators if an assumption fails or a size is below 2."""
         small = [(leaf, axis) for leaf, axis in self._places if 0 <= shapes[leaf][axis] < 2]
-        found = (failing or small) and self._difference(shapes, failing, small)
+        if not (failing or small):
+            return
+        found = self._difference(shapes, failing, small)
         if not found:
             return
+        # If the operators are right once those sizes are 2, the call gets only a warning.
         lifted = [list(shape) for shape in shapes]
         for leaf, axis in small:
             lifted[leaf][axis] = 2
@@ -144,12 +154,12 @@ class SizeCheck:
         operation = found.operation
         suspects = small if only_small else self._places
         involved = set(places(operation))
-        path, sizes = self.wording.sizes(
-            [at for at in suspects if at in involved] or suspects, shapes
-        )
+        blamed = [place for place in suspects if place in involved] or suspects
+        path, sizes = self.wording.sizes(blamed, shapes)
         at = f" at {operation.line}" if operation.line else ""
         text = f"{sizes}, where {operation.operator}{at} {found.text}"
-        (doubts if only_small else refusals).add(path, text)
+        problems = doubts if only_small else refusals
+        problems.add(path, text)
 
     def _difference(
         self, shapes: Shapes, failing: list[Expr], small: list[Place]
@@ -176,7 +186,8 @@ class SizeCheck:
         return Replay(self.contract, operations_in(self._graph_module, Symbols(self._inputs)))
 
 
-def _broken(tests: Sequence[tuple[Any, _Test]], shapes: Shapes) -> list[Any]:
+def _broken(tests: Sequence[tuple[_Item, _Test]], shapes: Shapes) -> list[_Item]:
+    """The items whose test does not hold at these shapes."""
     try:
         return [each for each, test in tests if not test(shapes)]
     except (ArithmeticError, ValueError):

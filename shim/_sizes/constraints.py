@@ -61,7 +61,8 @@ class Constraints:
                 other = root(size)
                 if one.is_Symbol and other.is_Symbol and one != other:
                     merged[other] = one
-                    if (ranges := shape_env.var_to_range)[one] != ranges[other]:
+                    ranges = shape_env.var_to_range
+                    if ranges[one] != ranges[other]:
                         ranges[one] &= ranges[other]
                 elif one != other:
                     compound.append((first[name], size))

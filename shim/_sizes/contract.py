@@ -46,6 +46,8 @@ class Operation(NamedTuple):
 
 
 class Contract(NamedTuple):
+    """The sizes at which a program is right."""
+
     example: tuple[tuple[int, ...], ...]  # the traced shape of each leaf; it binds static axes
     axes: tuple[Axis, ...] = ()
     guards: tuple[Guard, ...] = ()
@@ -103,7 +105,7 @@ class Contract(NamedTuple):
         )
 
     def validate(self) -> None:
-        """Raise, with whatever it runs into, unless one from a file is arithmetic that holds."""
+        """Raise unless a contract from a file is plain arithmetic that takes its own example."""
         conditions = list(self.conditions())
         for expr in [*self.assumptions, *(each.holds for each in conditions)]:
             validate(expr)

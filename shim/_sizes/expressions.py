@@ -21,6 +21,7 @@ COMPARISONS = {"==": "!=", "!=": "==", "<": ">=", "<=": ">", ">": "<=", ">=": "<
 
 
 def _bits(number: Any) -> int:
+    """How many bits an exact number takes. A float counts as none, since it cannot grow."""
     if type(number) is Fraction:
         return max(_bits(number.numerator), _bits(number.denominator))
     return number.bit_length() if type(number) is int else 0
@@ -32,9 +33,12 @@ def _limit(bits: Any) -> None:
 
 
 def _chained(combine: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    """Extend an operation to any number of operands, and limit the size of each result."""
+
     def chained(result: object, *operands: object) -> Any:
         for each in operands:
-            _limit(_bits(result := combine(result, each)))
+            result = combine(result, each)
+            _limit(_bits(result))
         return result
 
     return chained
@@ -93,6 +97,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
 
 
 def size(place: Place) -> Expr:
+    """The expression that reads one axis of a call."""
     return ("size", *place)
 
 

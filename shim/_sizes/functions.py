@@ -73,10 +73,8 @@ def may_compare_identities(running: Iterable[tuple[CodeType, dict[str, object]]]
     for code, variables in running:
         if internals.is_users(code.co_filename):
             named = filter(inspect.isfunction, map(variables.get, code.co_names))
-            codes = [
-                each.__code__ for each in named if internals.is_users(each.__code__.co_filename)
-            ]
-            if any(map(_compares_identities, [code, *codes])):
+            codes = [code, *(each.__code__ for each in named)]
+            if any(_compares_identities(x) for x in codes if internals.is_users(x.co_filename)):
                 return True
     return False
 

@@ -7,6 +7,7 @@ an answer that comes by a new route makes the contract refuse too much, and neve
 from __future__ import annotations
 
 import functools
+import inspect
 import itertools
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -39,6 +40,7 @@ _RETURN_SELF = ("contiguous", "ravel", "to")  # if the layout is the right one a
 def evaluate(
     ask: Original, env: ShapeEnv, orig_expr: object, *args: object, **kwargs: object
 ) -> object:
+    """Note the answer that `ShapeEnv` gives to a question, and the symbols that it has fixed."""
     capture = of_this_thread()
     if capture is None:
         return _evaluate_in_another_thread(ask, env, orig_expr, *args, **kwargs)
@@ -75,6 +77,7 @@ def _evaluate_in_another_thread(
 
 
 def evaluate_statically(ask: Original, env: ShapeEnv, expr: object, **options: object) -> object:
+    """Note an answer that `ShapeEnv` finds without adding a guard."""
     if options.get("compute_hint"):  # the example's value, on which nothing may depend
         return ask(env, expr, **options)
     return evaluate(ask, env, expr, **options)
@@ -90,16 +93,23 @@ def guess(ask: Original, question: object, default: bool) -> object:
 
 
 def _compare(relation: str, compare: Original, left: torch.SymInt, right: object) -> object:
+    """Note a comparison of sizes that sympy decides alone, without asking `ShapeEnv`."""
     result = compare(left, right)
     capture = of_this_thread()
-    if capture and (answer := shape_env.folded(left, relation, right, result)):
+    if capture is None:
+        return result
+    answer = shape_env.folded(left, relation, right, result)
+    if answer:
         capture.note(answer)
     return result
 
 
-compare_eq, compare_ne, compare_lt, compare_le, compare_gt, compare_ge = (
-    functools.partial(_compare, relation) for relation in ("==", "!=", "<", "<=", ">", ">=")
-)
+compare_eq = functools.partial(_compare, "==")
+compare_ne = functools.partial(_compare, "!=")
+compare_lt = functools.partial(_compare, "<")
+compare_le = functools.partial(_compare, "<=")
+compare_gt = functools.partial(_compare, ">")
+compare_ge = functools.partial(_compare, ">=")
 
 
 # Operators. They run again at the call, and a replay checks the shapes of their results.
@@ -108,6 +118,7 @@ compare_eq, compare_ne, compare_lt, compare_le, compare_gt, compare_ge = (
 def dispatch(
     run: Original, mode: object, func: object, types: object, args: object = (), *rest: object
 ) -> object:
+    """Forgive what an operator asks while it runs on fake tensors, and keep the call to replay."""
     capture = of_this_thread()
     if capture is None or capture.is_dispatching:
         return run(mode, func, types, args, *rest)
@@ -165,9 +176,7 @@ def run_dynamo_node(run: Original, tracer: Any, node: torch.fx.Node, *rest: obje
             name = _compat.name_of_function(node.target)
             name = name if node.op == "call_method" else functions.own_name(node.target)
             may_be_self = name in _RETURN_SELF and _is_view_or_copy(name, arguments)
-            if may_be_self and functions.may_compare_identities(
-                _interpreted_code(tracer.current_tx)
-            ):
+            if may_be_self and functions.may_compare_identities(_interpreted_code(tracer)):
                 capture.layouts.note_read(arguments, current_line(), answers)
             _note_call(capture, name, arguments, result, answers)
         return result
@@ -176,6 +185,7 @@ def run_dynamo_node(run: Original, tracer: Any, node: torch.fx.Node, *rest: obje
 
 
 def erase_node(erase: Original, graph: torch.fx.Graph, to_erase: torch.fx.Node) -> object:
+    """Keep the call of a node that is erased, since the model may have read its shape."""
     capture = of_this_thread()
     if capture and to_erase not in capture.erased:
         capture.erased[to_erase] = TracedCall.of(to_erase)  # erasing clears its arguments
@@ -204,13 +214,12 @@ def functionalize(
 
 
 def _note_accesses(capture: Capture, func: object, args: Any = (), kwargs: Any = None) -> None:
+    """Note the tensors that an operator writes to, and those that it reads."""
     if isinstance(func, _compat.OpOverload) and _compat.schema_of(func).is_mutable:
         for position, each in enumerate(_compat.schema_of(func).arguments):
             if each.alias_info and each.alias_info.is_write:
-                is_positional = position < len(args)
-                capture.layouts.note_write(
-                    args[position] if is_positional else kwargs.get(each.name)
-                )
+                written = args[position] if position < len(args) else kwargs.get(each.name)
+                capture.layouts.note_write(written)
     capture.layouts.note_use((args, kwargs))
 
 
@@ -220,7 +229,9 @@ def _note_accesses(capture: Capture, func: object, args: Any = (), kwargs: Any =
 def call_function(
     run: Original, mode: object, func: object, types: object, *rest: object, **named: object
 ) -> object:
-    if torch.compiler.is_dynamo_compiling() or (capture := of_this_thread()) is None:
+    """Watch a call of one of torch's functions, unless dynamo is tracing it."""
+    capture = None if torch.compiler.is_dynamo_compiling() else of_this_thread()
+    if capture is None:
         return run(mode, func, types, *rest, **named)
     return _watcher()(capture, run, mode, func, types, *rest, **named)
 
@@ -241,6 +252,7 @@ def _watch_function(
     *rest: object,
     **named: object,
 ) -> object:
+    """Run a function. Forgive its answers if it is listed as harmless, and note its layout."""
     name = functions.own_name(func)
     _note_layout_read(capture, func, (rest, named))
     capture.layouts.note_use((rest, named))
@@ -313,13 +325,16 @@ def _running_code() -> Iterator[tuple[CodeType, dict[str, object]]]:
     return ((frame.f_code, frame.f_globals) for frame in frames_of_the_model())
 
 
-def _interpreted_code(tx: Any) -> Iterator[tuple[CodeType, dict[str, object]]]:
+def _interpreted_code(tracer: Any) -> Iterator[tuple[CodeType, dict[str, object]]]:
+    tx = tracer.current_tx
     while tx is not None:
         yield tx.f_code, tx.f_globals
         tx = getattr(tx, "parent", None)
 
 
 class _FunctionMode(torch.overrides.TorchFunctionMode):
+    """Sends each call of a function through `call_function`."""
+
     def __torch_function__(
         self, func: object, types: object, args: object = (), kwargs: object = None
     ) -> object:
@@ -351,11 +366,8 @@ def interpret_method(
 
 
 def _note_layout_read(capture: Capture, function: object, arguments: object) -> None:
-    if (
-        not capture.depth
-        and functions.reads_a_layout(function)
-        and not internals.is_asked_by_dtensor()
-    ):
+    is_read = not capture.depth and functions.reads_a_layout(function)
+    if is_read and not internals.is_asked_by_dtensor():
         capture.layouts.note_read(arguments, current_line())
 
 
@@ -363,6 +375,7 @@ def _note_layout_read(capture: Capture, function: object, arguments: object) -> 
 
 
 def keep_records(function: Callable[..., _Result], /, *args: object, **kwargs: object) -> _Result:
+    """Run a function whose answers shape no recorded operator, and forgive them all."""
     capture = of_this_thread()
     if capture is None:
         return function(*args, **kwargs)
@@ -383,11 +396,8 @@ def make_dry_run(make: Original, /, *args: object, **kwargs: object) -> Callable
 def call_module(call: Original, module: object, /, *args: object, **kwargs: object) -> object:
     """Forgive the run in which dynamo only matches its graph's results with the model's."""
     capture = of_this_thread()
-    if (
-        capture
-        and isinstance(module, torch.fx.GraphModule)
-        and module.graph in capture.dynamo_graphs
-    ):
+    graph = module.graph if isinstance(module, torch.fx.GraphModule) else None
+    if capture and graph in capture.dynamo_graphs:
         return keep_records(call, module, *args, **kwargs)
     return call(module, *args, **kwargs)
 
@@ -395,8 +405,16 @@ def call_module(call: Original, module: object, /, *args: object, **kwargs: obje
 def find_user_frame(find: Original) -> FrameType | None:
     """The nearest frame outside torch and the shim, whose locals torch words its advice with."""
     frame: FrameType | None = sys._getframe()
-    while frame and frame.f_code.co_filename.startswith(
-        (_compat.TORCH_FOLDER, _compat.SHIM_FOLDER)
-    ):
+    folders = _compat.TORCH_FOLDER, _compat.SHIM_FOLDER
+    while frame and frame.f_code.co_filename.startswith(folders):
         frame = frame.f_back
     return frame
+
+
+def _hide_from_dynamo() -> None:
+    """Keep dynamo from compiling the hooks, which are called while it watches for new frames."""
+    own = [x for x in globals().values() if inspect.isfunction(x) and x.__module__ == __name__]
+    _compat.never_compile(*(each.__code__ for each in own))
+
+
+_hide_from_dynamo()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import inspect
 import itertools
 import os
@@ -17,13 +16,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.export import ExportedProgram
 
+from .._compat import RELEASE, SHIM_FOLDER, TORCH_FOLDER, never_compile
 from .._patching.swap import swap
 
 if TYPE_CHECKING:
     import sympy
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
-
-from .._compat import RELEASE, SHIM_FOLDER, TORCH_FOLDER
 
 HOOK_FILES = (
     os.path.join(SHIM_FOLDER, "_patching", "swap.py"),
@@ -57,17 +55,12 @@ def model_stack() -> list[Any]:
     return list(TracingContext.extract_stack())
 
 
-def hide_hooks() -> None:
-    """Keep torch from blaming our hooks for a guard, and dynamo from compiling them."""
-    import torch._dynamo
+def hide_wrappers() -> None:
+    """Keep torch from blaming a hook for a guard, and dynamo from compiling a hook's wrapper."""
     from torch.fx.experimental.symbolic_shapes import uninteresting_files
 
     uninteresting_files().update(HOOK_FILES)
-    hooks = vars(importlib.import_module(".hooks", __package__)).values()
-    codes = [*swap.__code__.co_consts, *(getattr(each, "__code__", None) for each in hooks)]
-    for code in filter(inspect.iscode, codes):
-        if code.co_filename in HOOK_FILES:
-            torch._dynamo.eval_frame.skip_code(code)
+    never_compile(*filter(inspect.iscode, swap.__code__.co_consts))
 
 
 @functools.lru_cache

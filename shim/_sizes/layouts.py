@@ -28,6 +28,8 @@ class _Origin:
 
 @dataclass(eq=False)
 class _ViewOrCopy:
+    """A call, such as `reshape`, whose result is a view or a copy as the layout decides."""
+
     origin: _Origin
     line: str
     result: list[Storage]
@@ -35,6 +37,8 @@ class _ViewOrCopy:
 
 
 class Layouts:
+    """Follows, through one trace, which answers the layout of each storage depends on."""
+
     def __init__(self) -> None:
         self._origins: dict[Storage, _Origin] = {}
         self._of_views: dict[Storage, list[Answer]] = {}
@@ -55,10 +59,15 @@ class Layouts:
         """Note what decided a result's layout. With `is_contiguous`, its arguments' did not."""
         given = storages_in(arguments)
         for storage in storages_in(result):
-            sources = [storage] if storage in given else [] if is_contiguous else given
-            own = ((), ()) if is_contiguous else (answers, choosing)
-            self._origins[storage] = _Origin(*own, self._origins_of(sources))
-            if storage in given:
+            is_view = storage in given
+            if is_contiguous:
+                origin = _Origin((), (), self._origins_of([storage] if is_view else []))
+            else:
+                origin = _Origin(
+                    answers, choosing, self._origins_of([storage] if is_view else given)
+                )
+            self._origins[storage] = origin
+            if is_view:
                 self._of_views.setdefault(storage, []).extend(answers)
             else:
                 self._of_views.pop(storage, None)
@@ -70,12 +79,14 @@ class Layouts:
     def note_view_or_copy(
         self, source: object, result: object, answers: Sequence[Answer], line: str
     ) -> None:
+        """Note a call that chose between a view and a copy, which a later write may reveal."""
         origin = _Origin(answers, answers, self._origins_of(storages_in(source)))
         choice = _ViewOrCopy(origin, line, storages_in(result), (source, result))
         for storage in storages_in((source, result)):
             self._unwritten.setdefault(storage, []).append(choice)
 
     def note_write(self, written: object) -> None:
+        """Note a write. Each result that may or may not share the written memory is now stale."""
         for storage in storages_in(written):
             for choice in self._unwritten.pop(storage, ()):
                 for each in choice.result:
@@ -83,7 +94,10 @@ class Layouts:
         self.note_use(written)
 
     def note_use(self, tensors: object) -> None:
-        for storage in storages_in(tensors) if self._stale else ():
+        """Note a use of tensors, which shows the model the choice behind each stale one."""
+        if not self._stale:  # as in most traces, which are spared the search for storages
+            return
+        for storage in storages_in(tensors):
             self._see(self._stale.pop(storage, ()))
 
     def note_results(self, nodes: Sequence[torch.fx.Node]) -> None:
@@ -100,6 +114,7 @@ class Layouts:
         self._seen += [(each.origin, each.line, False) for each in choices]
 
     def note_read(self, tensor: object, line: str, answers: Sequence[Answer] = ()) -> None:
+        """Note that the model reads a tensor's layout."""
         origin = _Origin(answers, answers, self._origins_of(storages_in(tensor)))
         self._seen.append((origin, line, True))
 

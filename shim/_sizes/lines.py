@@ -41,11 +41,8 @@ def described(node: torch.fx.Node) -> str:
 def note_line(create: Original, /, *args: object, **kwargs: object) -> object:
     """Give a new node the line that is running, where torch will find none."""
     node = create(*args, **kwargs)
-    if (
-        node.op == "call_function"
-        and isinstance(node.target, _compat.OpOverload | _compat.HigherOrderOperator)
-        and not line_of(node)
-    ):
+    is_operator = isinstance(node.target, _compat.OpOverload | _compat.HigherOrderOperator)
+    if node.op == "call_function" and is_operator and not line_of(node):
         own = list(frames_of_the_model())
         if own and not any(each.f_code.co_name == "forward" for each in own):
             code = own[0].f_code

@@ -130,7 +130,8 @@ def _key(node: torch.fx.Node) -> object:
     """A key that is equal for like calls, and much quicker to make than their descriptions."""
 
     def key(value: object) -> object:
-        if isinstance(value := _value(value), torch.Tensor) and not value.is_nested:
+        value = _value(value)
+        if isinstance(value, torch.Tensor) and not value.is_nested:
             return value.dtype, *map(key, value.shape)
         if isinstance(value, _SYMBOLIC):
             return internals.own_expr(value)
@@ -158,6 +159,7 @@ def _function(operation: Operation) -> Any:
 
 
 def _made(described: tuple[Any, ...], shapes: Shapes) -> Any:
+    """Make an argument again from its description, at these shapes."""
     match described:
         case "tensor", shape, dtype, device:
             sizes = [size_at(each, shapes) for each in shape]

@@ -17,12 +17,16 @@ _REMEMBERED = 16384
 
 
 class Difference(NamedTuple):
+    """An operator whose result has another shape than was traced, or that fails."""
+
     operation: Operation
     text: str
     is_failure: bool = False
 
 
 class Replay:
+    """The operators of a program, which can be run alone at other sizes."""
+
     def __init__(self, contract: Contract, recorded: Iterable[Operation]) -> None:
         self._example = contract.example
         self.operations = [*recorded, *contract.dropped]
@@ -54,7 +58,9 @@ class Replay:
 
     def _difference(self, number: int, shapes: Shapes) -> Difference | None:
         key = number, *(shapes[leaf][axis] for leaf, axis in self._places[number])
-        known = self._known = self._known if len(self._known) < _REMEMBERED else {}
+        if len(self._known) >= _REMEMBERED:
+            self._known = {}
+        known = self._known  # another thread may start a new one meanwhile
         if key not in known:
             known[key] = self._compare(self.operations[number], shapes)
         return known[key]
@@ -78,6 +84,6 @@ class Replay:
                     text = f"gives the shape {found}, and was traced as if it gave {wanted}"
                     return Difference(operation, text)
         except Exception as error:
-            text = f"fails: {str(error).partition(chr(10))[0]}"
-            return Difference(operation, text, is_failure=True)
+            first_line = str(error).partition("\n")[0]
+            return Difference(operation, f"fails: {first_line}", is_failure=True)
         return None

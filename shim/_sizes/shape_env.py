@@ -61,6 +61,8 @@ class NotAnInputSize(LookupError):
 
 
 class Answer(NamedTuple):
+    """A question about sizes that tracing has asked, and the value that it got."""
+
     shape_env: ShapeEnv
     expr: sympy.Basic
     value: Any
@@ -83,9 +85,9 @@ def denies_an_equality(answer: Answer) -> bool:
 
 
 def guessed(question: torch.SymBool, value: bool) -> Answer:
-    return Answer(
-        internals.shape_env_of(question), internals.own_expr(question), value, is_guess=True
-    )
+    """The answer for a question that torch has settled by a default."""
+    shape_env = internals.shape_env_of(question)
+    return Answer(shape_env, internals.own_expr(question), value, is_guess=True)
 
 
 def folded(left: torch.SymInt, relation: str, right: object, result: object) -> Answer | None:
@@ -156,9 +158,11 @@ def settled_size(size: torch.SymInt) -> sympy.Expr:
 
 
 def static_size(size: int | torch.SymInt) -> int | None:
+    """The number that a size must be, or None if it is dynamic."""
     if not isinstance(size, torch.SymInt):
         return size
-    return int(expr) if (expr := settled_size(size)).is_Integer else None
+    expr = settled_size(size)
+    return int(expr) if expr.is_Integer else None
 
 
 class Symbols:
@@ -183,9 +187,7 @@ class Symbols:
                 self._solve(expr, place)
 
     def restate(self, value: object) -> Expr:
-        """Write a value in terms of the call's axes.
-
-        A plain or symbolic number, or a sympy expression.
+        """Write a plain or symbolic number, or a sympy expression, in terms of the call's axes.
 
         Raises:
             NotAnInputSize: the sizes of the inputs do not determine it.
@@ -297,6 +299,7 @@ class Symbols:
 
 
 def _as_answered(expr: Expr, value: Any) -> Expr:
+    """The condition that `expr` has this value."""
     if not (isinstance(value, bool) or getattr(value, "is_Boolean", False)):
         return ("==", expr, int(value) if value == int(value) else float(value))
     if value:

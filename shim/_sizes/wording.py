@@ -18,15 +18,17 @@ def root_of_name(name: str) -> str | None:
 
 
 class Wording:
+    """Words the conditions of one contract."""
+
     def __init__(self, contract: Contract, paths: Sequence[str], ints: Set[int]) -> None:
-        """`paths` has a name for each leaf, and `ints` the numbers of those that are ints."""
+        """Take the path of each leaf, and the numbers of the leaves that are dynamic ints."""
         self._contract = contract
         self._paths = paths
         self._ints = ints
         self._axes = {axis.place: axis for axis in contract.axes}
 
     def broken(self, guard: Guard, shapes: Shapes) -> tuple[str, str]:
-        """The argument's path, and what is wrong with it."""
+        """Word a guard that a call breaks: the argument's path, and what is wrong with it."""
         involved = list(dict.fromkeys(places(guard.holds)))
         at = f" at {guard.line}" if guard.line else ""
         if guard in self._contract.guards:
@@ -72,9 +74,11 @@ class Wording:
         return first, " and ".join(parts)
 
     def show(self, expr: Expr) -> str:
+        """Write an expression in the user's names."""
         names: dict[Expr, str] = {}
         for place in places(expr):
-            names[size(place)] = name = self.name_of(place)
+            name = self.name_of(place)
+            names[size(place)] = name
             derived = _DERIVED.fullmatch(name)
             if derived and name != derived[2]:
                 factor, root, sign, offset = derived.groups()
@@ -83,7 +87,7 @@ class Wording:
         return show(expr, names)
 
     def name_of(self, place: Place) -> str:
-        (leaf, index) = place
+        leaf, index = place
         axis = self._axes.get(place)
         if axis and axis.name:
             return axis.name

@@ -22,6 +22,8 @@ from .readings import readings
 
 
 class _NamedAxis(NamedTuple):
+    """The first axis that a dim's name was given to."""
+
     node: Node
     axis: int
     dim: DimSpec
@@ -38,6 +40,7 @@ class Alignment:
     _named: dict[str, _NamedAxis] = field(default_factory=dict)
 
     def visit(self, node: Node, spec: Any) -> None:
+        """Read the spec of one node, and of all below it."""
         if spec is None:
             if node.type is not None:
                 self.repairs[node] = "None for a container"
@@ -55,17 +58,21 @@ class Alignment:
         elif _is_foreign(spec):
             self._set(node, spec)
         else:
-            pairs = match(node, spec, self.problems)
-            if type(spec) is not (wanted := spec_container(node)) and not (
-                node.kind is Kind.MAPPING and type(spec) is dict
-            ):
-                self.repairs[node] = f"{type(spec).__name__} for {wanted.__name__}"
-            if len(pairs) < len(node.children):
-                self.leave_out(set(node.children).difference(child for child, _ in pairs))
-            for pair in pairs:
-                self.visit(*pair)
+            self._container(node, spec)
+
+    def _container(self, node: Node, spec: object) -> None:
+        pairs = match(node, spec, self.problems)
+        wanted = spec_container(node)
+        is_plain_mapping = node.kind is Kind.MAPPING and type(spec) is dict
+        if type(spec) is not wanted and not is_plain_mapping:
+            self.repairs[node] = f"{type(spec).__name__} for {wanted.__name__}"
+        if len(pairs) < len(node.children):
+            self.leave_out(set(node.children).difference(child for child, _ in pairs))
+        for pair in pairs:
+            self.visit(*pair)
 
     def cover(self, node: Node, axes: Mapping[Key, object]) -> None:
+        """Give one `{axis: dim}` to every tensor below a node."""
         self.repairs[node] = "one spec for a container"
         for tensor in node.tensors():
             self._tensor(tensor, axes)
@@ -104,10 +111,11 @@ class Alignment:
                 self.problems.add(
                     node.path, f"no axis {key}; the tensor has {plural(rank, 'axis')}"
                 )
-            elif (axis := int(key) % rank) in axes:
+            elif key % rank in axes:
+                axis = key % rank
                 self.problems.add(node.path, f"axis {axis} is given twice, also as {axis - rank}")
             else:
-                axes[axis] = dim
+                axes[int(key) % rank] = dim
                 if key < 0:
                     self.repairs[node] = "negative axis"
         return axes
@@ -173,6 +181,7 @@ def is_container(spec: object) -> TypeGuard[Any]:
 
 
 def _best_reading(call: Call, spec: object) -> Alignment:
+    """Align a spec of any form. The result has the problems, if it does not fit."""
     alignment = Alignment()
     if is_dim(spec):
         alignment.problems.add("", "the spec is a bare dim; name the argument and the axis")
@@ -185,6 +194,7 @@ def _best_reading(call: Call, spec: object) -> Alignment:
 
 
 def _first_that_fits(call: Call, spec: Mapping[Key, object] | Sequence[object]) -> Alignment:
+    """Align by the first reading that fits, or else by the one with the fewest problems."""
     failed = []
     for pairs, problems in readings(call, spec):
         alignment = Alignment(problems)

@@ -17,6 +17,8 @@ Specs = dict[Node, object]  # what it says about each leaf of a call
 
 
 class HintType(enum.Enum):
+    """The kinds of hint, named as torch names them."""
+
     AUTO = enum.auto()
     DYNAMIC = enum.auto()
     STATIC = enum.auto()
@@ -76,7 +78,10 @@ def must_be_dynamic(dim: object) -> bool:
 
 
 def name_of(dim: Any) -> str | None:
-    return dim if isinstance(dim, str) else dim.__name__ if is_named(dim) else None
+    """The name of a string or of a named dim. None for a hint or a number."""
+    if isinstance(dim, str):
+        return dim
+    return dim.__name__ if is_named(dim) else None
 
 
 def root_of(dim: object) -> Any:
@@ -92,7 +97,7 @@ def derivation(dim: Any) -> tuple[int, int]:
 def bounds_of(dim: object) -> tuple[int, int | None]:
     """The sizes that a dim declares. As in torch, a lower bound of 2 or less admits 0 and 1."""
     root = root_of(dim)
-    (factor, offset) = derivation(dim)
+    factor, offset = derivation(dim)
     lower = getattr(root, "min", None) or 0
     upper = getattr(root, "max", None)
     return (

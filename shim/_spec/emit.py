@@ -26,6 +26,7 @@ def emit(call: Call, specs: Mapping[Node, object], like: object = None) -> Any:
 
 
 def emit_node(node: Node, specs: Mapping[Node, object]) -> Any:
+    """The spec of one node, in the containers that torch wants."""
     if node.type is None or node in specs:
         return specs.get(node)
     children = [emit_node(child, specs) for child in node.children]

@@ -51,6 +51,7 @@ def read(call: Call, spec: object) -> Specs:
 
 
 def as_torch_wants(call: Call, specs: Specs, like: object) -> Any:
+    """Write the specs out, by position or by name as the user's spec `like` was."""
     if not is_container(like):
         return like
     if len(like) == 0:

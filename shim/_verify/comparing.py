@@ -22,6 +22,8 @@ from .._sizes.internals import is_users
 
 
 class Outcome(NamedTuple):
+    """What one call has given and written."""
+
     results: dict[str, Leaf]  # the output's leaves and the inputs, which may have been written to
     state: dict[str, torch.Tensor]  # after the call, by name
     changed: set[str]  # those of the state that the call changed
@@ -33,6 +35,8 @@ class Outcome(NamedTuple):
 
 
 class Judgement(NamedTuple):
+    """Why compiled code differs from its program in one call."""
+
     fault: str | None  # the first operator that is wrong
     results: dict[str, Leaf]  # the program's in eager, if compiled code only rounds them otherwise
 
@@ -54,6 +58,7 @@ class CompiledFunction(ABC):
 
 
 def run(function: Callable[..., object], call: Call, inputs: dict[Node, Leaf]) -> Outcome:
+    """Make one call, and put back the state and the random seed that it has changed."""
     args, kwargs = arguments(call, inputs)
     with _state_preserved(function) as kept, torch.random.fork_rng(devices=[]), torch.no_grad():
         before = {name: kept.get(id(each), each) for name, each in _state_of(function).items()}
@@ -67,6 +72,7 @@ def run(function: Callable[..., object], call: Call, inputs: dict[Node, Leaf]) -
 
 
 def arguments(call: Call, inputs: dict[Node, Leaf]) -> Arguments:
+    """The call as `(args, kwargs)` in new containers, with these inputs."""
     return call.split([node.rebuild(inputs) for node in call.arguments])
 
 
@@ -148,10 +154,12 @@ def _held_by(value: object) -> list[object]:
 def _plain_parts(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     """The plain tensors inside a subclass, which may be unable to copy or compare itself."""
     if type(tensor) in (torch.Tensor, torch.nn.Parameter):
-        yield from filter(_is_plain, [tensor])
+        if _is_plain(tensor):
+            yield tensor
     elif hasattr(tensor, "__tensor_flatten__"):
         for name in tensor.__tensor_flatten__()[0]:
-            if torch.is_tensor(part := getattr(tensor, name)):
+            part = getattr(tensor, name)
+            if torch.is_tensor(part):
                 yield from _plain_parts(part)
     elif _is_plain(tensor) and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
         with torch._C.DisableTorchFunctionSubclass():

@@ -26,6 +26,8 @@ class Exact(NamedTuple):
 
 
 class Tolerance(NamedTuple):
+    """How far two results may differ. Without `rtol` and `atol`, their values decide."""
+
     rtol: float | None = None
     atol: float | None = None
     slack: int = 1  # widens the default for float32 and float64
@@ -43,7 +45,8 @@ def differences(
     exact = functools.cache(lambda: _in_float64(run_widened, tolerance.is_free_of_chance))
     for path in {**expected, **actual}:
         if path not in actual or path not in expected:
-            yield path, f"only the {sides[path in expected]} returns it"
+            side = sides[0] if path in actual else sides[1]
+            yield path, f"only the {side} returns it"
             continue
         ours = actual[path]
         theirs = expected[path]
@@ -51,9 +54,10 @@ def differences(
             ours, theirs = torch.tensor([ours, theirs], dtype=torch.float64)
         if outline(ours) != outline(theirs):
             yield path, f"the {sides[0]} gives {outline(ours)}, the {sides[1]} {outline(theirs)}"
-        elif torch.is_tensor(theirs) and (text := _difference(ours, theirs, tolerance)):
+        elif torch.is_tensor(theirs):
+            text = _difference(ours, theirs, tolerance)
             is_default = tolerance.rtol is None and tolerance.atol is None
-            if not (is_default and _is_as_near(ours, theirs, exact(), path)):
+            if text and not (is_default and _is_as_near(ours, theirs, exact(), path)):
                 yield path, text
 
 
@@ -68,6 +72,7 @@ def is_inexact(value: Any) -> bool:
 
 
 def widened(value: object) -> Any:
+    """A tensor or a dtype of floats in double precision. Any other value stays."""
     if torch.is_tensor(value):
         return value.to(_WIDER.get(value.dtype, value.dtype))
     return _WIDER.get(value, value) if isinstance(value, torch.dtype) else value
@@ -105,6 +110,7 @@ def _difference(actual: torch.Tensor, expected: torch.Tensor, tolerance: Toleran
 def _is_as_near(
     actual: torch.Tensor, expected: torch.Tensor, exact: Exact | None, path: str
 ) -> bool:
+    """Whether `actual` is about as near to the result in float64 as `expected` is."""
     truth = exact.results.get(path) if exact else None
     if exact is None or not torch.is_tensor(truth) or truth.shape != expected.shape:
         return False
@@ -158,7 +164,8 @@ def _in_float64(run: Callable[[], Mapping[str, Leaf]], is_free_of_chance: bool) 
 class _Widening(TorchDispatchMode):
     """Runs operators in float64. A written tensor keeps its dtype, and so does a view."""
 
-    saw_halves = is_random = False
+    saw_halves = False
+    is_random = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call = args, kwargs or {}

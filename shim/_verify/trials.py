@@ -29,8 +29,10 @@ _MOST_ELEMENTS = 2**24
 
 
 class Trials:
+    """The sizes to try a program at. A trial has one for each of its symbols."""
+
     def __init__(self, program: ExportedProgram | None, leaves: Sequence[Node]) -> None:
-        """`leaves` are the example's, in the order of the program's inputs."""
+        """Solve for the example's sizes. `leaves` are in the order of the program's inputs."""
         inputs = traced_inputs(program) if program else []
         inputs = inputs if len(inputs) == len(leaves) else []  # a module is among them
         exprs = {place: settled_size(size) for place, size in symbolic_axes(inputs)}
@@ -64,10 +66,11 @@ class Trials:
     def with_a_companion(self, trial: Trial) -> Iterator[Trial]:
         """Variants of a trial in which one other dim changes by as much as the first."""
         steps = [trial[each] - size for each, size in self.example.items() if trial[each] != size]
-        for symbol, size in self.example.items() if len(steps) == 1 else ():
-            if trial[symbol] == size and self._is_declared(
-                both := trial | {symbol: size + steps[0]}
-            ):
+        if len(steps) != 1:
+            return
+        for symbol, size in self.example.items():
+            both = trial | {symbol: size + steps[0]}
+            if trial[symbol] == size and self._is_declared(both):
                 yield both
 
     def is_affordable(self, trial: Trial) -> bool:

@@ -62,7 +62,8 @@ def verify(
     calls = [*given, *examples] or [_own_example(model, program)]
     run_both = _Comparison(model, program, Tolerance(rtol, atol))
     for number, example in enumerate(calls):
-        run_both.at_many_sizes(*example, label=f" in example {number}" * (len(calls) > 1))
+        label = f" in example {number}" if len(calls) > 1 else ""
+        run_both.at_many_sizes(*example, label=label)
     report = run_both.report
 
     tried = [*report, *(sizes for sizes, _ in report.refused + report.skipped)]
@@ -77,11 +78,11 @@ def verify(
 
 
 class _Comparison:
+    """Runs a model and a program at many sizes, and fills the report."""
+
     def __init__(self, model: Runnable, program: Runnable, tolerance: Tolerance) -> None:
-        self.model, self.function = (
-            each.module() if isinstance(each, ExportedProgram) else each
-            for each in (model, program)
-        )
+        self.model = model.module() if isinstance(model, ExportedProgram) else model
+        self.function = program.module() if isinstance(program, ExportedProgram) else program
         self.exported = _program_behind(program)
         self.tolerance = tolerance
         self.report = Verified()
@@ -94,10 +95,14 @@ class _Comparison:
         trials = Trials(self.exported, call.leaves())
         attempt = functools.partial(self._attempt, call, trials, label)
         for trial in trials:
-            if not attempt(trial):
-                any(map(attempt, trials.with_a_companion(trial)))
+            if attempt(trial):
+                continue
+            for variant in trials.with_a_companion(trial):  # the model may tie two dims
+                if attempt(variant):
+                    break
 
     def _attempt(self, call: Call, trials: Trials, label: str, trial: Trial) -> bool:
+        """Compare both at one trial's sizes. Return False if either does not take them."""
         report = self.report
         sizes = trials.describe(trial)
         is_example = trial is trials.example
@@ -129,7 +134,8 @@ class _Comparison:
             headline = f"the program differs from the model at {where}{label}"
             raise AssertionError("\n  ".join([headline, *found]))
         report.warned += [(sizes, each) for each in warned]
-        report.extend([] if sizes in report else [sizes])
+        if sizes not in report:
+            report.append(sizes)
         return True
 
     def _run_model(self, call: Call, inputs: dict[Node, Leaf]) -> Outcome:

@@ -6,6 +6,7 @@ on the inputs that IREE gave it, so that neither rounding nor a tie carries over
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
@@ -43,9 +44,8 @@ def explain(
     placeholders = zip(program.graph.nodes, finding.inputs, strict=False)
     taken = [each for node, each in placeholders if isinstance(value_of(node), _TAKEN)]
     try:
-        arrays = run(
-            exposing.giving(program, nodes), Invocation("main", list(map(as_array, taken)))
-        )
+        invocation = Invocation("main", list(map(as_array, taken)))
+        arrays = run(exposing.giving(program, nodes), invocation)
     except Exception as error:
         return f"The operator could not be looked for: {str(error).strip()[:300]}"
     values = {x: as_tensor(each, value_of(x).dtype) for x, each in zip(nodes, arrays, strict=True)}
@@ -71,11 +71,11 @@ def _has_vanished(finding: Finding, path: str, looked_at: torch.Tensor | None) -
     if looked_at is None or actual is None or actual.shape != expected.shape:
         return True
     before, now = (tolerance.largest_error(each, expected) for each in (actual, looked_at))
-    return not before <= 10 * now and now == now
+    return not (before <= 10 * now or math.isnan(now))
 
 
 class _Steps(Reference):
-    """Raises at the first operator that is wrong, and leaves the words in `fault`."""
+    """Runs each operator on IREE's inputs. At the first wrong one it sets `fault`, and raises."""
 
     def __init__(self, program: ExportedProgram, values: Mapping[Node, torch.Tensor]) -> None:
         super().__init__(program)
@@ -101,7 +101,8 @@ class _Steps(Reference):
             text = self._judge(n, call, expected, again)
             if text:
                 given = [x for x in pytree.tree_leaves(inputs) if torch.is_tensor(x)]
-                at = f" at {line}" if (line := line_of(call)) else ""
+                line = line_of(call)
+                at = f" at {line}" if line else ""
                 self.fault = (
                     f"The first operator that goes wrong is {call.target}{at}, given "
                     f"{', '.join(map(tolerance.outline, given)) or 'no tensor'}: {text}"
@@ -118,16 +119,14 @@ class _Steps(Reference):
         def run_widened() -> dict[str, Leaf]:
             return {"": again(tolerance.widened)}
 
-        found = dict(
-            tolerance.differences({"": actual}, {"": expected}, TOLERANCE, run_widened, SIDES)
-        )
-        is_comparable = found and actual.shape == expected.shape
-        if is_comparable and (
-            self._is_a_tie(call, actual, expected) or _is_within(actual, expected, _nudged(again))
-        ):
+        found = tolerance.differences({"": actual}, {"": expected}, TOLERANCE, run_widened, SIDES)
+        text = dict(found).get("")
+        if text is None or actual.shape != expected.shape:
+            return text
+        if self._is_a_tie(call, actual, expected) or _is_within(actual, expected, _nudged(again)):
             self.unsteady.add(n)
             return None
-        return found.get("")
+        return text
 
     def _is_a_tie(self, call: Node, actual: torch.Tensor, expected: torch.Tensor) -> bool:
         """Whether both pick equal values, where torch leaves open which or in what order."""

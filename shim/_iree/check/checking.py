@@ -26,6 +26,8 @@ from .comparing import CannotCheck, Expectation
 
 
 class Fault(NamedTuple):
+    """A call in which compiled code differs from its program."""
+
     headline: str
     differences: Sequence[str]
     reason: str

@@ -65,7 +65,7 @@ class Expectation:
     def __init__(
         self, entry: Entry, leaves: Sequence[Leaf], weights: Mapping[str, torch.Tensor]
     ) -> None:
-        """`weights` has the program's weights and state before the call."""
+        """Run the program. `weights` has its weights and its state before the call."""
         self._entry = entry
         self._places = _places(entry)
         self._inputs = _graph_inputs(entry.program, leaves, weights)
@@ -146,9 +146,8 @@ def _places(entry: Entry) -> dict[str, int]:
         elif spec.target is not None:
             is_input = spec.kind == OutputKind.USER_INPUT_MUTATION
             places[_after(paths[spec.target] if is_input else spec.target)] = place
-    return (
-        dict(zip(leaf_paths(program.call_spec.out_spec, "output"), returned, strict=True)) | places
-    )
+    result_paths = leaf_paths(program.call_spec.out_spec, "output")
+    return dict(zip(result_paths, returned, strict=True)) | places
 
 
 def _graph_inputs(

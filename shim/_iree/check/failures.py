@@ -40,7 +40,7 @@ def explained(
         return error
     node = named_in(error, programs)
     try:
-        for program in programs if node is None else ():
+        for program in programs:
             node = node or _first_that_fails(program, target, flags)
     except subprocess.TimeoutExpired:
         return CompileError([*error.errors, f"the operator was not found within {_SECONDS} s"])

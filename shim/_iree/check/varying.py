@@ -18,10 +18,9 @@ _STEPS = (1, 2, 3, 4, 8, 16, 32)
 
 
 def second_calls(entry: Entry, example: Sequence[Leaf]) -> Iterator[list[Leaf]]:
-    """Candidates, from the most varied. The program may fail on the values of the earlier ones."""
-    nodes = build(
-        pytree.tree_unflatten(list(example), entry.program.call_spec.in_spec), ""
-    ).leaves()
+    """Yield calls to try, from the most varied, on whose values the program may fail."""
+    arguments = pytree.tree_unflatten(list(example), entry.program.call_spec.in_spec)
+    nodes = build(arguments, "").leaves()
     trials = Trials(entry.program, nodes)
     trial = _other_sizes(entry, trials)
     inputs = trials.inputs(trial)

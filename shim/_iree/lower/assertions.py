@@ -17,7 +17,8 @@ from ..._sizes.shape_env import shape_env_of
 from .mlir import call, integer, operations_in
 
 _log = logging.getLogger("shim")
-_INT, _BOOL = "!torch.int", "!torch.bool"
+_INT = "!torch.int"
+_BOOL = "!torch.bool"
 _ON_INTS = {
     "+": "aten.add.int",
     "*": "aten.mul.int",
@@ -61,7 +62,7 @@ def add(function: ir.Operation, program: ExportedProgram) -> None:
 
 
 def _read_written_arguments_first(function: ir.Operation) -> None:
-    """Move those reads ahead of the assertions, which take sizes from them."""
+    """Move the reads of written arguments ahead of the assertions, which take their sizes."""
     for read in operations_in(function, "torch.copy.to_vtensor"):
         first = function.regions[0].blocks[0].operations[0].operation
         if read != first:
@@ -72,7 +73,7 @@ class _Sizes:
     """Computes expressions on the sizes of a function's arguments."""
 
     def __init__(self, arguments: Mapping[int, ir.Value]) -> None:
-        """`arguments` has the argument for each leaf of the call that is no constant."""
+        """Take the function's argument for each leaf of the call that is no constant."""
         self._arguments = arguments
         self.number = functools.cache(self._number)
 

@@ -22,28 +22,28 @@ def is_masked(node: Node) -> bool:
 
 @rule("attention-masks", _FUSED, _FLASH)
 def with_a_mask(emit: Emitter, node: Node) -> Replacement | None:
-    """Spell it out if it has a mask, no batch axis, or heads of a dynamic width."""
+    """Spell out attention that has a mask, no batch axis, or heads of a dynamic width."""
     call = arguments_of(node)
     lacks_an_operand = node.target is _FUSED and "enable_gqa" not in call  # up to torch 2.4
     query = value_of(call["query"])
     has_odd_query = query.dim() == 2 or type(query.shape[-1]) is not int
-    return (
-        _in_its_place(emit, node) if is_masked(node) or has_odd_query or lacks_an_operand else None
-    )
+    is_affected = is_masked(node) or has_odd_query or lacks_an_operand
+    return _in_its_place(emit, node) if is_affected else None
 
 
 @rule("attention-scale", _FUSED, _FLASH)
 def with_a_scale(emit: Emitter, node: Node) -> Replacement | None:
+    """Spell out attention whose scale is not the default."""
     call = arguments_of(node)
     width = value_of(call["query"]).shape[-1]
-    is_usual = call["scale"] is None or (
-        type(width) is int and call["scale"] == 1 / math.sqrt(width)
-    )
+    scale = call["scale"]
+    is_usual = scale is None or (type(width) is int and scale == 1 / math.sqrt(width))
     return None if is_usual else _in_its_place(emit, node)
 
 
 @rule("attention-heads", _FUSED, _FLASH)
 def with_shared_keys(emit: Emitter, node: Node) -> Replacement | None:
+    """Spell out attention whose query, key and value differ in their batch or their heads."""
     call = arguments_of(node)
     # As text, which can be compared without a guard.
     batches = {str(value_of(call[name]).shape[:-2]) for name in ("query", "key", "value")}
@@ -52,16 +52,19 @@ def with_shared_keys(emit: Emitter, node: Node) -> Replacement | None:
 
 @rule("iree-operators", _FUSED, _FLASH)
 def of_any_kind(emit: Emitter, node: Node) -> Replacement | None:
+    """Spell out any attention that has not been measured right."""
     return _in_its_place(emit, node)
 
 
 @rule("iree-operators", _FUSED, _FLASH)
 def if_causal(emit: Emitter, node: Node) -> Replacement | None:
+    """Spell out causal attention, for a target on which IREE's own is slow."""
     return _in_its_place(emit, node) if arguments_of(node)["is_causal"] else None
 
 
 @rule("dynamic-softmax", aten._softmax.default, aten.softmax.int)
 def softmax(emit: Emitter, node: Node) -> Node | None:
+    """Spell out a softmax over a dynamic axis."""
     result = value_of(node)
     call = arguments_of(node)
     if not result.dim() or type(result.shape[call["dim"]]) is int:
@@ -75,7 +78,7 @@ def softmax(emit: Emitter, node: Node) -> Node | None:
 
 
 def _in_its_place(emit: Emitter, node: Node) -> Replacement | None:
-    """Two products and a softmax. None if the call has dropout, or its logsumexp is read."""
+    """Spell out attention, unless the call has dropout or its logsumexp is read."""
     call = arguments_of(node)
     reads_logsumexp = node.target is _FLASH and any(x.args[1] and x.users for x in node.users)
     if call["dropout_p"] or reads_logsumexp:
@@ -85,6 +88,7 @@ def _in_its_place(emit: Emitter, node: Node) -> Replacement | None:
 
 
 def _spelt_out(emit: Emitter, call: NamedArguments) -> Node:
+    """Compute attention as two products and a softmax, in float32 or wider."""
     dtype = value_of(call["query"]).dtype
     wide = torch.promote_types(dtype, torch.float32)
     query, key, value = (emit.cast(call[name], wide) for name in ("query", "key", "value"))
@@ -93,7 +97,8 @@ def _spelt_out(emit: Emitter, call: NamedArguments) -> Node:
     scores = emit(aten.matmul.default, query, emit(aten.transpose.int, key, -2, -1))
     scores = emit(aten.mul.Tensor, scores, _scale(emit, call["scale"], query))
 
-    visible = mask = call["attn_mask"]
+    mask = call["attn_mask"]
+    visible = mask
     if mask is not None and value_of(mask).dtype != torch.bool:
         scores = emit(aten.add.Tensor, scores, emit.cast(mask, wide))
         visible = emit(aten.ne.Scalar, mask, -math.inf)
@@ -135,7 +140,8 @@ def _positions(emit: Emitter, tensor: Node, axis: int) -> Node:
 def _scale(emit: Emitter, scale: float | None, query: Node) -> Node | float:
     if scale is not None:
         return scale
-    if isinstance(width := emit.size(query, -1), int):
+    width = emit.size(query, -1)
+    if isinstance(width, int):
         return 1 / math.sqrt(width)
     one = emit(aten.new_ones.default, query, [])
     return emit(aten.rsqrt.default, emit(aten.mul.Scalar, one, width))

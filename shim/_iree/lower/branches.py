@@ -15,7 +15,7 @@ from .rules import rule
 
 @rule("iree-branches", cond_op)
 def cond(emit: Emitter, node: Node) -> Replacement:
-    """Torch has made sure that the branches write to nothing."""
+    """Inline both branches, and select. Torch has made sure that they write to nothing."""
     predicate, *branches, operands = node.args
     assert isinstance(operands, tuple | list)
     if_true, if_false = (emit.inline(_module_of(each), operands) for each in branches)
@@ -31,6 +31,7 @@ def cond(emit: Emitter, node: Node) -> Replacement:
 
 @rule("iree-branches", while_loop_op)
 def while_loop(emit: Emitter, node: Node) -> None:
+    """Refuse a loop, with its line."""
     raise LoweringError.of(f"it cannot take {described(node)}. Loop in the caller")
 
 

@@ -38,6 +38,7 @@ _REDUCTIONS = overloads_of(
 
 @rule("unsigned-bytes")
 def unsigned_bytes(emit: Emitter, node: Node) -> Replacement | None:
+    """Compute with `uint8` in int32, unless the operator only moves its bits."""
     is_view = _compat.target_of(node).is_view and node.target not in _CASTS
     keeps_bytes = getattr(value_of(node), "dtype", None) == torch.uint8
     if is_view or node.target in _INDEXING or (node.target in _MOVE_BITS and keeps_bytes):
@@ -47,7 +48,7 @@ def unsigned_bytes(emit: Emitter, node: Node) -> Replacement | None:
 
 @rule("iree-operators", *_ORDER_OR_ADD)
 def bools(emit: Emitter, node: Node) -> Replacement | None:
-    """IREE takes `True` for -1 when it orders bools, and adds them without a carry."""
+    """Order and add bools as int32. IREE takes `True` for -1, and adds bools without a carry."""
     takes_bools = getattr(value_of(node.args[0]), "dtype", None) == torch.bool
     return _widened(emit, node, {torch.bool: torch.int32}) if takes_bools else None
 
@@ -65,11 +66,13 @@ def range_of_floats(emit: Emitter, node: Node) -> Node | None:
 
 @rule("half-reductions", *_REDUCTIONS)
 def half_reductions(emit: Emitter, node: Node) -> Replacement | None:
+    """Compute a reduction or a norm of float16 or bfloat16 in float32."""
     return _widened(emit, node, _FROM_HALVES)
 
 
 @rule("half-products", *overloads_of("linear matmul mv dot"))
 def half_products(emit: Emitter, node: Node) -> Replacement | None:
+    """Compute a product of float16 or bfloat16 in float32."""
     return _widened(emit, node, _FROM_HALVES)
 
 

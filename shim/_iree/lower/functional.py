@@ -12,7 +12,10 @@ from ..._graph.programs import calls_in, editable, is_block, nodes_of
 
 
 def functional(program: ExportedProgram) -> ExportedProgram:
-    """Turbine's table of decompositions covers only the operators that this brings in."""
+    """Decompose a program as far as it takes to rid it of such writes and blocks.
+
+    The operators that it has stay. Turbine's table applies only to those that this brings in.
+    """
     calls = calls_in(program)
     if not (any(map(is_block, nodes_of(program))) or any(map(_is_refused_write, calls))):
         return program

@@ -27,7 +27,7 @@ _COPIES = overloads_of("clone _to_copy _unsafe_view") | {
 
 @rule("strided-gathers", *_GATHERS)
 def from_a_copy(emit: Emitter, node: Node) -> Node | None:
-    """Append a row and drop it again, since IREE would leave out a plain copy."""
+    """Gather from a copy, made by appending a row and dropping it. IREE folds a plain copy away."""
     source, *rest = node.args
     if not (isinstance(source, Node) and value_of(source).dim() and _is_strided(source)):
         return None

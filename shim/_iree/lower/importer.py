@@ -59,11 +59,11 @@ def _has_a_settled_size(value: object) -> bool:
 
 
 def _settled(tensor: torch.Tensor) -> torch.Tensor:
-    sizes, strides = (
-        [each if (number := static_size(each)) is None else number for each in numbers]
-        for numbers in (tensor.shape, tensor.stride())
-    )
-    return restrided(tensor, sizes, strides)
+    def settled(size: int) -> int:
+        number = static_size(size)
+        return size if number is None else number
+
+    return restrided(tensor, list(map(settled, tensor.shape)), list(map(settled, tensor.stride())))
 
 
 def drop_size_assertions(program: ExportedProgram) -> None:
@@ -92,6 +92,7 @@ def _imports_cleanly(node: Node) -> bool:
 
 @rule("iree-spellings", *_BITWISE)
 def bitwise(emit: Emitter, node: Node) -> Node | None:
+    """Use the bitwise operator that takes two tensors."""
     tensor, other = node.args
     if not torch.is_tensor(value_of(other)):
         if value_of(tensor).dtype != value_of(node).dtype:  # it cannot hold the number
@@ -127,9 +128,8 @@ def _use_known_operation(node: Node) -> None:
 def _take_size_as_scalar(node: Node) -> None:
     """Use `add.Scalar` for `tensor + size`. In MLIR, `add.Tensor` takes only tensors."""
     schema = _compat.schema_of(node.target)
-    is_size = len(node.args) > 1 and isinstance(
-        value_of(node.args[1]), torch.SymInt | torch.SymFloat
-    )
+    second = value_of(node.args[1]) if len(node.args) > 1 else None
+    is_size = isinstance(second, torch.SymInt | torch.SymFloat)
     if is_size and isinstance(schema.arguments[1].type, torch.TensorType):
         scalar = schema.overload_name.replace("Tensor", "Scalar") or "Scalar"
         node.target = getattr(_compat.target_of(node).overloadpacket, scalar, node.target)

@@ -75,6 +75,8 @@ _FIRST: ContextVar[Sequence[rules.Rule]] = ContextVar("first_rules", default=())
 
 
 class Lowered(NamedTuple):
+    """The two copies that lowering makes of a program."""
+
     reference: ExportedProgram  # with the user's operators, and the sizes of the compiled code
     rewritten: ExportedProgram  # for the importer
 
@@ -135,7 +137,7 @@ def reference_of(
 
 
 def _lower_all_programs(module_builder: ModuleBuilder) -> dict[ExportedProgram, Lowered]:
-    """Lower them together, since what a later one writes decides how an earlier one reads it."""
+    """Lower all programs of a module at once, since one may read what a later one writes."""
     infos = list(compiled_module._all_compiled_module_instance_infos.items())
     for module, info in infos:
         if info.module_builder is not module_builder:
@@ -151,6 +153,7 @@ def _lower_all_programs(module_builder: ModuleBuilder) -> dict[ExportedProgram, 
 
 
 def _lower(program: ExportedProgram) -> Lowered:
+    """Apply the rules to a copy of a program, and then the passes over its whole graph."""
     if any(collectives_in(program.graph_module)):
         raise StructureError(
             "IREE takes no collectives, and this is one rank's program of a sharded model. "
@@ -202,7 +205,7 @@ def _rules_across_devices(program: ExportedProgram) -> tuple[rules.Rule, ...]:
 
 
 def _node_being_imported(error: Exception) -> Node | None:
-    """The importer's errors do not say where it was, but its frames do."""
+    """Find the node that the importer has failed on, among the locals of its frames."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     nodes = [frame.f_locals.get("node") for frame in frames]
     return next((x for x in nodes if isinstance(x, Node) and x.op == "call_function"), None)

@@ -18,7 +18,10 @@ from ..._patching.changes import iree_release, release_of
 
 FILE = Path(__file__).with_name("measured.csv")
 # An operator is right if some of its calls came out as in eager, and none came out otherwise.
-RIGHT, WRONG, FAILS, UNTRIED = "right", "wrong", "fails", ""
+RIGHT = "right"
+WRONG = "wrong"
+FAILS = "fails"
+UNTRIED = ""
 BUT = " but "  # in a cell, before each use that did not compile
 
 
@@ -38,12 +41,13 @@ class Measured(NamedTuple):
 
 
 def of(node: Node, sizes: str | None = None) -> Measured:
-    """`sizes` is "static" or "dynamic", and by default what the node has."""
+    """What was measured for a node's operator: at "static" or "dynamic" sizes, or at the node's."""
     return table().get((str(node.target), sizes or sizes_of(node)), Measured())
 
 
 @functools.cache
 def table() -> dict[tuple[str, str], Measured]:
+    """Read the file, by operator and kind of sizes."""
     found = {}
     for row in csv.DictReader(FILE.read_text("utf-8").splitlines()):
         static = _read(row, "static")
@@ -65,6 +69,7 @@ def _read(row: dict[str, str], sizes: str) -> Measured:
 
 
 def sizes_of(node: Node) -> str:
+    """Say whether a node's tensors have "static" or "dynamic" sizes."""
     values = pytree.tree_leaves(list(map(value_of, [node, *node.all_input_nodes])))
     sizes = (size for each in values if torch.is_tensor(each) for size in each.shape)
     is_dynamic = any(isinstance(x, torch.SymInt) and x.node.expr.free_symbols for x in sizes)

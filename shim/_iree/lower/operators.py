@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from iree.compiler import ir
 from iree.turbine import aot
@@ -34,7 +34,7 @@ _WITH_FAULTS_BEYOND_THE_SAMPLES = {aten.conv1d.padding, aten.log_softmax.int} | 
 
 @rule("iree-operators")
 def decompose(emit: Emitter, node: Node) -> Replacement | None:
-    """By the user's own table, or else by a spelling of ours, or else as torch does."""
+    """Decompose an operator by the user's own table, by a spelling of ours, or as torch does."""
     if not gives_tensors(node) or goes_as_it_is(node):
         return None
     operator = _compat.target_of(node)
@@ -45,7 +45,8 @@ def decompose(emit: Emitter, node: Node) -> Replacement | None:
         replacement = each.rewrite(emit, node) if each.applies_to(node) else None
         if replacement is not None:
             return replacement
-    for function in _decompositions_of(operator):
+    torchs = internals.composite_kernel(operator), internals.registered_decomposition(operator)
+    for function in filter(None, torchs):
         try:
             with internals.without_onednn():
                 return emit.trace(function)
@@ -55,6 +56,7 @@ def decompose(emit: Emitter, node: Node) -> Replacement | None:
 
 
 def goes_as_it_is(node: Node) -> bool:
+    """Whether this use of an operator has been measured right, and needs no decomposition."""
     has_dynamic_sizes = len(node.all_input_nodes) > 1
     if node.target in _SPLITS and (has_dynamic_sizes or mends("split-tensors")):
         return False
@@ -88,11 +90,6 @@ def judge(nodes: Sequence[Node]) -> None:
             CompileWarning,
             stacklevel=_compat.frames_to_caller(),
         )
-
-
-def _decompositions_of(operator: Operator) -> Iterator[Original]:
-    yield from filter(None, [internals.composite_kernel(operator)])
-    yield from filter(None, [internals.registered_decomposition(operator)])
 
 
 def is_known(node: Node) -> bool:

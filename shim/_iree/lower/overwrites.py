@@ -27,7 +27,7 @@ def read_integers_signless(function: ir.Operation) -> None:
 
 
 def overwrite_last(function: ir.Operation) -> None:
-    """Compute all else first. IREE would write in place while it still reads the old values."""
+    """Put off each overwrite until all results are computed. IREE would write while it reads."""
     overwrites = operations_in(function, "torch.overwrite.tensor.contents")
     (end,) = operations_in(function, "func.return")
     with ir.InsertionPoint(end), end.location:
@@ -71,6 +71,7 @@ def _opaque_true() -> ir.Value:
 
 
 def _awaited(value: ir.Value) -> ir.Value:
+    """Put a value behind a barrier, across which IREE neither folds nor reorders."""
     tensor = call("torch_c.to_builtin_tensor", _builtin_type(value), value)
     done = call("util.optimization_barrier", tensor.type, tensor)
     done = call("flow.tensor.tie_shape", tensor.type, done, *_dynamic_sizes(tensor))

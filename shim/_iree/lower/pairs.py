@@ -31,11 +31,9 @@ def read_as_pairs(emit: Emitter, node: Node) -> Node | None:
         _, *rest = (x % rank if "dim" in name else x for name, x in arguments_of(node).items())
         pairs = emit(target_of(node), pairs, *rest)
     copy = emit(aten.clone.default, pairs, memory_format=torch.contiguous_format)
-    return (
-        copy
-        if node.target is aten.view_as_real.default
-        else emit(aten.view_as_complex.default, copy)
-    )
+    if node.target is aten.view_as_real.default:
+        return copy
+    return emit(aten.view_as_complex.default, copy)
 
 
 def erase_unused(graph: torch.fx.Graph) -> None:

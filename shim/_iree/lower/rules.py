@@ -22,6 +22,8 @@ Rewrite = Callable[[Emitter, Node], Replacement | None]
 
 
 class Rule(NamedTuple):
+    """A rewrite of the calls of some operators."""
+
     patch: Patch  # has the rule's id, and its releases of IREE
     overloads: Collection[object] | None  # None for all of torch's own operators
     rewrite: Rewrite
@@ -89,7 +91,10 @@ def _follows_from_shapes(node: Node) -> bool:
 
 
 def _rewrite(rules: Sequence[Rule], node: Node, lineage: frozenset[object]) -> None:
-    """`lineage` has the steps that led to the node. None is taken twice, so that rewriting ends."""
+    """Rewrite one node, and then the nodes that this adds.
+
+    `lineage` has the steps that led to the node. None is taken twice, so that rewriting ends.
+    """
     for each in rules:
         step = each.rewrite, node.target
         if not each.applies_to(node) or step in lineage:

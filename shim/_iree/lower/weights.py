@@ -18,6 +18,7 @@ _INTS = {1: torch.int8, 2: torch.int16}
 
 @rule("weight-norm", aten._weight_norm.default, aten._weight_norm_interface.default)
 def weight_norm(emit: Emitter, node: Node) -> Replacement:
+    """Compute a weight from its direction and its length."""
     call = arguments_of(node)
     traced = value_of(call["v"])
     wide = torch.promote_types(traced.dtype, torch.float32)
@@ -44,13 +45,17 @@ class _Bits(torch.Tensor):
 def create_global(
     create: Original, self: object, name: str, t: torch.Tensor, **options: object
 ) -> object:
-    is_alien = t.is_floating_point() and t.element_size() <= 2 and t.dtype != torch.float16
+    """Make a global of a weight. A narrow float or a single element is handed over as bits."""
+    is_unknown_to_numpy = (
+        t.is_floating_point() and t.element_size() <= 2 and t.dtype != torch.float16
+    )
     is_scalar = t.numel() == 1 and t.dtype != torch.bool and mends("scalar-state")
-    if not (is_scalar or (is_alien and mends("bfloat16-weights"))):
+    if not (is_scalar or (is_unknown_to_numpy and mends("bfloat16-weights"))):
         return create(self, name, t, **options)
     bits = t.detach().as_subclass(_Bits)
     vars(bits).update(vars(t))  # turbine's marks
-    _, operation, tensor_type = created = create(self, name, bits, **options)
+    created = create(self, name, bits, **options)
+    _, operation, tensor_type = created
     if is_scalar and str(operation.attributes["initial_value"]).startswith("dense_resource"):
         text = f'dense<"0x{bits.cpu().__array__().tobytes().hex()}"> : {tensor_type}'
         operation.attributes["initial_value"] = ir.Attribute.parse(text, operation.context)

@@ -170,6 +170,5 @@ def declare_state(module_builder: ModuleBuilder, programs: Sequence[ExportedProg
             tensor = program.state_dict.get(name, program.constants.get(name))
             if module_builder.global_ref_tracker.track(tensor).is_empty:
                 symbol = module_builder.unique_auto_symbol(name)
-                AutoGlobalTensorDef(symbol, tensor, GlobalAttributes()).track(
-                    module_builder, "_auto"
-                )
+                definition = AutoGlobalTensorDef(symbol, tensor, GlobalAttributes())
+                definition.track(module_builder, "_auto")

@@ -22,8 +22,10 @@ _Key = tuple[str, str]  # a scope and a name
 
 
 class Archives:
+    """The parameter archives of one module."""
+
     def __init__(self, parameters: Parameters, globals: Sequence[Global]) -> None:
-        """Raise unless they hold each of the external `globals`, in its dtype and shape."""
+        """Open the archives, and raise unless they hold each external global as its type says."""
         scopes = parameters if isinstance(parameters, Mapping) else {"model": parameters}
         self.files = {scope: list(_paths(each)) for scope, each in scopes.items() if each}
         self._wanted = {each.external: each for each in globals if each.external}
@@ -41,7 +43,7 @@ class Archives:
                 )
 
     def changed_file(self) -> str | None:
-        """One that has been replaced or removed since it was first read."""
+        """The name of an archive that has been replaced or removed since it was first read."""
         return next((file for file, stamp in self._stamps.items() if _stamp(file) != stamp), None)
 
     def values(self) -> dict[str, torch.Tensor]:
@@ -63,9 +65,11 @@ class Archives:
             elif (scope, name) not in entries:
                 known = [other for its_scope, other in entries if its_scope == scope]
                 problems.add_unknown(name, "entry", name, known)
-            elif found := _misfit(entries[scope, name], wanted):
+            else:
+                found = _misfit(entries[scope, name], wanted)
                 taken = outline(wanted.like)
-                problems.add(name, f"the program takes {taken}, the archive has {found}")
+                if found:
+                    problems.add(name, f"the program takes {taken}, the archive has {found}")
         problems.raise_any("the archives are missing weights, or have others", _ArchiveError)
 
 
@@ -76,12 +80,12 @@ class _ArchiveError(StructureError, RuntimeError):
 def _first_of_each(
     by_file: Mapping[tuple[str, str], Mapping[_Key, ParameterArchiveEntry]],
 ) -> dict[_Key, ParameterArchiveEntry]:
-    """Of two entries with one key, IREE runs the first."""
+    """Merge the files' entries. Of two with one key the first stays, since IREE runs that."""
     return {key: x for entries in reversed(list(by_file.values())) for key, x in entries.items()}
 
 
 def _misfit(entry: ParameterArchiveEntry, wanted: Global) -> str | None:
-    """What the entry holds instead. Another writer than turbine records only its length."""
+    """Describe an entry that does not fit. Other writers than turbine record only a length."""
     with contextlib.suppress(ValueError, RuntimeError, TypeError), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that the file is not writable
         found = entry.as_tensor()

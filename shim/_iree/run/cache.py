@@ -29,6 +29,8 @@ _DAMAGE = (OSError, EOFError, KeyError, ValueError, RuntimeError, zipfile.BadZip
 
 
 class Built(NamedTuple):
+    """A binary, and the target that it was compiled for."""
+
     target: Target
     binary: bytes
     cannot_run: str = ""  # why this machine cannot run it
@@ -52,7 +54,7 @@ def path_of(
 
 
 def read(path: Path) -> Built | None:
-    """None if the entry is missing, or fails the checksums of its zip file."""
+    """Read an entry. None if it is missing, or fails the checksums of its zip file."""
     try:
         with zipfile.ZipFile(path) as entry:
             about = json.loads(entry.read("about.json"))
@@ -63,7 +65,7 @@ def read(path: Path) -> Built | None:
 
 
 def write(path: Path, built: Built) -> None:
-    """Write it beside its place and rename it, so that another process sees all of it or none."""
+    """Write an entry beside its place and rename it, so that a reader sees all of it or none."""
     about = {"target": built.target, "cannot_run": built.cannot_run}
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -49,6 +49,7 @@ class CompileError(RuntimeError):
 
 
 def require_one_release() -> None:
+    """Raise unless IREE's compiler and its runtime are of one release."""
     compiler = installed("iree-base-compiler")
     runtime = installed("iree-base-runtime")
     if compiler and runtime and release_of(compiler) != release_of(runtime):
@@ -90,7 +91,7 @@ class Compiler:
         self._takes_doubles = bool(re.search(r"func\.func .*f64", text))
 
     def targets(self) -> list[Target]:
-        """Fastest first. The last is the one that is shipped, which the flags may change."""
+        """The targets to try, fastest first. The last is the one that is shipped."""
         plain: list[Target] = [PORTABLE] if names_a_target(self.flags) else [_HOST, PORTABLE]
         if _tiled_cpu(self.flags) is None or self.devices > 1:
             return plain
@@ -104,11 +105,13 @@ class Compiler:
         return [tuned, *plain]
 
     def all_flags(self, target: Target) -> list[str]:
+        """Our flags for a target, but for those that the user's replace, and then the user's."""
         given = {flag.partition("=")[0] for flag in self.flags}
         ours = [*self._defaults(), *target]
         return [flag for flag in ours if flag.partition("=")[0] not in given] + self.flags
 
     def compile(self, target: Target, timeout: float | None = None) -> bytes:
+        """Compile for one target, or raise a `CompileError`."""
         with tempfile.TemporaryDirectory() as folder:
             source = Path(folder, "model.mlirbc")
             binary = Path(folder, "model.vmfb")

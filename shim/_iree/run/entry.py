@@ -31,6 +31,8 @@ _ELEMENT_TYPES = {
 
 
 class Entry:
+    """One entry point: turns a call into an invocation, and arrays into its results."""
+
     def __init__(
         self,
         name: str,
@@ -38,7 +40,7 @@ class Entry:
         devices: Mapping[int, int],
         symbols: Mapping[str, str],
     ) -> None:
-        """`devices` is by the number of an argument, and `symbols` by the name of a weight."""
+        """Take the device of each argument by its number, and each weight's symbol by its name."""
         self.name = name
         self.program = program
         self.symbols = symbols  # of the globals that hold its weights and buffers
@@ -60,7 +62,8 @@ class Entry:
         leaves = [leaf.value for leaf in build(self.check.check(args, kwargs), "").leaves()]
         problems = Problems()
         for node, leaf in zip(self.check.leaves, leaves, strict=True):
-            if node.kind is Kind.TENSOR and (misfit := self._misfit(node.value, leaf)):
+            misfit = self._misfit(node.value, leaf) if node.kind is Kind.TENSOR else None
+            if misfit:
                 problems.add(node.path, misfit)
         if not problems:
             paths = [node.path for node in self.check.leaves]
@@ -98,6 +101,7 @@ class Entry:
 
 
 def as_array(value: Leaf, device: int = 0) -> Array | int:
+    """Turn a tensor into its bytes and its type. An int stays an int."""
     if not torch.is_tensor(value):
         return int(value)
     flat = value.detach().cpu().resolve_conj().resolve_neg().reshape(-1)

@@ -35,6 +35,8 @@ _COPIES = overloads_of("clone _to_copy _unsafe_view repeat flip") | {
 
 
 class _Use(NamedTuple):
+    """An operator that takes `indices` along an axis of `size`."""
+
     node: Node
     indices: Node
     size: int | torch.SymInt
@@ -54,6 +56,7 @@ class Indices:
     def add_problems(
         self, leaves: Sequence[object], shapes: Shapes, paths: Sequence[str], problems: Problems
     ) -> None:
+        """Add a problem for each use in which a call has an index out of range."""
         for node, index, size, may_be_negative in self._uses:
             values = self._value(index, leaves, shapes)
             limit = self._number(size, shapes)
@@ -92,7 +95,7 @@ class Indices:
         return function(*args, **kwargs)
 
     def _number(self, size: int | torch.SymInt, shapes: Shapes) -> int:
-        """A size that depends on data is not known here, and sets no limit."""
+        """Evaluate a size. One that depends on data is not known here, and sets no limit."""
         expr = self._symbols.restate_or_none(size)
         return 2**62 if expr is None else int(evaluator(expr)(shapes))
 

@@ -25,6 +25,8 @@ _ILLEGAL_INSTRUCTION = (-signal.SIGILL, 0xC000001D)  # the exit codes on POSIX a
 
 
 class Array(NamedTuple):
+    """A tensor in a form that needs no torch."""
+
     data: NDArray[numpy.uint8] | None  # its bytes, since numpy lacks some dtypes; None if empty
     shape: Sequence[int]
     element_type: str = ""
@@ -32,12 +34,16 @@ class Array(NamedTuple):
 
 
 class Invocation(NamedTuple):
+    """One call of a compiled function."""
+
     function: str
     inputs: Sequence[Array | int] = ()
     written: Sequence[int] = ()  # these inputs are returned after the results
 
 
 class Setup(NamedTuple):
+    """All that it takes to load a binary."""
+
     binary: bytes
     devices: int
     threads: int
@@ -106,7 +112,7 @@ def has_element_type(name: str) -> bool:
 
 
 def run_apart(setup: Setup, invocations: Sequence[Invocation]) -> list[list[Array]]:
-    """Run them in a new interpreter. A fork would hang once the runtime has started its threads."""
+    """Run invocations in a new interpreter. A fork would hang once the runtime has threads."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "job")
         with path.open("wb") as file:
@@ -138,7 +144,7 @@ def run_apart(setup: Setup, invocations: Sequence[Invocation]) -> list[list[Arra
 
 
 def serve(path: str) -> None:
-    """The other end of `run_apart`. It replaces the job in the file by its results."""
+    """Run the job that `run_apart` has written to a file, and replace it by its results."""
     with open(path, "rb") as file:
         setup, invocations = pickle.load(file)
     results: list[list[Array]] | Crash
@@ -155,7 +161,7 @@ def serve(path: str) -> None:
 
 
 def _import_paths() -> tuple[list[str], list[str]]:
-    """This process's, in two parts: the user's own folders go last, to hide no library."""
+    """Split this process's `sys.path` in two. The user's folders go last, to hide no library."""
     paths = list(map(os.path.abspath, sys.path))
     own = {os.getcwd(), paths[0]}
     root = str(Path(__file__).parents[__name__.count(".")])

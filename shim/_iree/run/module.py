@@ -20,13 +20,16 @@ from ..lower.lowering import reference_of
 from .entry import Entry, as_array, as_tensor
 from .machine import Array, Invocation
 
-_GET_STATE, _SET_STATE = "__shim_get_state", "__shim_set_state"
+_GET_STATE = "__shim_get_state"
+_SET_STATE = "__shim_set_state"
 _EXTERNAL = re.compile(r'#\w+\.parameter\.named<"(.*?)"::"(.*?)">')
 
 State = Mapping[str, torch.Tensor]  # the values of the written globals, by symbol
 
 
 class Global(NamedTuple):
+    """A weight or a buffer of the MLIR module."""
+
     symbol: str
     type: ir.Type
     dtypes: Sequence[torch.dtype]  # several if no program uses it, as MLIR's integers have no sign
@@ -40,6 +43,8 @@ class Global(NamedTuple):
 
 
 class Module(NamedTuple):
+    """An MLIR module, with the programs that it was imported from."""
+
     mlir: ir.Operation
     programs: Sequence[ExportedProgram]  # private ones too
     entries: Sequence[Entry]
@@ -87,6 +92,7 @@ class Module(NamedTuple):
         return [Invocation(_GET_STATE)] if self.accessible else []
 
     def writing_state(self, state: State) -> list[Invocation]:
+        """The one invocation that sets the state, or none if there is no state."""
         if not state:
             return []
         return [Invocation(_SET_STATE, [as_array(state[each.symbol]) for each in self.accessible])]
@@ -122,9 +128,8 @@ def _globals_in(mlir: ir.Operation, dtypes: Mapping[str, torch.dtype]) -> Iterat
         element = str(getattr(its_type, "element_type", its_type))
         possible = [dtype for dtype, asm in _ASM.items() if asm == element]
         is_state = symbol in dtypes and "is_mutable" in attributes
-        yield Global(
-            symbol, its_type, [dtypes[symbol]] if symbol in dtypes else possible, is_state, external
-        )
+        its_dtypes = [dtypes[symbol]] if symbol in dtypes else possible
+        yield Global(symbol, its_type, its_dtypes, is_state, external)
 
 
 def _unescaped(text: str) -> str:

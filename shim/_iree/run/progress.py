@@ -10,11 +10,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 log = logging.getLogger("shim")
-_SECONDS_ON_A_TERMINAL, _SECONDS_IN_A_LOG = 1, 30
+_SECONDS_ON_A_TERMINAL = 1
+_SECONDS_IN_A_LOG = 30
 
 
 @contextmanager
 def phase(doing: str) -> Iterator[None]:
+    """Report, for as long as the block runs, what it is `doing` and for how long."""
     start = time.monotonic()
     done = threading.Event()
     is_terminal = bool(sys.stderr and sys.stderr.isatty())

@@ -74,11 +74,12 @@ def read(sources: Iterable[Source]) -> list[Part]:
         name = os.fspath(source) if isinstance(source, str | os.PathLike) else f"programs[{number}]"
         program = source if isinstance(source, ExportedProgram) else torch.export.load(source)
         _, contract, place = record_of(program)
+        reason = _why_unlinkable(program)
         if place is None or contract is None:
             problems.add(name, "is no rank's program of a sharded model that the shim exported")
         elif place.rank in parts:
             problems.add(name, f"is a second program for rank {place.rank}")
-        elif reason := _why_unlinkable(program):
+        elif reason:
             problems.add(name, reason)
         else:
             parts[place.rank] = Part(_without_blocks(program), place, contract)
@@ -89,7 +90,8 @@ def read(sources: Iterable[Source]) -> list[Part]:
     wanted = {rank for each in parts.values() for peers in each.place.peers() for rank in peers}
     for rank in sorted(wanted - parts.keys()):
         problems.add(f"rank {rank}", "is missing")
-    first, *others = ordered = [parts[rank] for rank in sorted(parts)]
+    ordered = [parts[rank] for rank in sorted(parts)]
+    first, *others = ordered
     for other in others:
         difference = next(_differences(first, other), None)
         if difference:

@@ -23,6 +23,8 @@ _NOT_THE_SAME = "cannot be shown to be the same on"
 
 
 class Plan:
+    """How the ranks' programs join: the order of their nodes, and the split of each tensor."""
+
     def __init__(self, parts: Sequence[Part], placements: object, output_placements: object):
         self.parts = parts
         self.devices = {part.rank: device for device, part in enumerate(parts)}
@@ -80,7 +82,8 @@ class Plan:
         for number, leaf in enumerate(self.call.leaves()):
             split = given.get(leaf, Split.replicated(list(self.devices)))
             found.append(split)
-            if leaf not in given and (rank := self._rank_with_another_example(number)) is not None:
+            rank = None if leaf in given else self._rank_with_another_example(number)
+            if rank is not None:
                 problems.add(
                     leaf.path,
                     f"has other examples on rank {self.parts[0].rank} and rank {rank}; give it a "
@@ -104,15 +107,13 @@ class Plan:
         shapes = set()
         for part in self.parts:
             dynamic = {axis.place for axis in part.contract.axes}
-            sizes = enumerate(part.contract.example[number])
-            shapes.add(
-                tuple(
-                    ("dynamic", n if axis in split.dims else None)
-                    if (number, axis) in dynamic
-                    else (None if axis in split.dims else n)
-                    for axis, n in sizes
-                )
-            )
+            shape = []
+            for axis, size in enumerate(part.contract.example[number]):
+                is_dynamic = (number, axis) in dynamic
+                # A dynamic axis is cut into equal shares, so its shards' examples must agree.
+                must_agree = is_dynamic == (axis in split.dims)
+                shape.append((is_dynamic, size if must_agree else None))
+            shapes.add(tuple(shape))
         return len(shapes) == 1
 
     def _read_outputs(self, placements: object) -> tuple[list[Split], list[str]]:
@@ -148,7 +149,8 @@ class Plan:
             if ranks:
                 advice = "give it a Shard in placements"
                 problems.add(leaf.path, f"is written to, and {_NOT_THE_SAME} {ranks}; {advice}")
-        if problems and (name := self._unsharded_weight_that_differs()):
+        name = self._unsharded_weight_that_differs() if problems else None
+        if name:
             problems.add(name, "is not sharded, and has other values on each rank")
         problems.raise_any(HEADLINE)
 

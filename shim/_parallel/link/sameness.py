@@ -44,13 +44,15 @@ _RANDOM_IF = ("dropout_p", "p", "train", "training")  # not at a rate of 0, or o
 
 
 class Sameness:
+    """Numbers the values of all ranks."""
+
     def __init__(
         self,
         parts: Sequence[Part],
         steps: Sequence[Step | Collective],
         inputs: Mapping[Node, Hashable],
     ) -> None:
-        """`inputs` has equal values for the placeholders that get equal arguments."""
+        """Number all nodes. `inputs` has equal keys for placeholders that get equal arguments."""
         self._symbols = {x.rank: Symbols([n.meta.get("val") for n in x.inputs]) for x in parts}
         state = dict(_equal_weights(parts))
         # State is the same at the start of every call only if it is so at the end of each.
@@ -98,9 +100,8 @@ class Sameness:
     def _collective(self, collective: Collective) -> None:
         calls = [_compat.arguments_of(step.node) for step in collective.steps]
         for position, (_, node) in enumerate(collective.steps):
-            sent = tuple(
-                self._numbers[calls[x]["input"]] for x in transfers.senders(node, len(calls))
-            )
+            senders = transfers.senders(node, len(calls))
+            sent = tuple(self._numbers[calls[each]["input"]] for each in senders)
             operation = calls[position].get("reduce_op")
             share = None if transfers.is_same_for_all(node) else node
             self._define(node, self._numbered(node.target, operation, sent, share))
@@ -140,6 +141,7 @@ class Sameness:
         return self._symbols[part.rank].restate_or_none(size)
 
     def _write(self, node: Node, target: Node) -> None:
+        """Give new numbers to a written tensor and to all that shares its memory."""
         number = self._numbers[node]
         storage = self._storage[target]
         self.written.add(storage)
@@ -152,9 +154,8 @@ class Sameness:
         # The result is the target, so neither depends on the old values but through `number`.
         self._numbers[target] = number
         while target.target in _SAME_ELEMENTS or _is_in_place(target):
-            number = self._numbered(
-                "base of", target.target, repr(_static(target.args[1:])), number
-            )
+            options = repr(_static(target.args[1:]))
+            number = self._numbered("base of", target.target, options, number)
             target = target.all_input_nodes[0]
             shape = str(_static(list(target.meta["val"].shape)))
             self._numbers[target] = self._numbered(number, shape)
@@ -230,6 +231,5 @@ def _written_by(node: Node) -> Iterator[Node]:
         names += ["running_mean", "running_var"]
     for name in names:
         value = arguments.get(name)
-        yield from (
-            x for x in (value if isinstance(value, list) else [value]) if isinstance(x, Node)
-        )
+        values = value if isinstance(value, list) else [value]
+        yield from (each for each in values if isinstance(each, Node))

@@ -25,6 +25,8 @@ class Step(NamedTuple):
 
 
 class Collective(NamedTuple):
+    """A collective at which all members of a group have arrived."""
+
     steps: list[Step]  # of its members, in the order of their group
 
 
@@ -55,6 +57,7 @@ def schedule(parts: Sequence[Part]) -> Iterator[Step | Collective]:
 
 
 def _members(part: Part, node: Node) -> tuple[int, ...] | None:
+    """The ranks that a node waits for. None if the rank runs it alone."""
     if not groups.is_collective(node) or transfers.only_waits(node):
         return None
     name = groups.group_name_of(node)

@@ -25,7 +25,7 @@ _REDUCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 
 def transfer(tensor: Tensor, device: int) -> Tensor:
-    """A copy on one of IREE's devices. In eager it is a clone."""
+    """Copy a tensor to one of IREE's devices. In eager it is a clone."""
     from iree.turbine.ops.iree import transfer_to_logical_device
 
     moved: Tensor = transfer_to_logical_device(str(device), tensor)
@@ -33,7 +33,7 @@ def transfer(tensor: Tensor, device: int) -> Tensor:
 
 
 def piece_of(tensor: Tensor, dim: int, start: int, size: int) -> Tensor:
-    """`narrow`, without its assertions on sizes, which not every release can save."""
+    """Slice as `narrow` does, but without its assertions, which not every release can save."""
     piece: Tensor = torch.ops.aten.slice(tensor, dim, start, start + size)
     return piece
 
@@ -62,7 +62,7 @@ def senders(node: Node, count: int) -> Sequence[int]:
 def result(
     node: Node, calls: Sequence[NamedArguments], devices: Sequence[int], receiver: int
 ) -> Tensor:
-    """What one member gets. All add up in the same order, so that they round alike."""
+    """Compute what one member gets. All add up in the same order, so that they round alike."""
     sent = _SENT[_compat.name_of_function(node.target)]
     own = calls[receiver]
     pieces = []
@@ -76,9 +76,8 @@ def result(
     total = functools.reduce(_REDUCTIONS[own["reduce_op"]], pieces).contiguous()
     if own["reduce_op"] != "avg":
         return total
-    return torch.div(
-        total, len(calls), rounding_mode=None if total.is_floating_point() else "trunc"
-    )
+    rounding = None if total.is_floating_point() else "trunc"
+    return torch.div(total, len(calls), rounding_mode=rounding)
 
 
 def _whole(call: NamedArguments, receiver: int, count: int) -> Tensor:

@@ -116,7 +116,7 @@ class _Run:
 
     def _scatter(self, number: int, whole: object) -> None:
         plan = self._plan
-        split = self._plan.inputs[number]
+        split = plan.inputs[number]
         if not isinstance(whole, Tensor):
             self._values |= {part.inputs[number]: whole for part in plan.parts}
             return

@@ -36,7 +36,7 @@ def largest(x: Tensor, dim: int, keepdim: bool = False) -> list[Tensor]:
 
 @spelling("negative-maxima", aten.amax.default, aten.max.default)
 def negated_minimum(x: Tensor, dim: Sequence[int] = (), keepdim: bool = False) -> Tensor:
-    """IREE may fill up the last vector of an axis with zeros, which beat negative numbers."""
+    """Take a maximum as a negated minimum. IREE may pad an axis with zeros, which would win."""
     if not x.is_floating_point():
         raise NotImplementedError("only floats are affected")
     return -(-x).amin(list(dim or range(x.dim())), keepdim)

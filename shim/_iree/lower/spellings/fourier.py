@@ -27,7 +27,7 @@ def stft(
     return_complex: bool | None = None,
     align_to_window: bool | None = None,
 ) -> Tensor:
-    """`torch.stft` has padded the signal already."""
+    """Transform each frame of a signal, which `torch.stft` has padded already."""
     if x.is_complex() or (window is not None and window.is_complex()) or align_to_window:
         raise NotImplementedError("only for a real signal and a real, centred window")
     length = win_length or n_fft
@@ -44,7 +44,10 @@ def stft(
 
 @spelling("iree-operators", aten._fft_r2c.default)
 def rfft(x: Tensor, dims: list[int], normalization: int, onesided: bool) -> Tensor:
-    """`normalization` is 0 for none, 1 for the root of the length, and 2 for the length."""
+    """Transform a real signal along one axis.
+
+    `normalization` is 0 for none, 1 for the root of the length, and 2 for the length.
+    """
     points = x.shape[dims[0]]
     if len(dims) > 1 or not isinstance(points, int):
         raise NotImplementedError("only along one static axis")
@@ -56,6 +59,7 @@ def rfft(x: Tensor, dims: list[int], normalization: int, onesided: bool) -> Tens
 
 @spelling("iree-operators", aten.hann_window.default, aten.hann_window.periodic)
 def hann_window(length: int, periodic: bool = True, **options: Leaf) -> Tensor:
+    """Compute the window as a squared sine."""
     if not isinstance(length, int) or length < 2:
         raise NotImplementedError("only for a static length of 2 or more")
     places = torch.arange(length, device=options.get("device"))

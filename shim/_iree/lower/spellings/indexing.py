@@ -35,7 +35,7 @@ def index_fill(x: Tensor, dim: int, index: Tensor, value: float) -> Tensor:
 
 @spelling("iree-operators", aten.embedding_bag.padding_idx)
 def bag_with_padding(*args: Leaf) -> list[Tensor]:
-    """This overload counts a negative index from the end. To the others, -1 means none."""
+    """Compute bags whose `padding_idx` counts from the end. To other overloads, -1 means none."""
     weight, *_, padding_idx = args
     if padding_idx is not None:
         padding_idx %= weight.shape[0]
@@ -54,7 +54,7 @@ def _bag(
     include_last_offset: bool = False,
     padding_idx: int | None = None,
 ) -> list[Tensor]:
-    """Give only the first result. The others serve the backward pass."""
+    """Reduce each bag of embeddings. The operator's other results only serve the backward pass."""
     starts = offsets[:-1] if include_last_offset else offsets
     places = torch.arange(indices.shape[0], device=indices.device)
     bag_of = (places[:, None] >= starts).sum(1) - 1

@@ -25,7 +25,7 @@ def _instance_norm(
     eps: float,
     cudnn_enabled: bool,
 ) -> Tensor:
-    """One that updates its running statistics has been made functional before."""
+    """Normalise each channel. A call that updates its statistics has been made functional."""
     axes = list(range(2, x.dim()))
     by_channel = [-1, *[1] * len(axes)]
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
@@ -54,7 +54,7 @@ def frozen_batch_norm(
     momentum: float,
     eps: float,
 ) -> list[Tensor]:
-    """Give only the first result. On early releases, torch's decomposition writes to `mean`."""
+    """Normalise by the running statistics. Torch's early decomposition writes to `mean`."""
     return [_instance_norm(x, weight, bias, mean, variance, False, momentum, eps, False)]
 
 
@@ -73,6 +73,8 @@ def _attend(
     average_attn_weights: bool = True,
     mask_type: int | None = None,
 ) -> list[Tensor]:
+    """Compute multi-head attention with its projections."""
+
     def project(x: Tensor, part: int) -> Tensor:
         rows = slice(part * width, (part + 1) * width)
         projected = functional.linear(x, in_weight[rows], in_bias[rows])
@@ -118,6 +120,8 @@ def encoder_layer(
     mask: Tensor | None = None,
     mask_type: int | None = None,
 ) -> Tensor:
+    """Compute a layer of `nn.TransformerEncoder`."""
+
     def attend(y: Tensor) -> Tensor:
         weights = in_weight, in_bias, out_weight, out_bias
         return _attend(y, y, y, width, heads, *weights, mask, mask_type=mask_type)[0]

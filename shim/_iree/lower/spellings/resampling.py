@@ -30,7 +30,10 @@ _SMALL_IMAGE = 128  # height plus width, up to which eager has another kernel fo
 
 @rule("iree-operators", *_UPSAMPLE)
 def upsample_by_a_factor(emit: Emitter, node: Node) -> Replacement | None:
-    """IREE computes such a dynamic size in floats, which a convolution after it cannot take."""
+    """Spell out upsampling by a factor at dynamic sizes.
+
+    IREE computes such a size in floats, which a convolution after it cannot take.
+    """
     is_static = all(isinstance(size, int) for size in value_of(node).shape[2:])
     has_factors = arguments_of(node).get("scale_factors") is not None
     return None if is_static or not has_factors else upsample.rewrite(emit, node)
@@ -38,6 +41,7 @@ def upsample_by_a_factor(emit: Emitter, node: Node) -> Replacement | None:
 
 @rule("iree-operators", *_UPSAMPLE)
 def upsample(emit: Emitter, node: Node) -> Replacement | None:
+    """Resample each spatial axis in turn."""
     if not value_of(node).is_floating_point() and node.target not in _NEAREST | _EXACT:
         return None
     call = arguments_of(node)
@@ -59,6 +63,8 @@ def upsample(emit: Emitter, node: Node) -> Replacement | None:
 
 @rule("iree-operators", *_REFLECT, *_REPLICATE)
 def pad(emit: Emitter, node: Node) -> Replacement:
+    """Pad by reflecting or repeating the edge, as a gather along each axis."""
+
     def spelt(x: Tensor, padding: Sequence[int]) -> Tensor:
         for number, (before, after) in enumerate(zip(padding[::2], padding[1::2], strict=True)):
             axis = x.dim() - 1 - number
@@ -110,6 +116,7 @@ def _step(
 def _resample(
     x: Tensor, axis: int, size: int, step: Tensor | float, node: Node, aligns: bool
 ) -> Tensor:
+    """Resample one axis to `size`, by the kernel of the node's operator."""
     last = x.shape[axis] - 1
     places = torch.arange(size, device=x.device).float()
     if node.target in _NEAREST | _EXACT:

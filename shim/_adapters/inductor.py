@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 from .. import _compat
 from .._arguments.call import Call, argument_paths
 from .._arguments.conform import conform_or_raise
-from .._arguments.tree import Kind, Node, build_from_spec
+from .._arguments.tree import Kind, TreeNode, build_from_spec
 from .._compat import Original
 from .._files import structures
 
@@ -37,7 +37,7 @@ def write_specs(
     return inputs, settings | dict(zip(names, texts, strict=True))
 
 
-def call(run: Original, self: Any, /, *args: object, **kwargs: object) -> object:
+def call_package(run: Original, self: Any, /, *args: object, **kwargs: object) -> object:
     """Call a package, with the arguments in the containers and the order that it was made for."""
     in_text, out_text = self.loader.get_call_spec()
     if not in_text:
@@ -60,7 +60,7 @@ def _call_for(text: str) -> Call:
     paths = argument_paths(Signature(), args.num_children, kwargs.context)
     specs = _compat.child_specs(args) + _compat.child_specs(kwargs)
     nodes = [
-        build_from_spec(spec, path, lambda at: Node(at, Kind.TENSOR))
+        build_from_spec(spec, path, lambda at: TreeNode(at, Kind.TENSOR))
         for spec, path in zip(specs, paths, strict=True)
     ]
     return Call("the compiled package", (Signature(),), tuple(nodes), tuple(kwargs.context))

@@ -15,7 +15,7 @@ from torch.utils._pytree import TreeSpec
 from .. import _compat
 from .._compat import Leaf
 from .._errors import CallError, with_article
-from .tree import Kind, Node, build, is_sequence
+from .tree import Kind, TreeNode, build, is_sequence
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -28,7 +28,9 @@ class Call:
     # Torch reads a spec against the first, and paths are named after the last. There are two for
     # a module that was compiled or made from a program, whose `forward` has other parameters.
     signatures: tuple[Signature, ...]
-    arguments: tuple[Node, ...]  # in the order of the graph's inputs: by position, then by keyword
+    arguments: tuple[
+        TreeNode, ...
+    ]  # in the order of the graph's inputs: by position, then by keyword
     keywords: tuple[str, ...]
     knows_signature: bool = True
 
@@ -37,20 +39,20 @@ class Call:
         count = len(self.arguments) - len(self.keywords)
         return tuple(values[:count]), dict(zip(self.keywords, values[count:], strict=True))
 
-    def values(self, new: Mapping[Node, Leaf] = {}) -> Arguments:
+    def values(self, new: Mapping[TreeNode, Leaf] = {}) -> Arguments:
         """The call as `(args, kwargs)`, with the leaves in `new` replaced."""
         return self.split([node.replace(new) if new else node.value for node in self.arguments])
 
-    def nodes(self) -> list[Node]:
+    def nodes(self) -> list[TreeNode]:
         return [node for argument in self.arguments for node in argument.walk()]
 
-    def leaves(self) -> list[Node]:
+    def leaves(self) -> list[TreeNode]:
         return [node for node in self.nodes() if node.type is None]
 
-    def tensors(self) -> list[Node]:
+    def tensors(self) -> list[TreeNode]:
         return [node for node in self.nodes() if node.kind is Kind.TENSOR]
 
-    def parameters(self, signature: Signature) -> dict[str, Node]:
+    def parameters(self, signature: Signature) -> dict[str, TreeNode]:
         """A node for each parameter, in the signature's order, whether it was passed or not."""
         args, kwargs = self.split(self.arguments)
         bound = signature.bind_partial(*args, **kwargs).arguments
@@ -123,12 +125,16 @@ def _describe(model: Any) -> tuple[str, tuple[Signature, ...]]:
     return title, (signature, recorded) if isinstance(recorded, Signature) else (signature,)
 
 
-def _parameter(name: str, bound: Node | tuple[Node, ...] | dict[str, Node] | None) -> Node:
+def _parameter(
+    name: str, bound: TreeNode | tuple[TreeNode, ...] | dict[str, TreeNode] | None
+) -> TreeNode:
     """The node for a parameter, from what `Signature.bind` has given it."""
     if bound is None:
-        return Node(name, Kind.NOT_PASSED)
+        return TreeNode(name, Kind.NOT_PASSED)
     if isinstance(bound, tuple):
-        return Node(name, Kind.SEQUENCE, (), bound, type=tuple)
+        return TreeNode(name, Kind.SEQUENCE, (), bound, type=tuple)
     if isinstance(bound, dict):
-        return Node(name, Kind.MAPPING, {}, tuple(bound.values()), tuple(bound), dict, list(bound))
+        return TreeNode(
+            name, Kind.MAPPING, {}, tuple(bound.values()), tuple(bound), dict, list(bound)
+        )
     return bound

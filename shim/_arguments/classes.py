@@ -9,10 +9,10 @@ import torch
 
 from .._errors import Problems
 from . import internals
-from .tree import Kind, Node
+from .tree import Kind, TreeNode
 
 
-def refuse_unregistered(leaves: Iterable[Node], problems: Problems) -> None:
+def refuse_unregistered(leaves: Iterable[TreeNode], problems: Problems) -> None:
     """Add a problem for each leaf whose class has to be registered as a pytree node."""
     for leaf in leaves:
         if leaf.kind is Kind.CONSTANT and not _is_exportable(leaf.value):

@@ -13,7 +13,7 @@ from .. import _compat
 from .._errors import CallError, Problems, with_article
 from .call import Arguments, Call, argument_paths
 from .match import by_key, match, match_keys
-from .tree import Kind, Node, build
+from .tree import Kind, TreeNode, build
 
 
 def conform_or_raise(call: Call, args: tuple[object, ...], kwargs: dict[str, object]) -> Arguments:
@@ -48,12 +48,12 @@ def conform(
     return (args, kwargs) if problems else call.split(values)
 
 
-def was_none(node: Node) -> bool:
+def was_none(node: TreeNode) -> bool:
     """Whether the graph ignores this input, with no check of torch's to say so."""
     return node.kind is Kind.CONSTANT and node.value is None
 
 
-def is_opaque(node: Node) -> bool:
+def is_opaque(node: TreeNode) -> bool:
     """Whether the node is a module, which the shim cannot look into.
 
     Torch registers the class of a module that is an input only while the program runs.
@@ -83,14 +83,14 @@ def _assign_to_keywords(
     return {names.get(path, path): value for path, value in given.items()}
 
 
-def _could_be(node: Node, value: object) -> bool:
+def _could_be(node: TreeNode, value: object) -> bool:
     """Whether a value has the structure and the static sizes of an exported argument."""
     problems = Problems()
     leaves = build(_conform(node, value, problems), "").leaves()
     return not problems and all(map(_leaf_could_be, node.leaves(), leaves))
 
 
-def _leaf_could_be(ours: Node, theirs: Node) -> bool:
+def _leaf_could_be(ours: TreeNode, theirs: TreeNode) -> bool:
     if not (torch.is_tensor(ours.value) and theirs.kind is Kind.TENSOR):
         return bool(torch.is_tensor(ours.value)) == (theirs.kind is Kind.TENSOR)
     sizes = zip(ours.value.shape, theirs.value.shape, strict=False)
@@ -98,7 +98,7 @@ def _leaf_could_be(ours: Node, theirs: Node) -> bool:
     return same_sizes and bool(ours.value.dim() == theirs.value.dim())
 
 
-def _conform(node: Node, value: object, problems: Problems) -> Any:
+def _conform(node: TreeNode, value: object, problems: Problems) -> Any:
     """Put one value into the containers of its node."""
     if isinstance(value, torch.fx.Proxy) or is_opaque(node):
         return value

@@ -11,12 +11,12 @@ from typing import Any
 from torch.utils import _pytree as pytree
 
 from .._errors import Problems, listed, plural, with_article
-from .tree import Kind, Node, is_sequence, open_container
+from .tree import Kind, TreeNode, is_sequence, open_container
 
-Pairs = list[tuple[Node, Any]]
+Pairs = list[tuple[TreeNode, Any]]
 
 
-def match(node: Node, other: Any, problems: Problems, *, whole: bool = False) -> Pairs:
+def match(node: TreeNode, other: Any, problems: Problems, *, whole: bool = False) -> Pairs:
     """Pair what can be paired and report the rest. Unless `whole`, keys may be left out."""
     keyed = node.kind is Kind.MAPPING or bool(node.keys)
     if node.kind is Kind.REGISTERED and _same_class(node, other):
@@ -43,7 +43,7 @@ def match(node: Node, other: Any, problems: Problems, *, whole: bool = False) ->
 
 
 def match_keys(
-    node: Node,
+    node: TreeNode,
     other: Mapping[Any, object],
     problems: Problems,
     noun: str,
@@ -67,19 +67,19 @@ def match_keys(
     return [(child, other[key]) for key, child in children.items() if key in other]
 
 
-def by_key(path: str, children: Mapping[Any, Node]) -> Node:
+def by_key(path: str, children: Mapping[Any, TreeNode]) -> TreeNode:
     """A node for a mapping that the call implies, such as its parameters by name."""
-    return Node(path, Kind.MAPPING, {}, tuple(children.values()), tuple(children), dict)
+    return TreeNode(path, Kind.MAPPING, {}, tuple(children.values()), tuple(children), dict)
 
 
-def _match_places(node: Node, other: Sequence[object], problems: Problems) -> Pairs:
+def _match_places(node: TreeNode, other: Sequence[object], problems: Problems) -> Pairs:
     if len(other) != len(node.children):
         problems.add_count(node.path, "element", len(node.children), len(other))
         return []
     return list(zip(node.children, other, strict=True))
 
 
-def _same_class(node: Node, other: object) -> bool:
+def _same_class(node: TreeNode, other: object) -> bool:
     # By name, as torch compares them, so that a class may be defined again.
     return type(other) in pytree.SUPPORTED_NODES and str(type(other)) == str(node.type)
 

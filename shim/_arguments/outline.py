@@ -13,13 +13,13 @@ from torch.utils import _pytree as pytree
 
 from .._compat import Leaf
 from .conform import is_opaque
-from .tree import Node
+from .tree import TreeNode
 
 
 class Outline:
     """One container of the exported call."""
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: TreeNode) -> None:
         self.cls = node.context if node.type is namedtuple else node.type
         self.is_sequence = node.type in (list, tuple, namedtuple)
         self.context = node.context

@@ -40,18 +40,18 @@ _THAWED = {immutable_list: Kind.SEQUENCE, immutable_dict: Kind.MAPPING}
 
 
 @dataclasses.dataclass(frozen=True, slots=True, eq=False)
-class Node:
+class TreeNode:
     """A container or a leaf of a call. `path` is how the user would write it."""
 
     path: str
     kind: Kind
     value: Leaf = None
-    children: tuple[Node, ...] = ()
+    children: tuple[TreeNode, ...] = ()
     keys: tuple[Key, ...] = ()  # of a mapping, or field names; empty if children only have places
     type: Any = None  # the entry in torch's pytree registry; None for a leaf
     context: Any = None
 
-    def walk(self) -> Iterator[Node]:
+    def walk(self) -> Iterator[TreeNode]:
         """This node and all below it, in the order in which torch flattens them."""
         pending = [self]
         while pending:
@@ -59,17 +59,17 @@ class Node:
             yield node
             pending += node.children[::-1]
 
-    def leaves(self) -> list[Node]:
+    def leaves(self) -> list[TreeNode]:
         return [node for node in self.walk() if node.type is None]
 
-    def tensors(self) -> list[Node]:
+    def tensors(self) -> list[TreeNode]:
         return [node for node in self.walk() if node.kind is Kind.TENSOR]
 
     def holding(self, values: Iterable[object]) -> Any:
         """A new container like this node's, with `values` for its children."""
         return pytree.SUPPORTED_NODES[self.type].unflatten_fn(list(values), self.context)
 
-    def replace(self, new: Mapping[Node, Leaf]) -> Any:
+    def replace(self, new: Mapping[TreeNode, Leaf]) -> Any:
         """The value with some leaves replaced. Only the containers above them are rebuilt."""
         if self.type is None:
             return new.get(self, self.value)
@@ -78,18 +78,20 @@ class Node:
             return self.value
         return self.holding(values)
 
-    def rebuild(self, new: Mapping[Node, Leaf]) -> Any:
+    def rebuild(self, new: Mapping[TreeNode, Leaf]) -> Any:
         """The value with some leaves replaced and every container new, for a model to fill."""
         if self.type is None:
             return new.get(self, self.value)
         return self.holding(child.rebuild(new) for child in self.children)
 
 
-def build(value: object, path: str, above: tuple[int, ...] = ()) -> Node:
+def build(value: object, path: str, above: tuple[int, ...] = ()) -> TreeNode:
     """The tree of a Python value."""
     node_type = _compat.node_type(value)
     if node_type not in pytree.SUPPORTED_NODES:
-        return Node(path, Kind.TENSOR if isinstance(value, torch.Tensor) else Kind.CONSTANT, value)
+        return TreeNode(
+            path, Kind.TENSOR if isinstance(value, torch.Tensor) else Kind.CONSTANT, value
+        )
     if id(value) in above or len(above) >= MAX_DEPTH:
         problems = Problems()
         reason = "holds itself" if id(value) in above else f"nests deeper than {MAX_DEPTH}"
@@ -100,10 +102,10 @@ def build(value: object, path: str, above: tuple[int, ...] = ()) -> Node:
     paths = _child_paths(path, node_type, keys, len(values))
     children = tuple([build(*child, above) for child in zip(values, paths, strict=True)])
     kind = _KINDS.get(node_type, Kind.REGISTERED)
-    return Node(path, kind, value, children, keys, node_type, context)
+    return TreeNode(path, kind, value, children, keys, node_type, context)
 
 
-def build_from_spec(spec: pytree.TreeSpec, path: str, leaf: Callable[[str], Node]) -> Node:
+def build_from_spec(spec: pytree.TreeSpec, path: str, leaf: Callable[[str], TreeNode]) -> TreeNode:
     """The tree of an exported program's input. Only its leaves have values."""
     if spec.is_leaf():
         return leaf(path)
@@ -112,7 +114,7 @@ def build_from_spec(spec: pytree.TreeSpec, path: str, leaf: Callable[[str], Node
     keys = _keys_in_context(spec.type, spec.context, len(specs))
     paths = _child_paths(path, spec.type, keys, len(specs))
     children = tuple([build_from_spec(*child, leaf) for child in zip(specs, paths, strict=True)])
-    return Node(path, kind, None, children, keys, spec.type, spec.context)
+    return TreeNode(path, kind, None, children, keys, spec.type, spec.context)
 
 
 def open_container(value: object) -> tuple[list[Any], tuple[Key, ...], Any]:
@@ -163,5 +165,5 @@ def _child_paths(path: str, node_type: Any, keys: tuple[Key, ...], count: int) -
 
 def leaf_paths(spec: pytree.TreeSpec, path: str) -> list[str]:
     """The path of each leaf of a spec whose root is called `path`."""
-    tree = build_from_spec(spec, path, lambda path: Node(path, Kind.TENSOR))
+    tree = build_from_spec(spec, path, lambda path: TreeNode(path, Kind.TENSOR))
     return [leaf.path for leaf in tree.leaves()]

@@ -14,7 +14,7 @@ import torch
 from torch.export import ExportedProgram
 
 from .._arguments.call import Call, bind
-from .._arguments.tree import Kind, Node
+from .._arguments.tree import Kind, TreeNode
 from .._errors import StructureError, with_article
 from .._program.calls import CallCheck
 from .._program.modules import check_of
@@ -104,7 +104,7 @@ def _rows(call: Call, alignment: Alignment) -> Iterator[Row]:
     numbers = itertools.count()
     seen = set()
 
-    def visit(node: Node, repairs: tuple[str, ...]) -> Iterator[Row]:
+    def visit(node: TreeNode, repairs: tuple[str, ...]) -> Iterator[Row]:
         repair = alignment.repairs.get(node)
         if repair and repair not in repairs:
             repairs += (repair,)

@@ -11,7 +11,7 @@ import torch
 
 from .._arguments.call import Call, bind
 from .._arguments.conform import conform
-from .._arguments.tree import Kind, Node, build, is_sequence
+from .._arguments.tree import Kind, TreeNode, build, is_sequence
 from .._errors import Problems, StructureError, plural, with_article
 from .._spec.align import align
 from .._spec.emit import emit
@@ -31,7 +31,7 @@ def infer_shapes(model: object, examples: Iterable[tuple[Any, Any]]) -> dict[str
     columns = zip(first.leaves(), *other_leaves, strict=True)
 
     names: dict[tuple[int, ...], str] = {}
-    specs: dict[Node, dict[int, str]] = {}
+    specs: dict[TreeNode, dict[int, str]] = {}
     for leaf, *counterparts in columns:
         if leaf.kind is not Kind.TENSOR:
             continue
@@ -54,7 +54,7 @@ def _bind_all(model: object, examples: list[Any]) -> list[Call]:
     return [bind(model, *example) for example in examples]
 
 
-def _like(first: Call, other: Call, number: int) -> list[Node]:
+def _like(first: Call, other: Call, number: int) -> list[TreeNode]:
     """The leaves of `other`, in the order of those of `first`."""
     problems = Problems(ours="examples[0] has", theirs=f"examples[{number}] has")
     args, kwargs = conform(first, *other.values(), problems)
@@ -70,7 +70,7 @@ def _like(first: Call, other: Call, number: int) -> list[Node]:
     return leaves
 
 
-def _describe(leaf: Node) -> str:
+def _describe(leaf: TreeNode) -> str:
     """All that two examples must agree on."""
     value = leaf.value
     if leaf.kind is Kind.TENSOR:

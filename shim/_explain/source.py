@@ -12,7 +12,7 @@ from typing import Any
 
 from .. import _compat
 from .._arguments.call import Call
-from .._arguments.tree import Key, Kind, Node
+from .._arguments.tree import Key, Kind, TreeNode
 from .._spec.dims import (
     Specs,
     as_hint,
@@ -59,7 +59,7 @@ class _Writer:
         roots = [root_of(dim) for dim in dims if is_named(dim)]
         self.named = {dim.__name__: dim for dim in roots}
 
-    def node(self, node: Node) -> str:
+    def node(self, node: TreeNode) -> str:
         if node.type is None:
             spec = self.specs.get(node)
             if node.kind is Kind.CONSTANT:

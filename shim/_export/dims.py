@@ -26,10 +26,10 @@ from .._spec.dims import (
     root_of,
 )
 from .hints import unconstrained_dim
-from .state import Axis, Export, Traced
+from .state import ExampleAxis, Export, Traced
 
 
-def stand_ins(export: Export, reads_auto: bool = _compat.HAS_AUTO) -> dict[Axis, DimSpec]:
+def stand_ins(export: Export, reads_auto: bool = _compat.HAS_AUTO) -> dict[ExampleAxis, DimSpec]:
     """What to give torch for each dim that it cannot read."""
     if not mends("named-axes"):
         return {}
@@ -37,7 +37,7 @@ def stand_ins(export: Export, reads_auto: bool = _compat.HAS_AUTO) -> dict[Axis,
     named = {name_of(dim): dim for dim in [*map(root_of, dims), *dims]}
     auto_works = _compat.HINTS_MIX_WITH_DIMS or (reads_auto and not named)
 
-    found: dict[Axis, DimSpec] = {}
+    found: dict[ExampleAxis, DimSpec] = {}
     for axis in export.axes:
         dim = axis.dim
         if type(dim) is int:
@@ -75,7 +75,7 @@ def settle(export: Export, traced: Traced) -> None:
     check_promises(export, sizes)
 
 
-def check_promises(export: Export, sizes: dict[Axis, int | torch.SymInt]) -> None:
+def check_promises(export: Export, sizes: dict[ExampleAxis, int | torch.SymInt]) -> None:
     """Raise if an axis that must be dynamic is not, or its example is out of bounds."""
     problems = Problems()
     for axis, size in sizes.items():
@@ -90,7 +90,7 @@ def check_promises(export: Export, sizes: dict[Axis, int | torch.SymInt]) -> Non
     problems.raise_any(f"dynamic_shapes does not hold for {export.call.title}")
 
 
-def _why_static(export: Export, axis: Axis, size: int | torch.SymInt, fixed: int) -> str:
+def _why_static(export: Export, axis: ExampleAxis, size: int | torch.SymInt, fixed: int) -> str:
     if fixed < 2:
         return f"torch fixes an example of size {fixed}; use 2 or more"
     capture = export.capture
@@ -101,6 +101,6 @@ def _why_static(export: Export, axis: Axis, size: int | torch.SymInt, fixed: int
     return f"the model fixes it at {fixed}" + (f", at {line}" if line else "")
 
 
-def _bounding_hint(axis: Axis) -> DimHint | None:
+def _bounding_hint(axis: ExampleAxis) -> DimHint | None:
     hint = as_hint(axis.dim)
     return hint if hint and admits(hint, axis.example) else None

@@ -8,7 +8,7 @@ import torch
 from torch.export import Dim, ExportedProgram
 from torch.utils import _pytree as pytree
 
-from .._arguments.tree import Node
+from .._arguments.tree import TreeNode
 from .._compat import Original
 from .._spec.dims import DimHint, as_hint, axes_of, is_dynamic
 from . import dims
@@ -48,7 +48,7 @@ def read_hints(
     return result
 
 
-def _with_named_bounds(node: Node, spec: object) -> Any:
+def _with_named_bounds(node: TreeNode, spec: object) -> Any:
     """Give torch a hint that has bounds as a named dim, since no record will hold them."""
     axes = axes_of(spec)
     for index, dim in axes.items():

@@ -9,16 +9,16 @@ from typing import Any
 import torch
 
 from .._arguments.tensors import resized, twin
-from .._arguments.tree import Node
+from .._arguments.tree import TreeNode
 from .._patches import mends
 from .state import Export
 
 _log = logging.getLogger("shim")
 
 
-def replacements(export: Export) -> dict[Node, torch.Tensor]:
+def replacements(export: Export) -> dict[TreeNode, torch.Tensor]:
     """The tensors to trace in place of the caller's: widened ones, and copies of repeated ones."""
-    sizes: dict[Node, dict[int, int]] = {}
+    sizes: dict[TreeNode, dict[int, int]] = {}
     for axis, size in export.widened.items():
         sizes.setdefault(axis.node, {})[axis.index] = size
     new = {node: resized(node.value, sizes[node]) for node in sizes}

@@ -14,7 +14,7 @@ import torch
 from torch.export import ExportedProgram
 
 from .._arguments.call import Call
-from .._arguments.tree import Kind, Node
+from .._arguments.tree import Kind, TreeNode
 from .._patches import mends
 from .._program.inputs import input_numbers, traced_inputs
 from .._sizes.capture import Capture
@@ -22,10 +22,10 @@ from .._spec.dims import DimSpec, Specs, axes_of
 
 
 @dataclass(frozen=True)
-class Axis:
+class ExampleAxis:
     """An axis of an example tensor, with what the spec says about it."""
 
-    node: Node
+    node: TreeNode
     index: int
     dim: DimSpec = field(compare=False)
 
@@ -45,16 +45,18 @@ class Export:
     specs: Specs  # what it says about each leaf
     is_strict: bool
     # These belong to one attempt at tracing; a small example may take several.
-    widened: dict[Axis, int] = field(default_factory=dict)
-    examples: dict[Node, torch.Tensor] = field(default_factory=dict)  # in place of the caller's
-    stand_ins: dict[Axis, DimSpec] = field(default_factory=dict)  # for dims that torch cannot read
+    widened: dict[ExampleAxis, int] = field(default_factory=dict)
+    examples: dict[TreeNode, torch.Tensor] = field(default_factory=dict)  # in place of the caller's
+    stand_ins: dict[ExampleAxis, DimSpec] = field(
+        default_factory=dict
+    )  # for dims that torch cannot read
     capture: Capture = field(default_factory=Capture)
     results: list[Any] = field(default_factory=list)  # what the model returned, if it got so far
 
     @functools.cached_property
-    def axes(self) -> list[Axis]:
+    def axes(self) -> list[ExampleAxis]:
         return [
-            Axis(node, index, dim)
+            ExampleAxis(node, index, dim)
             for node, spec in self.specs.items()
             if node.kind is Kind.TENSOR and not node.value.is_nested
             for index, dim in axes_of(spec).items()
@@ -76,10 +78,10 @@ class Traced:
         self.inputs = traced_inputs(program)
         self.numbers = input_numbers(program, call)
 
-    def input_for(self, leaf: Node) -> Any:
+    def input_for(self, leaf: TreeNode) -> Any:
         return self.inputs[self.numbers[leaf]] if leaf in self.numbers else None
 
-    def size_of(self, axis: Axis) -> int | torch.SymInt:
+    def size_of(self, axis: ExampleAxis) -> int | torch.SymInt:
         size: int | torch.SymInt = self.input_for(axis.node).shape[axis.index]
         return size
 

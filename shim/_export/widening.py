@@ -14,7 +14,7 @@ from .._errors import SizeWarning
 from .._parallel.local import Local
 from .._patches import mends
 from .._spec.dims import admits, derivation, must_be_dynamic, name_of, root_of
-from .state import Axis, Export, Traced
+from .state import ExampleAxis, Export, Traced
 
 _MOST_ATTEMPTS = 8
 
@@ -24,19 +24,19 @@ class _Dim:
     """All the axes that follow one root, and its size in the example."""
 
     size: int
-    axes: list[Axis]
+    axes: list[ExampleAxis]
 
     def takes(self, size: int) -> bool:
         return all(admits(axis.dim, _derived(axis, size)) for axis in self.axes)
 
 
-def candidates(export: Export) -> list[dict[Axis, int]]:
+def candidates(export: Export) -> list[dict[ExampleAxis, int]]:
     """The new sizes of axes, for each attempt in turn. For most calls that is one, with none."""
     usual = _candidates(export)
     return _beyond_the_mesh(export) + usual if isinstance(export.model, Local) else usual
 
 
-def _beyond_the_mesh(export: Export) -> list[dict[Axis, int]]:
+def _beyond_the_mesh(export: Export) -> list[dict[ExampleAxis, int]]:
     """Widen an axis that is shorter than the mesh, which DTensor would fix or treat apart."""
     assert isinstance(export.model, Local)
     least = export.model.largest_mesh_axis()
@@ -48,7 +48,7 @@ def _beyond_the_mesh(export: Export) -> list[dict[Axis, int]]:
     return _fitting(dims, [sizes, fallback]) if short else []
 
 
-def _candidates(export: Export) -> list[dict[Axis, int]]:
+def _candidates(export: Export) -> list[dict[ExampleAxis, int]]:
     is_usual = all(x.example >= 2 and root_of(x.dim) is x.dim for x in export.axes)
     dims = _dims(export) if mends("small-examples") and not is_usual else []
     small = [dim for dim in dims if _is_small(dim)]
@@ -61,9 +61,9 @@ def _candidates(export: Export) -> list[dict[Axis, int]]:
     return _fitting(dims, [first, second]) or [{}]
 
 
-def _fitting(dims: list[_Dim], guesses: list[dict[_Dim, int]]) -> list[dict[Axis, int]]:
+def _fitting(dims: list[_Dim], guesses: list[dict[_Dim, int]]) -> list[dict[ExampleAxis, int]]:
     """Each guess that the spec admits, followed by its variants for dims that the model ties."""
-    found: list[dict[Axis, int]] = []
+    found: list[dict[ExampleAxis, int]] = []
     for sizes in [each for guess in guesses for each in (guess, *_keeping_ties(dims, guess))]:
         widened = {axis: _derived(axis, size) for dim, size in sizes.items() for axis in dim.axes}
         if widened not in found and all(dim.takes(size) for dim, size in sizes.items()):
@@ -103,7 +103,7 @@ def _is_small(dim: _Dim) -> bool:
     return dim.size < 2 or any(axis.example < 2 for axis in dim.axes)
 
 
-def _derived(axis: Axis, root: int) -> int:
+def _derived(axis: ExampleAxis, root: int) -> int:
     factor, offset = derivation(axis.dim)
     return factor * root + offset
 

@@ -17,7 +17,7 @@ from torch.export import ExportedProgram
 
 from .._arguments.call import Call, bind, bind_like
 from .._arguments.match import match, match_keys
-from .._arguments.tree import Key, Kind, Node
+from .._arguments.tree import Key, Kind, TreeNode
 from .._compat import Original
 from .._errors import Problems, StructureError, plural, with_article
 from .._program.inputs import exported_call, has_call
@@ -101,10 +101,10 @@ def _is_same(one: DeviceAffinity, other: DeviceAffinity) -> bool:
     return bool((str(one.ordinal), one.queues) == (str(other.ordinal), other.queues))
 
 
-def _named_devices(call: Call, arg_device: Mapping[Key, object]) -> dict[Node, object]:
+def _named_devices(call: Call, arg_device: Mapping[Key, object]) -> dict[TreeNode, object]:
     named = {key: each for key, each in arg_device.items() if isinstance(key, str)}
     problems = Problems(theirs="arg_device has")
-    devices: dict[Node, object] = {}
+    devices: dict[TreeNode, object] = {}
     for pair in match_keys(names(call, call.signatures[-1]), named, problems, "argument"):
         for node, device in _place(*pair, problems):
             if not _is_same(devices.setdefault(node, device), device):
@@ -113,7 +113,7 @@ def _named_devices(call: Call, arg_device: Mapping[Key, object]) -> dict[Node, o
     return devices
 
 
-def _place(node: Node, device: object, problems: Problems) -> Iterator[tuple[Node, object]]:
+def _place(node: TreeNode, device: object, problems: Problems) -> Iterator[tuple[TreeNode, object]]:
     if device is None:
         return
     affinity = _affinity(device)

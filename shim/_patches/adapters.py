@@ -31,12 +31,12 @@ PATCHES = (
         (
             Wrap(
                 "torch._inductor.package.package:AOTICompiledModel.__call__",
-                "_adapters.inductor:call",
+                "_adapters.inductor:call_package",
                 Releases("2.6", "2.7"),
             ),
             Wrap(
                 "torch.export.pt2_archive._package:AOTICompiledModel.__call__",
-                "_adapters.inductor:call",
+                "_adapters.inductor:call_package",
                 Releases("2.8"),
             ),
         ),

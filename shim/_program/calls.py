@@ -16,7 +16,7 @@ from .. import _compat
 from .._arguments.call import Arguments
 from .._arguments.conform import conform_or_raise, is_opaque
 from .._arguments.outline import Outline, collect
-from .._arguments.tree import Kind, Node, build
+from .._arguments.tree import Kind, TreeNode, build
 from .._compat import Leaf
 from .._errors import (
     CallError,
@@ -54,7 +54,7 @@ class CallCheck:
         self.in_spec = program.call_spec.in_spec
         self.count = len(call.arguments) - len(call.keywords)
         self.keywords = list(call.keywords)
-        self.outline = Outline(Node("", Kind.SEQUENCE, children=call.arguments, type=tuple))
+        self.outline = Outline(TreeNode("", Kind.SEQUENCE, children=call.arguments, type=tuple))
         self.leaves = call.leaves()
         # A module among the inputs is opened only by torch, and only while the program runs.
         self.is_whole = not any(map(is_opaque, call.nodes()))
@@ -203,7 +203,7 @@ def _is_being_traced(leaves: Sequence[object]) -> bool:
     return bool(capture.current.get()) or any(map(_compat.is_traced, leaves)) or has_proxy(leaves)
 
 
-def _shape(node: Node, leaf: object) -> Any:
+def _shape(node: TreeNode, leaf: object) -> Any:
     if isinstance(node.value, torch.SymInt):
         return (leaf,)
     return getattr(leaf, "shape", ()) if node.kind is Kind.TENSOR else ()

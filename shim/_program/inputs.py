@@ -12,7 +12,7 @@ from torch.utils._pytree import TreeSpec
 
 from .. import _compat
 from .._arguments.call import Call, argument_paths
-from .._arguments.tree import Kind, Node, build_from_spec
+from .._arguments.tree import Kind, TreeNode, build_from_spec
 from .._compat import Leaf, child_specs
 
 
@@ -28,7 +28,7 @@ def traced_inputs(program: ExportedProgram) -> list[Leaf]:
     return [node.meta.get("val") for node in user_inputs(program)]
 
 
-def input_numbers(program: ExportedProgram, call: Call) -> dict[Node, int]:
+def input_numbers(program: ExportedProgram, call: Call) -> dict[TreeNode, int]:
     """The place of each leaf of a call that fits, among the graph's inputs."""
     numbers = {}
     count = 0
@@ -61,11 +61,11 @@ def exported_call(program: ExportedProgram, known: Signature | None) -> Call:
     kinds = (spec.arg for spec in specs if spec.kind == InputKind.USER_INPUT)
     inputs = zip(kinds, user_inputs(program), strict=True)
 
-    def leaf(path: str) -> Node:
+    def leaf(path: str) -> TreeNode:
         argument, placeholder = next(inputs)
         if isinstance(argument, TensorArgument | SymIntArgument):
-            return Node(path, Kind.TENSOR, placeholder.meta.get("val"))
-        return Node(path, Kind.CONSTANT, getattr(argument, "value", argument))
+            return TreeNode(path, Kind.TENSOR, placeholder.meta.get("val"))
+        return TreeNode(path, Kind.CONSTANT, getattr(argument, "value", argument))
 
     args, kwargs = child_specs(program.call_spec.in_spec)
     keywords = tuple(kwargs.context)
@@ -105,7 +105,7 @@ def _stored_names(program: ExportedProgram, args: TreeSpec) -> list[str]:
 def _underscores_in_first_path(spec: TreeSpec) -> int:
     count = 0
     while spec.num_leaves and not spec.is_leaf():
-        node = build_from_spec(spec, "", lambda path: Node(path, Kind.TENSOR))
+        node = build_from_spec(spec, "", lambda path: TreeNode(path, Kind.TENSOR))
         index, spec = next((i, s) for i, s in enumerate(child_specs(spec)) if s.num_leaves)
         by_key = node.keys and node.kind is not Kind.REGISTERED
         count += len(re.split(r"[^a-zA-Z0-9]", str(node.keys[index] if by_key else index)))

@@ -14,7 +14,7 @@ from .. import _compat
 from .._arguments.call import Call
 from .._arguments.classes import refuse_unregistered
 from .._arguments.match import match
-from .._arguments.tree import Key, Kind, Node, is_sequence
+from .._arguments.tree import Key, Kind, TreeNode, is_sequence
 from .._errors import Problems, StructureError, plural, with_article
 from .dims import DimSpec, Specs, as_hint, is_dim, is_dynamic, name_of
 from .emit import sketch, spec_container
@@ -24,7 +24,7 @@ from .readings import readings
 class _NamedAxis(NamedTuple):
     """The first axis that a dim's name was given to."""
 
-    node: Node
+    node: TreeNode
     axis: int
     dim: DimSpec
     size: int
@@ -36,10 +36,10 @@ class Alignment:
 
     problems: Problems = field(default_factory=Problems)
     specs: Specs = field(default_factory=dict)
-    repairs: dict[Node, str] = field(default_factory=dict)
+    repairs: dict[TreeNode, str] = field(default_factory=dict)
     _named: dict[str, _NamedAxis] = field(default_factory=dict)
 
-    def visit(self, node: Node, spec: Any) -> None:
+    def visit(self, node: TreeNode, spec: Any) -> None:
         """Read the spec of one node, and of all below it."""
         if spec is None:
             if node.type is not None:
@@ -60,7 +60,7 @@ class Alignment:
         else:
             self._container(node, spec)
 
-    def _container(self, node: Node, spec: object) -> None:
+    def _container(self, node: TreeNode, spec: object) -> None:
         pairs = match(node, spec, self.problems)
         wanted = spec_container(node)
         is_plain_mapping = node.kind is Kind.MAPPING and type(spec) is dict
@@ -71,16 +71,16 @@ class Alignment:
         for pair in pairs:
             self.visit(*pair)
 
-    def cover(self, node: Node, axes: Mapping[Key, object]) -> None:
+    def cover(self, node: TreeNode, axes: Mapping[Key, object]) -> None:
         """Give one `{axis: dim}` to every tensor below a node."""
         self.repairs[node] = "one spec for a container"
         for tensor in node.tensors():
             self._tensor(tensor, axes)
 
-    def leave_out(self, nodes: Set[Node]) -> None:
+    def leave_out(self, nodes: Set[TreeNode]) -> None:
         self.repairs.update(dict.fromkeys(nodes, "left out, so static"))
 
-    def _tensor(self, node: Node, spec: object) -> None:
+    def _tensor(self, node: TreeNode, spec: object) -> None:
         shape = node.value.shape if not node.value.is_nested else [None] * node.value.dim()
         if type(spec) is dict or isinstance(spec, Mapping):
             axes = self._axes(node, spec, len(shape))
@@ -102,7 +102,7 @@ class Alignment:
             if dim is not None:
                 self._dim(node, axis, dim, shape[axis])
 
-    def _axes(self, node: Node, spec: Mapping[Key, object], rank: int) -> dict[int, DimSpec]:
+    def _axes(self, node: TreeNode, spec: Mapping[Key, object], rank: int) -> dict[int, DimSpec]:
         axes: dict[int, DimSpec] = {}
         for key, dim in spec.items():
             if not _is_axis(key):
@@ -120,7 +120,7 @@ class Alignment:
                     self.repairs[node] = "negative axis"
         return axes
 
-    def _dim(self, node: Node, axis: int, dim: DimSpec, size: Any) -> None:
+    def _dim(self, node: TreeNode, axis: int, dim: DimSpec, size: Any) -> None:
         name = name_of(dim)
         if name is not None:
             first = self._named.setdefault(name, _NamedAxis(node, axis, dim, size))
@@ -136,7 +136,7 @@ class Alignment:
                 node.path, f"is a tensor, and axis {axis} has {with_article(dim)} for its dim"
             )
 
-    def _constant(self, node: Node, spec: object) -> None:
+    def _constant(self, node: TreeNode, spec: object) -> None:
         if _is_foreign(spec):
             self._set(node, spec)
         elif type(node.value) is int and (as_hint(spec) or type(spec) is int):
@@ -150,11 +150,11 @@ class Alignment:
                 node.path, f"is {with_article(node.value)}, not a tensor; its spec can only be None"
             )
 
-    def _bare_dim(self, node: Node, spec: object) -> None:
+    def _bare_dim(self, node: TreeNode, spec: object) -> None:
         found = "a bare dim" if is_dim(spec) else with_article(spec)
         self.problems.add(node.path, f"the spec is {found}; name the axis, as in {{0: dim}}")
 
-    def _set(self, node: Node, spec: object) -> None:
+    def _set(self, node: TreeNode, spec: object) -> None:
         if node in self.specs:
             self.problems.add(node.path, "is described twice")
         self.specs[node] = spec
@@ -218,7 +218,7 @@ def _is_axes(spec: object) -> bool:
     )
 
 
-def _covers(node: Node, spec: Any) -> bool:
+def _covers(node: TreeNode, spec: Any) -> bool:
     """Whether `spec` is one `{axis: dim}` for all tensors in a container."""
     if not _is_axes(spec):
         return False

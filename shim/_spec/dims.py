@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from .. import _compat
-from .._arguments.tree import Node
+from .._arguments.tree import TreeNode
 
 # What a spec says about one axis: a name, a `Dim` or a hint of any release, a number, or None.
 DimSpec = object
-Specs = dict[Node, object]  # what it says about each leaf of a call
+Specs = dict[TreeNode, object]  # what it says about each leaf of a call
 
 
 class HintType(enum.Enum):

@@ -11,12 +11,12 @@ from torch.utils import _pytree as pytree
 
 from .. import _compat
 from .._arguments.call import Call
-from .._arguments.tree import Kind, Node, is_sequence
+from .._arguments.tree import Kind, TreeNode, is_sequence
 
 _WIDEST_SKETCH = 400
 
 
-def emit(call: Call, specs: Mapping[Node, object], like: object = None) -> Any:
+def emit(call: Call, specs: Mapping[TreeNode, object], like: object = None) -> Any:
     """The spec of a whole call: by position if `like` is a sequence, and otherwise by name."""
     args, kwargs = call.split([emit_node(node, specs) for node in call.arguments])
     by_name = dict(call.signatures[0].bind_partial(*args, **kwargs).arguments)
@@ -25,7 +25,7 @@ def emit(call: Call, specs: Mapping[Node, object], like: object = None) -> Any:
     return list(by_name.values()) if isinstance(like, list) else tuple(by_name.values())
 
 
-def emit_node(node: Node, specs: Mapping[Node, object]) -> Any:
+def emit_node(node: TreeNode, specs: Mapping[TreeNode, object]) -> Any:
     """The spec of one node, in the containers that torch wants."""
     if node.type is None or node in specs:
         return specs.get(node)
@@ -39,7 +39,7 @@ def emit_node(node: Node, specs: Mapping[Node, object]) -> Any:
     return tuple.__new__(container, children) if issubclass(container, tuple) else children
 
 
-def spec_container(node: Node) -> type:
+def spec_container(node: TreeNode) -> type:
     """The class of the container in which torch wants the specs of a node's children."""
     if node.kind is not Kind.REGISTERED:
         return type(node.value)
@@ -61,7 +61,7 @@ def sketch(call: Call) -> str:
     return f"{{{text if len(text) <= _WIDEST_SKETCH else text[:_WIDEST_SKETCH] + '...'}}}"
 
 
-def _sketch(node: Node, depth: int) -> str:
+def _sketch(node: TreeNode, depth: int) -> str:
     if node.type is None:
         return "None"
     by_name = node.kind is Kind.MAPPING or bool(node.keys)

@@ -7,7 +7,7 @@ from inspect import Parameter, Signature
 
 from .._arguments.call import Call
 from .._arguments.match import Pairs, by_key, match_keys
-from .._arguments.tree import Key, Kind, Node
+from .._arguments.tree import Key, Kind, TreeNode
 from .._errors import Problems
 
 
@@ -34,7 +34,7 @@ def readings(
         yield [], problems
 
 
-def names(call: Call, signature: Signature) -> Node:
+def names(call: Call, signature: Signature) -> TreeNode:
     """Everything that can be named: the parameters, and the keywords that `**kwargs` collects."""
     parameters = call.parameters(signature)
     _, keywords = call.split(call.arguments)
@@ -42,7 +42,7 @@ def names(call: Call, signature: Signature) -> Node:
     return by_key("", parameters | keywords | passed)
 
 
-def _layouts(call: Call, signature: Signature) -> Iterator[list[Node]]:
+def _layouts(call: Call, signature: Signature) -> Iterator[list[TreeNode]]:
     """What the places of a sequence can stand for: only what was passed, or every parameter."""
     parameters = call.parameters(signature)
     layouts = [_spread(parameters, flat) for flat in _written_flat(parameters, signature)]
@@ -53,7 +53,7 @@ def _layouts(call: Call, signature: Signature) -> Iterator[list[Node]]:
             yield layout
 
 
-def _written_flat(parameters: dict[str, Node], signature: Signature) -> Iterator[list[str]]:
+def _written_flat(parameters: dict[str, TreeNode], signature: Signature) -> Iterator[list[str]]:
     """Which of `*args` and `**kwargs` a spec may list item by item: neither, both, or one."""
     stars = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
     variadic = [name for name, each in signature.parameters.items() if each.kind in stars]
@@ -65,12 +65,12 @@ def _written_flat(parameters: dict[str, Node], signature: Signature) -> Iterator
         yield from ([name] for name in variadic)
 
 
-def _spread(parameters: dict[str, Node], flat: list[str]) -> list[Node]:
-    layout: list[Node] = []
+def _spread(parameters: dict[str, TreeNode], flat: list[str]) -> list[TreeNode]:
+    layout: list[TreeNode] = []
     for name, node in parameters.items():
         layout += node.children if name in flat else [node]
     return layout
 
 
-def _was_passed(node: Node) -> bool:
+def _was_passed(node: TreeNode) -> bool:
     return node.kind is not Kind.NOT_PASSED

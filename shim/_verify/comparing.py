@@ -14,7 +14,7 @@ import torch
 
 from .._arguments.call import Arguments, Call
 from .._arguments.snapshot import contents_of, preserved
-from .._arguments.tree import Node, build
+from .._arguments.tree import TreeNode, build
 from .._compat import Leaf
 from .._export.examples import tensors_of
 from .._program.calls import CallCheck
@@ -57,7 +57,7 @@ class CompiledFunction(ABC):
         """Compare this call with the program, as the check of `compile_iree` does."""
 
 
-def run(function: Callable[..., object], call: Call, inputs: dict[Node, Leaf]) -> Outcome:
+def run(function: Callable[..., object], call: Call, inputs: dict[TreeNode, Leaf]) -> Outcome:
     """Make one call, and put back the state and the random seed that it has changed."""
     args, kwargs = arguments(call, inputs)
     with _state_preserved(function) as kept, torch.random.fork_rng(devices=[]), torch.no_grad():
@@ -71,7 +71,7 @@ def run(function: Callable[..., object], call: Call, inputs: dict[Node, Leaf]) -
     return Outcome(results, state, changed)
 
 
-def arguments(call: Call, inputs: dict[Node, Leaf]) -> Arguments:
+def arguments(call: Call, inputs: dict[TreeNode, Leaf]) -> Arguments:
     """The call as `(args, kwargs)` in new containers, with these inputs."""
     return call.split([node.rebuild(inputs) for node in call.arguments])
 

@@ -13,7 +13,7 @@ import torch
 from torch.export import ExportedProgram
 
 from .._arguments.tensors import resized
-from .._arguments.tree import Node
+from .._arguments.tree import TreeNode
 from .._compat import Leaf
 from .._errors import Problems
 from .._program.inputs import traced_inputs
@@ -31,7 +31,7 @@ _MOST_ELEMENTS = 2**24
 class Trials:
     """The sizes to try a program at. A trial has one for each of its symbols."""
 
-    def __init__(self, program: ExportedProgram | None, leaves: Sequence[Node]) -> None:
+    def __init__(self, program: ExportedProgram | None, leaves: Sequence[TreeNode]) -> None:
         """Solve for the example's sizes. `leaves` are in the order of the program's inputs."""
         inputs = traced_inputs(program) if program else []
         inputs = inputs if len(inputs) == len(leaves) else []  # a module is among them
@@ -83,9 +83,9 @@ class Trials:
     def describe(self, trial: Trial) -> dict[str, int]:
         return {name: int(expr.subs(trial)) for expr, name in self._names.items()}
 
-    def inputs(self, trial: Trial) -> dict[Node, Leaf]:
+    def inputs(self, trial: Trial) -> dict[TreeNode, Leaf]:
         """The example at a trial's sizes, as fresh copies, since a run may write to them."""
-        found: dict[Node, Leaf] = {}
+        found: dict[TreeNode, Leaf] = {}
         for leaf, (node, shape) in enumerate(zip(self._leaves, self.shapes(trial), strict=True)):
             if torch.is_tensor(node.value):
                 changed = {at: n for at, n in enumerate(shape) if n != node.value.shape[at]}

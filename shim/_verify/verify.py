@@ -11,7 +11,7 @@ from torch.export import ExportedProgram
 
 from .._arguments.call import Call, bind
 from .._arguments.conform import conform_or_raise
-from .._arguments.tree import Node
+from .._arguments.tree import TreeNode
 from .._compat import Leaf
 from .._errors import CallError, SizeError, SizeWarning
 from .._program.inputs import exported_call
@@ -138,13 +138,17 @@ class _Comparison:
             report.append(sizes)
         return True
 
-    def _run_model(self, call: Call, inputs: dict[Node, Leaf]) -> Outcome:
+    def _run_model(self, call: Call, inputs: dict[TreeNode, Leaf]) -> Outcome:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", SizeWarning)  # from a program that stands for it
             return run(self.model, call, inputs)
 
     def _differences(
-        self, actual: Outcome, expected: Outcome, call: Call, inputs: Callable[[], dict[Node, Leaf]]
+        self,
+        actual: Outcome,
+        expected: Outcome,
+        call: Call,
+        inputs: Callable[[], dict[TreeNode, Leaf]],
     ) -> list[str]:
         def run_widened() -> dict[str, Leaf]:
             wide = {node: widened(each) for node, each in inputs().items()}

@@ -14,7 +14,7 @@ from ..._program.calls import CallCheck
 from ..._program.inputs import has_call, traced_inputs
 from ..._sizes.expressions import Expr, places
 from ..._sizes.shape_env import shape_env_of
-from .mlir import call, integer, operations_in
+from .mlir import create, integer, operations_in
 
 _log = logging.getLogger("shim")
 _INT = "!torch.int"
@@ -81,11 +81,11 @@ class _Sizes:
         match expr:
             case str(name), left, right if name in _COMPARISONS:
                 operation = f"torch.aten.{_COMPARISONS[name]}.int"
-                return call(operation, _BOOL, self.number(left), self.number(right))
+                return create(operation, _BOOL, self.number(left), self.number(right))
             case "not", operand:
-                return call("torch.aten.__not__", _BOOL, self.condition(operand))
+                return create("torch.aten.__not__", _BOOL, self.condition(operand))
             case str(name), *operands if name in _ON_BOOLS:
-                combine = functools.partial(call, f"torch.{_ON_BOOLS[name]}", _BOOL)
+                combine = functools.partial(create, f"torch.{_ON_BOOLS[name]}", _BOOL)
                 return functools.reduce(combine, map(self.condition, operands))
         raise NotImplementedError(expr)
 
@@ -106,7 +106,7 @@ class _Sizes:
             case "ceil", ("/", left, right):
                 return self.number(("*", -1, ("//", ("*", -1, left), right)))
             case str(name), *operands if name in _ON_INTS:
-                combine = functools.partial(call, f"torch.{_ON_INTS[name]}", _INT)
+                combine = functools.partial(create, f"torch.{_ON_INTS[name]}", _INT)
                 return functools.reduce(combine, map(self.number, operands))
         raise NotImplementedError(expr)
 
@@ -117,4 +117,4 @@ class _Sizes:
             users = (use.owner.operation for use in argument.uses)
             read = next(each for each in users if each.name == "torch.copy.to_vtensor")
             argument = read.results[0]
-        return call("torch.aten.size.int", _INT, argument, integer(axis))
+        return create("torch.aten.size.int", _INT, argument, integer(axis))

@@ -23,9 +23,9 @@ def is_masked(node: Node) -> bool:
 @rule("attention-masks", _FUSED, _FLASH)
 def with_a_mask(emit: Emitter, node: Node) -> Replacement | None:
     """Spell out attention that has a mask, no batch axis, or heads of a dynamic width."""
-    call = arguments_of(node)
-    lacks_an_operand = node.target is _FUSED and "enable_gqa" not in call  # up to torch 2.4
-    query = value_of(call["query"])
+    arguments = arguments_of(node)
+    lacks_an_operand = node.target is _FUSED and "enable_gqa" not in arguments  # up to torch 2.4
+    query = value_of(arguments["query"])
     has_odd_query = query.dim() == 2 or type(query.shape[-1]) is not int
     is_affected = is_masked(node) or has_odd_query or lacks_an_operand
     return _in_its_place(emit, node) if is_affected else None
@@ -34,9 +34,9 @@ def with_a_mask(emit: Emitter, node: Node) -> Replacement | None:
 @rule("attention-scale", _FUSED, _FLASH)
 def with_a_scale(emit: Emitter, node: Node) -> Replacement | None:
     """Spell out attention whose scale is not the default."""
-    call = arguments_of(node)
-    width = value_of(call["query"]).shape[-1]
-    scale = call["scale"]
+    arguments = arguments_of(node)
+    width = value_of(arguments["query"]).shape[-1]
+    scale = arguments["scale"]
     is_usual = scale is None or (type(width) is int and scale == 1 / math.sqrt(width))
     return None if is_usual else _in_its_place(emit, node)
 
@@ -44,9 +44,9 @@ def with_a_scale(emit: Emitter, node: Node) -> Replacement | None:
 @rule("attention-heads", _FUSED, _FLASH)
 def with_shared_keys(emit: Emitter, node: Node) -> Replacement | None:
     """Spell out attention whose query, key and value differ in their batch or their heads."""
-    call = arguments_of(node)
+    arguments = arguments_of(node)
     # As text, which can be compared without a guard.
-    batches = {str(value_of(call[name]).shape[:-2]) for name in ("query", "key", "value")}
+    batches = {str(value_of(arguments[name]).shape[:-2]) for name in ("query", "key", "value")}
     return _in_its_place(emit, node) if len(batches) > 1 else None
 
 
@@ -66,12 +66,12 @@ def if_causal(emit: Emitter, node: Node) -> Replacement | None:
 def softmax(emit: Emitter, node: Node) -> Node | None:
     """Spell out a softmax over a dynamic axis."""
     result = value_of(node)
-    call = arguments_of(node)
-    if not result.dim() or type(result.shape[call["dim"]]) is int:
+    arguments = arguments_of(node)
+    if not result.dim() or type(result.shape[arguments["dim"]]) is int:
         return None
-    x = emit.cast(call["self"], torch.promote_types(result.dtype, torch.float32))
-    shifted = emit(aten.sub.Tensor, x, emit(aten.amax.default, x, [call["dim"]], True))
-    total = emit(aten.sum.dim_IntList, emit(aten.exp.default, shifted), [call["dim"]], True)
+    x = emit.cast(arguments["self"], torch.promote_types(result.dtype, torch.float32))
+    shifted = emit(aten.sub.Tensor, x, emit(aten.amax.default, x, [arguments["dim"]], True))
+    total = emit(aten.sum.dim_IntList, emit(aten.exp.default, shifted), [arguments["dim"]], True)
     # IREE would turn a division back into its own softmax.
     logarithm = emit(aten.sub.Tensor, shifted, emit(aten.log.default, total))
     return emit.cast(emit(aten.exp.default, logarithm), result.dtype)
@@ -79,30 +79,30 @@ def softmax(emit: Emitter, node: Node) -> Node | None:
 
 def _in_its_place(emit: Emitter, node: Node) -> Replacement | None:
     """Spell out attention, unless the call has dropout or its logsumexp is read."""
-    call = arguments_of(node)
+    arguments = arguments_of(node)
     reads_logsumexp = node.target is _FLASH and any(x.args[1] and x.users for x in node.users)
-    if call["dropout_p"] or reads_logsumexp:
+    if arguments["dropout_p"] or reads_logsumexp:
         return None
-    result = _spelt_out(emit, call)
+    result = _spelt_out(emit, arguments)
     return [result] if node.target is _FLASH else result
 
 
-def _spelt_out(emit: Emitter, call: NamedArguments) -> Node:
+def _spelt_out(emit: Emitter, arguments: NamedArguments) -> Node:
     """Compute attention as two products and a softmax, in float32 or wider."""
-    dtype = value_of(call["query"]).dtype
+    dtype = value_of(arguments["query"]).dtype
     wide = torch.promote_types(dtype, torch.float32)
-    query, key, value = (emit.cast(call[name], wide) for name in ("query", "key", "value"))
+    query, key, value = (emit.cast(arguments[name], wide) for name in ("query", "key", "value"))
     if value_of(query).dim() > 2:
         key, value = (_for_each_head(emit, each, query) for each in (key, value))
     scores = emit(aten.matmul.default, query, emit(aten.transpose.int, key, -2, -1))
-    scores = emit(aten.mul.Tensor, scores, _scale(emit, call["scale"], query))
+    scores = emit(aten.mul.Tensor, scores, _scale(emit, arguments["scale"], query))
 
-    mask = call["attn_mask"]
+    mask = arguments["attn_mask"]
     visible = mask
     if mask is not None and value_of(mask).dtype != torch.bool:
         scores = emit(aten.add.Tensor, scores, emit.cast(mask, wide))
         visible = emit(aten.ne.Scalar, mask, -math.inf)
-    if call["is_causal"]:
+    if arguments["is_causal"]:
         rows = emit(aten.unsqueeze.default, _positions(emit, query, -2), 1)
         ahead = emit(aten.sub.Tensor, rows, _positions(emit, key, -2))
         if mask is None:  # by arithmetic, since IREE cannot tile a tensor of bools

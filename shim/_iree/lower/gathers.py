@@ -39,8 +39,8 @@ def from_a_copy(emit: Emitter, node: Node) -> Node | None:
 def _is_strided(node: Node) -> bool:
     """Whether it stems from a slice that leaves gaps between its elements."""
     if node.target in _SLICES:
-        call = _compat.arguments_of(node)
-        if call["dim"] != 0 or call.get("step", 1) != 1:
+        arguments = _compat.arguments_of(node)
+        if arguments["dim"] != 0 or arguments.get("step", 1) != 1:
             return True
     is_view = isinstance(node.target, _compat.OpOverload) and node.target.is_view
     if is_view or node.target in _COPIES | _SLICES or node.target is operator.getitem:

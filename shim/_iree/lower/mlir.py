@@ -5,7 +5,7 @@ from __future__ import annotations
 from iree.compiler import ir
 
 
-def call(name: str, result: ir.Type | str, *operands: ir.Value) -> ir.Value:
+def create(name: str, result: ir.Type | str, *operands: ir.Value) -> ir.Value:
     result_type = ir.Type.parse(result) if isinstance(result, str) else result
     return ir.Operation.create(name, [result_type], list(operands)).result
 

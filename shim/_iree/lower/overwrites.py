@@ -5,7 +5,7 @@ from __future__ import annotations
 from iree.compiler import ir
 from iree.compiler.dialects import arith, flow
 
-from .mlir import call, constant, integer, operations_in
+from .mlir import constant, create, integer, operations_in
 
 
 def read_integers_signless(function: ir.Operation) -> None:
@@ -17,10 +17,10 @@ def read_integers_signless(function: ir.Operation) -> None:
         if signed != signless:
             uses = [(use.owner, use.operand_number) for use in value.uses]
             with ir.InsertionPoint(read), read.location:
-                tensor = call("torch_c.to_builtin_tensor", signed, value)
+                tensor = create("torch_c.to_builtin_tensor", signed, value)
                 sizes = _dynamic_sizes(tensor)
                 cast = flow.TensorBitCastOp(signless, tensor, sizes, sizes).result
-                mended = call("torch_c.from_builtin_tensor", value.type, cast)
+                mended = create("torch_c.from_builtin_tensor", value.type, cast)
             read.move_before(tensor.owner)
             for user, number in uses:
                 user.operands[number] = mended
@@ -54,14 +54,14 @@ def read_from_snapshots(function: ir.Operation) -> None:
         with ir.InsertionPoint(read), read.location:
             true = _opaque_true()
             zero = integer(0)
-            copy = call("torch.aten.where.ScalarOther", old.type, true, old, zero)
+            copy = create("torch.aten.where.ScalarOther", old.type, true, old, zero)
             snapshot = _awaited(copy)
         read.move_before(copy.owner)
         for user, number in uses:
             user.operands[number] = snapshot
         with ir.InsertionPoint(overwrite), overwrite.location:
             new = overwrite.operands[0]
-            overwrite.operands[0] = call("torch.aten.where.self", new.type, true, new, snapshot)
+            overwrite.operands[0] = create("torch.aten.where.self", new.type, true, new, snapshot)
 
 
 def _opaque_true() -> ir.Value:
@@ -72,17 +72,17 @@ def _opaque_true() -> ir.Value:
 
 def _awaited(value: ir.Value) -> ir.Value:
     """Put a value behind a barrier, across which IREE neither folds nor reorders."""
-    tensor = call("torch_c.to_builtin_tensor", _builtin_type(value), value)
-    done = call("util.optimization_barrier", tensor.type, tensor)
-    done = call("flow.tensor.tie_shape", tensor.type, done, *_dynamic_sizes(tensor))
-    return call("torch_c.from_builtin_tensor", value.type, done)
+    tensor = create("torch_c.to_builtin_tensor", _builtin_type(value), value)
+    done = create("util.optimization_barrier", tensor.type, tensor)
+    done = create("flow.tensor.tie_shape", tensor.type, done, *_dynamic_sizes(tensor))
+    return create("torch_c.from_builtin_tensor", value.type, done)
 
 
 def _dynamic_sizes(tensor: ir.Value) -> list[ir.Value]:
     shaped = ir.RankedTensorType(tensor.type)
     index = ir.IndexType.get()
     axes = filter(shaped.is_dynamic_dim, range(shaped.rank))
-    return [call("tensor.dim", index, tensor, arith.constant(index, axis)) for axis in axes]
+    return [create("tensor.dim", index, tensor, arith.constant(index, axis)) for axis in axes]
 
 
 def _builtin_type(value: ir.Value, *, keep_sign: bool = False) -> ir.Type:

@@ -19,17 +19,19 @@ _INTS = {1: torch.int8, 2: torch.int16}
 @rule("weight-norm", aten._weight_norm.default, aten._weight_norm_interface.default)
 def weight_norm(emit: Emitter, node: Node) -> Replacement:
     """Compute a weight from its direction and its length."""
-    call = arguments_of(node)
-    traced = value_of(call["v"])
+    arguments = arguments_of(node)
+    traced = value_of(arguments["v"])
     wide = torch.promote_types(traced.dtype, torch.float32)
-    direction = emit.cast(call["v"], wide)
-    kept = None if call["dim"] == -1 else call["dim"] % traced.dim()  # to torch, -1 is no axis
+    direction = emit.cast(arguments["v"], wide)
+    kept = (
+        None if arguments["dim"] == -1 else arguments["dim"] % traced.dim()
+    )  # to torch, -1 is no axis
     axes = [axis for axis in range(traced.dim()) if axis != kept]
     squares = emit(aten.mul.Tensor, direction, direction)
     if axes:
         squares = emit(aten.sum.dim_IntList, squares, axes, True)
     norm = emit(aten.sqrt.default, squares)
-    factor = emit(aten.div.Tensor, emit.cast(call["g"], wide), norm)
+    factor = emit(aten.div.Tensor, emit.cast(arguments["g"], wide), norm)
     weight = emit.cast(emit(aten.mul.Tensor, direction, factor), traced.dtype)
     return weight if node.target is aten._weight_norm.default else [weight, norm]
 

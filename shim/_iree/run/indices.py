@@ -103,17 +103,17 @@ class Indices:
 def _uses_in(node: Node) -> Iterator[_Use]:
     if node.target not in _INDEXING:
         return
-    call = _compat.arguments_of(node)
+    arguments = _compat.arguments_of(node)
     if node.target in _INTO_ROWS:
-        yield _Use(node, call["indices"], value_of(call["weight"]).shape[0], False)
+        yield _Use(node, arguments["indices"], value_of(arguments["weight"]).shape[0], False)
         return
-    shape = value_of(call["self"]).shape or (1,)
+    shape = value_of(arguments["self"]).shape or (1,)
     if node.target in _ALONG_A_DIM:
         wraps = _compat.target_of(node).overloadpacket is aten.index_fill
-        yield _Use(node, call["index"], shape[call["dim"]], wraps)
+        yield _Use(node, arguments["index"], shape[arguments["dim"]], wraps)
         return
     axis = 0
-    for index in call["indices"]:
+    for index in arguments["indices"]:
         is_mask = index is not None and value_of(index).dtype in (torch.bool, torch.uint8)
         if index is not None and not is_mask:
             yield _Use(node, index, shape[axis], True)

@@ -8,7 +8,7 @@ import torch
 from torch.export import Dim, ExportedProgram
 
 from ... import _compat
-from ..._arguments.tree import Node
+from ..._arguments.tree import TreeNode
 from ..._compat import Leaf
 from ..._errors import StructureError
 from ..._patches import mends
@@ -79,7 +79,7 @@ def _whole_axes(plan: Plan) -> Iterator[Axis]:
 def _spec(plan: Plan, axes: dict[Place, Axis]) -> object:
     """A spec with a hint for each axis. The ranks' contracts say what is demanded of it."""
     leaves = plan.call.leaves()
-    specs: dict[Node, Leaf] = {}
+    specs: dict[TreeNode, Leaf] = {}
     for leaf, dim in axes:
         if isinstance(leaves[leaf].value, torch.Tensor):
             specs.setdefault(leaves[leaf], {})[dim] = DimHint(HintType.AUTO)

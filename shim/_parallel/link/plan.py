@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
-from torch.fx import Node as GraphNode
+from torch.fx import Node
 
 from ..._arguments.call import bind_like
 from ..._arguments.tensors import resized
-from ..._arguments.tree import Node, build
+from ..._arguments.tree import TreeNode, build
 from ..._compat import Leaf
 from ..._errors import Problems
 from . import splits
@@ -170,6 +170,6 @@ def _differing(split: Split, values: Mapping[int, object], sameness: Sameness) -
     return None
 
 
-def _result_of(part: Part) -> Node:
-    values = [x.meta.get("val") if isinstance(x, GraphNode) else x for x in part.results]
+def _result_of(part: Part) -> TreeNode:
+    values = [x.meta.get("val") if isinstance(x, Node) else x for x in part.results]
     return build(part.program.call_spec.out_spec.unflatten(values), "output")

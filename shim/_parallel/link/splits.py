@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..._arguments.call import Call
 from ..._arguments.match import Pairs, match
-from ..._arguments.tree import Kind, Node, is_sequence
+from ..._arguments.tree import Kind, TreeNode, is_sequence
 from ..._errors import Problems, StructureError, plural, with_article
 from ..._program.rank import Mesh, Placement, Sharding
 from ..._spec.align import is_container
@@ -102,7 +102,7 @@ class Reader:
         self._ranks = tuple(part.rank for part in parts)
         self._mesh = _mesh_of(parts)
 
-    def of_call(self, call: Call, spec: object, problems: Problems) -> dict[Node, Split]:
+    def of_call(self, call: Call, spec: object, problems: Problems) -> dict[TreeNode, Split]:
         if isinstance(spec, ByPath):
             pairs = _at_paths(call.nodes(), spec, problems)
         elif not is_container(spec) or len(spec) == 0:
@@ -113,15 +113,15 @@ class Reader:
                 problems.add("", line.replace("the spec has", problems.theirs))
         return dict(itertools.chain.from_iterable(self._of_tree(*x, problems) for x in pairs))
 
-    def of_result(self, tree: Node, spec: object, problems: Problems) -> dict[Node, Split]:
+    def of_result(self, tree: TreeNode, spec: object, problems: Problems) -> dict[TreeNode, Split]:
         pairs: Pairs = [(tree, spec)]
         if isinstance(spec, ByPath):
             pairs = _at_paths(tree.walk(), spec, problems)
         return dict(itertools.chain.from_iterable(self._of_tree(*x, problems) for x in pairs))
 
     def _of_tree(
-        self, node: Node, spec: object, problems: Problems
-    ) -> Iterator[tuple[Node, Split]]:
+        self, node: TreeNode, spec: object, problems: Problems
+    ) -> Iterator[tuple[TreeNode, Split]]:
         if spec is None:
             return
         if node.kind is Kind.NOT_PASSED:
@@ -142,7 +142,7 @@ class Reader:
                 node.path, f"a placement is Shard(dim) or Replicate(), not {with_article(spec)}"
             )
 
-    def _split(self, node: Node, given: Sequence[object], problems: Problems) -> Split | None:
+    def _split(self, node: TreeNode, given: Sequence[object], problems: Problems) -> Split | None:
         mesh = self._mesh if len(given) > 1 else Mesh((len(self._ranks),), self._ranks)
         rank = node.value.dim() if isinstance(node.value, Tensor) else 0
         if len(given) != len(mesh.shape):
@@ -175,7 +175,7 @@ def recorded(shardings: Mapping[int, Sharding | None]) -> Split | None:
     return Split.of(first.placements, meshes)
 
 
-def _at_paths(nodes: Iterable[Node], spec: ByPath, problems: Problems) -> Pairs:
+def _at_paths(nodes: Iterable[TreeNode], spec: ByPath, problems: Problems) -> Pairs:
     from torch.distributed.tensor import Replicate, Shard
 
     known = {node.path: node for node in nodes}

@@ -80,21 +80,21 @@ def result(
     return torch.div(total, len(calls), rounding_mode=rounding)
 
 
-def _whole(call: NamedArguments, receiver: int, count: int) -> Tensor:
-    tensor: Tensor = call["input"]
-    return tensor if tensor.dim() or "group_size" not in call else tensor[None]
+def _whole(arguments: NamedArguments, receiver: int, count: int) -> Tensor:
+    tensor: Tensor = arguments["input"]
+    return tensor if tensor.dim() or "group_size" not in arguments else tensor[None]
 
 
-def _equal_share(call: NamedArguments, receiver: int, count: int) -> Tensor:
-    tensor: Tensor = call["input"]
-    dim = call.get("shard_dim", 0)
+def _equal_share(arguments: NamedArguments, receiver: int, count: int) -> Tensor:
+    tensor: Tensor = arguments["input"]
+    dim = arguments.get("shard_dim", 0)
     size = tensor.shape[dim] // count
     return piece_of(tensor, dim, receiver * size, size)
 
 
-def _given_share(call: NamedArguments, receiver: int, count: int) -> Tensor:
-    tensor: Tensor = call["input"]
-    sizes = call["input_split_sizes"]
+def _given_share(arguments: NamedArguments, receiver: int, count: int) -> Tensor:
+    tensor: Tensor = arguments["input"]
+    sizes = arguments["input_split_sizes"]
     return piece_of(tensor, 0, sum(sizes[:receiver]), sizes[receiver])
 
 

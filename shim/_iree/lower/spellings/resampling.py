@@ -44,9 +44,9 @@ def upsample(emit: Emitter, node: Node) -> Replacement | None:
     """Resample each spatial axis in turn."""
     if not value_of(node).is_floating_point() and node.target not in _NEAREST | _EXACT:
         return None
-    call = arguments_of(node)
-    each_scale = [value for name, value in call.items() if name.startswith("scales")]
-    factors = call.get("scale_factors") or each_scale or [None] * 3
+    arguments = arguments_of(node)
+    each_scale = [value for name, value in arguments.items() if name.startswith("scales")]
+    factors = arguments.get("scale_factors") or each_scale or [None] * 3
     if any(isinstance(each, Node) for each in factors):
         return None
 
@@ -55,7 +55,9 @@ def upsample(emit: Emitter, node: Node) -> Replacement | None:
         sizes = sizes or list(map(_scaled, x.shape[2:], factors))
         for axis, size, factor in zip(range(2, x.dim()), sizes, factors, strict=False):
             step = _step(x, axis, sizes, factor, node)
-            result = _resample(result, axis, size, step, node, call.get("align_corners", False))
+            result = _resample(
+                result, axis, size, step, node, arguments.get("align_corners", False)
+            )
         return result.to(x.dtype)
 
     return emit.trace(spelt)

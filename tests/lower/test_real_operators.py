@@ -19,8 +19,6 @@ from shim._iree.run.compiler import PORTABLE
 
 from ..support import IREE, RELEASE, assert_same, module, only_on, output_of, python, slow, t
 
-pytestmark = slow
-
 WRONG = "not close|not equal"
 FAILS = "IREE cannot compile|Verification failed"
 attend = functional.scaled_dot_product_attention
@@ -138,9 +136,8 @@ def assigns_the_last_row(self, x, row):
 
 @pytest.mark.mends("negative-indices", fails=WRONG)
 def test_a_write_at_a_negative_index():
-    assert_right(
-        assigns_the_last_row, t(300, 4), t(4)
-    )  # first, since without the mend the next crashes
+    # This comes first, since without the patch the next one crashes the process.
+    assert_right(assigns_the_last_row, t(300, 4), t(4))
     args, shapes = (t(9, 4), torch.tensor([-1, 0, -3]), t(3, 4)), ({0: "n"}, None, None)
     assert_right(lambda self, x, at, rows: x.index_put((at,), rows), *args, shapes=shapes)
 
@@ -247,6 +244,7 @@ def test_turbine_transfers_and_jits_and_keeps_globals():
     assert_same(shim.compile_iree(aot.export(program, arg_device={"x": 0})).main(x), x * 2 + 1)
 
 
+@slow
 @pytest.mark.mends("importer-dtype", fails="float8_e8m0fnu")
 def test_turbine_can_be_imported(left_out):
     code = f"""
@@ -261,6 +259,7 @@ def test_turbine_can_be_imported(left_out):
     assert output_of(code) == f"{RELEASE >= (2, 7)}\n"
 
 
+@slow
 @pytest.mark.mends("mlir-exit", fails="Python does not exit")
 def test_python_exits_after_an_export(left_out):
     code = f"""

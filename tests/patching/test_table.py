@@ -43,7 +43,7 @@ def test_every_patch_applies_where_it_is_needed():
     assert shim.status().support == "tested" or release_of(NEWEST_TESTED) < RELEASE
 
 
-def test_no_target_has_two_mends():
+def test_a_target_has_at_most_one_lasting_wrapper_and_one_hook():
     for hooks in (True, False):  # a hook lies above the other, and only during a trace
         changes = [change for change in CHANGES if isinstance(change, Hook) == hooks]
         assert len({change.target for change in changes}) == len(changes)
@@ -83,14 +83,27 @@ def runs_on(release, marks):
     return all(release in each.kwargs.get("releases", ()) for each in skips)
 
 
-@pytest.mark.parametrize("patch", PATCHES, ids=lambda patch: patch.id)
-def test_every_patch_has_a_test_that_needs_it_and_runs(patch):
+def marks_of_tests_for(patch):
     def is_for_it(mark):
         return mark.name == "mends" and mark.args[0] == patch.id
 
-    tests = [marks for marks in marks_of_each_test() if any(map(is_for_it, marks))]
+    return [marks for marks in marks_of_each_test() if any(map(is_for_it, marks))]
+
+
+def is_slow(marks):
+    return any(each.kwargs == slow.kwargs for each in marks)
+
+
+@pytest.mark.parametrize("patch", PATCHES, ids=lambda patch: patch.id)
+def test_every_patch_has_a_test_that_needs_it_and_runs(patch):
+    tests = marks_of_tests_for(patch)
     releases = [release_of(each.torch) for each in RELEASES]
     assert any(runs_on(x, marks) for x in releases if x in patch.releases for marks in tests)
+
+
+def test_every_patch_has_a_quick_test_unless_it_needs_a_new_process_or_a_cxx_compiler():
+    only_slow = {patch.id for patch in PATCHES if all(map(is_slow, marks_of_tests_for(patch)))}
+    assert only_slow == {"importer-dtype", "mlir-exit", "inductor-types"}
 
 
 def test_each_folder_imports_only_from_those_above_it():

@@ -15,6 +15,31 @@ from . import CompileWarning, StructureError, _patches, status
 
 def main(argv: list[str]) -> int:
     """Run one command, and return its exit code."""
+    match argv:  # what follows the script is the script's, even --help or --
+        case ["matrix", *args]:
+            return _run_matrix(args)
+        case ["run", "-m", module, *args]:
+            sys.argv = [module, *args]
+            runpy.run_module(module, run_name="__main__", alter_sys=True)
+            return 0
+        case ["run", script, *args] if not script.startswith("-") and os.path.exists(script):
+            sys.argv = [script, *args]
+            if not getattr(sys.flags, "safe_path", False):
+                sys.path[0] = os.path.dirname(os.path.realpath(script))
+            runpy.run_path(script, run_name="__main__")
+            return 0
+    options = _parse(argv)
+    if options.command == "explain":
+        return _explain(options.file, options.json)
+    if options.command == "link":
+        return _link(options)
+    if options.command == "compile":
+        return _compile(options)
+    return _show_status()
+
+
+def _parse(argv: list[str]) -> argparse.Namespace:
+    """Read the command line, or exit with its usage. A `run` that gets here is a wrong one."""
     parser = argparse.ArgumentParser(prog="python -m shim")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("status", help="show the versions found and the state of each patch")
@@ -40,31 +65,14 @@ def main(argv: list[str]) -> int:
         usage="python -m shim run (SCRIPT | -m MODULE) [ARGS ...]",
     )
     commands.add_parser("matrix", help="run this repository's tests on real torch releases")
-    match argv:  # what follows the script is the script's, even --help or --
-        case ["matrix", *args]:
-            return _run_matrix(args)
-        case ["run", "-m", module, *args]:
-            sys.argv = [module, *args]
-            runpy.run_module(module, run_name="__main__", alter_sys=True)
-        case ["run", script, *args] if not script.startswith("-"):
-            if not os.path.exists(script):
-                run.error(f"no such file: {script}")
-            sys.argv = [script, *args]
-            if not getattr(sys.flags, "safe_path", False):
-                sys.path[0] = os.path.dirname(os.path.realpath(script))
-            runpy.run_path(script, run_name="__main__")
-        case _:
-            options = parser.parse_args(_with_flags_attached(argv))
-            if options.command == "run":
-                run.error("give a script, or -m and a module")
-            if options.command == "explain":
-                return _explain(options.file, options.json)
-            if options.command == "link":
-                return _link(options)
-            if options.command == "compile":
-                return _compile(options)
-            return _show_status()
-    return 0
+
+    match argv:
+        case ["run", script, *_] if not script.startswith("-"):
+            run.error(f"no such file: {script}")
+    options = parser.parse_args(_with_flags_attached(argv))
+    if options.command == "run":
+        run.error("give a script, or -m and a module")
+    return options
 
 
 def _with_flags_attached(argv: list[str]) -> list[str]:

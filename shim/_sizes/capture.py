@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from .._compat import TORCH_FOLDER
+from .._compat import SHIM_FOLDER, TORCH_FOLDER
 from .._patches import patcher
 from .._spec.dims import DimSpec, bounds_of, name_of
 from . import internals
@@ -31,6 +31,8 @@ from .shape_env import Answer, NotAnInputSize, Symbols, example_of, symbolic_axe
 
 if TYPE_CHECKING:
     import sympy
+
+_OWN_FOLDERS = TORCH_FOLDER, SHIM_FOLDER
 
 current: ContextVar[Capture | None] = ContextVar("capture", default=None)
 # The captures of all threads. A thread that the model starts has no `current` one.
@@ -165,7 +167,7 @@ class Capture:
             if frame is self._frames[remaining - 1]:
                 remaining -= 1
             # The first test settles most frames, and is much the quicker.
-            elif not frame.f_code.co_filename.startswith(TORCH_FOLDER) and is_foreign(frame):
+            elif not frame.f_code.co_filename.startswith(_OWN_FOLDERS) and is_foreign(frame):
                 break
             frame = frame.f_back
         return remaining

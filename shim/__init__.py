@@ -77,7 +77,8 @@ if not _typing.TYPE_CHECKING:  # so that a type checker still reports a misspelt
     def __getattr__(name: str) -> _typing.Any:
         if name not in _NEED_TORCH:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        _importlib.import_module("torch")  # whose hook imports some of the same modules
+        # Torch comes first, since our hook on its import loads some of the modules below.
+        _importlib.import_module("torch")
         return getattr(_importlib.import_module(_NEED_TORCH[name], __name__), name)
 
 

@@ -124,7 +124,8 @@ def _link(options: argparse.Namespace) -> int:
 
 
 def _compile(options: argparse.Namespace) -> int:
-    importlib.import_module("torch")  # whose hook imports some of the same modules
+    # Torch comes first, since our hook on its import loads some of the modules below.
+    importlib.import_module("torch")
     from ._iree import command
 
     try:

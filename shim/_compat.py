@@ -22,8 +22,10 @@ from ._patching.changes import release_of
 
 # What a mend wraps. Its signature differs between releases, so a mend forwards the rest.
 Original = Callable[..., Any]
-Leaf: TypeAlias = Any  # of a call or a result: a tensor, a number or a constant, real or traced
-NamedArguments = dict[str, Any]  # of a call of an operator, by the names in its schema
+# A leaf of a call or a result: a tensor, a number or a constant, real or traced.
+Leaf: TypeAlias = Any
+# The arguments of one call of an operator, by the names in its schema.
+NamedArguments = dict[str, Any]
 Json = dict[str, Any]  # an object of a record, or of a file of torch's
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -59,7 +61,8 @@ HigherOrderOperator = torch._ops.HigherOrderOperator
 Operator: TypeAlias = "torch._ops.OpOverload[..., Any]"
 GUARDS_FN = "_guards_fn"  # the submodule of `module()` that checks its inputs, from 2.9
 
-_BETWEEN = (TORCH_FOLDER, SHIM_FOLDER, "<eval_with_key")  # a caller and the check of its call
+# The files of the frames that lie between a user's call and our check of it.
+_BETWEEN = (TORCH_FOLDER, SHIM_FOLDER, "<eval_with_key")
 
 
 def child_specs(spec: pytree.TreeSpec) -> list[pytree.TreeSpec]:

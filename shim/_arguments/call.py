@@ -28,9 +28,8 @@ class Call:
     # Torch reads a spec against the first, and paths are named after the last. There are two for
     # a module that was compiled or made from a program, whose `forward` has other parameters.
     signatures: tuple[Signature, ...]
-    arguments: tuple[
-        TreeNode, ...
-    ]  # in the order of the graph's inputs: by position, then by keyword
+    # In the order of the graph's inputs: by position, then by keyword.
+    arguments: tuple[TreeNode, ...]
     keywords: tuple[str, ...]
     knows_signature: bool = True
 
@@ -72,7 +71,8 @@ def bind(model: object, args: object, kwargs: object = None) -> Call:
         raise CallError(f"kwargs must be a mapping, not {with_article(kwargs)}")
     try:
         signatures[-1].bind_partial(*args, **kwargs)
-    except TypeError:  # a hook on the outer module may adapt them
+    except TypeError:
+        # The arguments do not fit the inner model, but a hook on the outer one may adapt them.
         signatures = signatures[:1]
     try:
         signatures[0].bind(*args, **kwargs)
@@ -115,7 +115,8 @@ def _describe(model: Any) -> tuple[str, tuple[Signature, ...]]:
         return getattr(function, "__qualname__", "the model"), (inspect.signature(model),)
     try:
         signature = inspect.signature(model.forward)
-    except ValueError:  # TorchScript
+    except ValueError:
+        # The `forward` of a TorchScript module may have no signature.
         signature = inspect.signature(lambda *args, **kwargs: None)
     if _compat.is_compiled(model):
         title, inner = _describe(model._orig_mod)

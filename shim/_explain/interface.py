@@ -166,7 +166,8 @@ def _conditions(record: Record, wording: Wording) -> Iterator[Json]:
     for axis in record.contract.axes:
         name = wording.name_of(axis.place)
         equal = name if axis.equals is None else wording.show(axis.equals)
-        is_declared = root_of_name(name) and not axis.line  # a derived dim says it all
+        # The name of a derived dim, such as `2*n`, states the condition already.
+        is_declared = root_of_name(name) and not axis.line
         if equal != name and not is_declared:
             yield {"holds": f"{name} == {equal}", "line": axis.line, "only_warns": False}
     for each in record.contract.guards:

@@ -30,7 +30,8 @@ def decompose(run: Original, self: ExportedProgram, /, *args: object, **options:
         capture = Capture()
         with capture.active():
             program = run(source, *args, **options)
-        capture.called.clear()  # only the program itself
+        # The one program that this trace has called is the source, whose contract is kept.
+        capture.called.clear()
         again = capture.contract(program.graph_module, traced_inputs(program), {})
         if not mends("size-contract"):
             again = again._replace(needs_torch_guards=True)

@@ -37,7 +37,8 @@ def read_hints(
     with one_at_a_time():
         export = read_call(f, args, kwargs, dynamic_shapes, is_strict=True)
         export.specs = {node: _with_named_bounds(node, spec) for node, spec in export.specs.items()}
-        export.stand_ins = dims.stand_ins(export, reads_auto=False)  # 2.5 does only at the entry
+        # Torch 2.5 reads `Dim.AUTO` only in its main entry, which these two bypass.
+        export.stand_ins = dims.stand_ins(export, reads_auto=False)
         with in_progress(export):
             result = entry(f, *export.call.values(), dynamic_shapes=write_spec(export), **options)
     if isinstance(result, torch.fx.GraphModule):

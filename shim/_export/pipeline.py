@@ -62,7 +62,8 @@ def export(
         if mends("tensor-parallel") and local.is_parallel(request.model):
             request = replace(request, model=sharded.as_local(request.model, options))
             request.is_strict = False
-            options["strict"] = False  # what it traces is a graph already
+            # The rank is a graph by the time that torch traces it, so dynamo is not needed.
+            options["strict"] = False
         errors = []
         for widened in widening.candidates(request):
             export = replace(request, widened=widened, capture=Capture(), results=[])
@@ -96,7 +97,8 @@ def read_call(
     if check and isinstance(model, torch.fx.GraphModule):
         if is_strict:
             internals.show_graph_to_dynamo(model)
-        with suppress(StructureError):  # torch runs its graph directly, without our repairs
+        # Torch runs such a module's graph directly, so the call is repaired here.
+        with suppress(StructureError):
             call = bind(model, *check.check(*call.values(), sizes=False))
     specs = {}
     if mends("spec-structure"):

@@ -52,7 +52,8 @@ def note_inlined(run: Original, tx: Any, /) -> None:
 def _note(tx: Any, result: Callable[[], Any]) -> None:
     export = current.get()
     if export:
-        with suppress(Exception):  # it only serves to word another error
+        # The result only serves to word another error, so failing to find it is no error.
+        with suppress(Exception):
             if tx.f_code is inspect.unwrap(export.model.forward).__code__:
                 export.results[:] = [_outline(result())]
 

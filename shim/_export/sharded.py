@@ -113,6 +113,7 @@ def _with_peers(record: Record) -> Record:
         return record
     members = sorted({each for group in rank.groups.values() for each in group})
     dims = [(axis.place, axis.name) for axis in contract.axes]
-    line = current_line().rpartition(":")[2]  # of the call; its file may lie elsewhere on each host
+    # Only the number of the export's line counts, since its file may lie elsewhere on each host.
+    line = current_line().rpartition(":")[2]
     title = f"{rank.model} {dims} {line}"
     return record._replace(contract=peers.agreed(contract, members, title))

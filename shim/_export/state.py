@@ -47,9 +47,8 @@ class Export:
     # These belong to one attempt at tracing; a small example may take several.
     widened: dict[ExampleAxis, int] = field(default_factory=dict)
     examples: dict[TreeNode, torch.Tensor] = field(default_factory=dict)  # in place of the caller's
-    stand_ins: dict[ExampleAxis, DimSpec] = field(
-        default_factory=dict
-    )  # for dims that torch cannot read
+    # What torch is given for the dims that it cannot read.
+    stand_ins: dict[ExampleAxis, DimSpec] = field(default_factory=dict)
     capture: Capture = field(default_factory=Capture)
     results: list[Any] = field(default_factory=list)  # what the model returned, if it got so far
 

@@ -36,7 +36,8 @@ from .container import MAIN, Archive, File
 Programs = Mapping[str, ExportedProgram]
 _Result = TypeVar("_Result")
 
-_is_nested = ContextVar("is_nested", default=False)  # `save` and `load` go through a package's
+# Set within `save` and `load`, which call the functions for packages that we wrap too.
+_is_nested = ContextVar("is_nested", default=False)
 
 
 def save(write: Original, ep: ExportedProgram, f: File, **options: object) -> None:
@@ -125,7 +126,8 @@ def _rehearse(program: ExportedProgram) -> None:
     try:
         artifact = internals.serialize(weights.without_values(program))
     except Exception as error:
-        if isinstance(error, AssertionError):  # from the check of its own result
+        # Torch reads back what it has serialised, and asserts that it could.
+        if isinstance(error, AssertionError):
             raise joined(refusals.for_reading_back(program, error), error) from error
         return
     try:

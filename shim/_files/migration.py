@@ -81,7 +81,8 @@ def load(
             f"{torch.__version__}: {error}\nExport the model again, or load it with torch {writer}."
         ) from error
     for name in names:
-        if extra_files and name.startswith(_EXTRA):  # as torch, which leaves an empty dict empty
+        # Torch too leaves an empty dict empty.
+        if extra_files and name.startswith(_EXTRA):
             extra_files[name.removeprefix(_EXTRA)] = archive.read(name).decode()
     return loaded
 
@@ -95,7 +96,8 @@ def _to_5_3(program: Json) -> None:
             spec["constant_input"] = {"name": f"constant_{number}", "value": value}
     for each in _objects(module):
         stack = each.get("nn_module_stack")
-        if isinstance(stack, str):  # 2.4 splits it at every comma
+        # Torch 2.4 splits this text at every comma.
+        if isinstance(stack, str):
             each["nn_module_stack"] = re.sub(r", (?=')", ".", stack)
         for size in each.get("sizes", ()):  # non-strict export left these without a range
             name = size.get("as_expr", {}).get("expr_str", "")

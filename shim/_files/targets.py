@@ -83,14 +83,16 @@ def _copy_or_move(draft: str, path: str) -> None:
 @contextlib.contextmanager
 def _draft_for(path: str) -> Iterator[str]:
     """A path beside the file, from where it can be renamed, or else among the temporary files."""
-    name = os.path.basename(path)  # which the archive records
+    # Torch writes the file's name into the archive, so the draft has the same.
+    name = os.path.basename(path)
     with contextlib.ExitStack() as stack:
         try:
             beside = os.path.dirname(os.path.realpath(path))
             folder = stack.enter_context(tempfile.TemporaryDirectory(dir=beside))
             trial = os.path.join(folder, name)
             open(trial, "wb").close()
-            open(trial, "r+b").close()  # which an object store refuses
+            # A folder that is mounted from an object store cannot open a file for update.
+            open(trial, "r+b").close()
             os.remove(trial)  # ext4 flushes a file that is written over, which takes a while
         except OSError:
             folder = stack.enter_context(tempfile.TemporaryDirectory())
@@ -149,7 +151,8 @@ def _into_empty_stream(stream: IO[bytes]) -> Iterator[IO[bytes]]:
 def _into_stream(stream: IO[bytes]) -> Iterator[IO[bytes]]:
     with tempfile.TemporaryFile() as draft:
         yield draft
-        is_rewound = draft.tell() == 0  # as some releases of torch leave a stream
+        # Some releases of torch rewind a stream after saving, and the caller may rely on that.
+        is_rewound = draft.tell() == 0
         draft.seek(0)
         shutil.copyfileobj(draft, stream)
     stream.flush()

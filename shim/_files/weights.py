@@ -79,7 +79,8 @@ def restore(program: ExportedProgram, described: Described) -> None:
     for name, tensor in tensors.items():
         if tensor.requires_grad != (name in trained):
             is_parameter = isinstance(tensor, torch.nn.Parameter)
-            own = tensor if is_parameter else tensor.detach()  # not a view of a trained one
+            # Only a leaf of autograd can be frozen, and a loaded tensor may be a view.
+            own = tensor if is_parameter else tensor.detach()
             tensors[name] = own.requires_grad_(name in trained)
     for first, *others in described["tied"]:
         tensors |= dict.fromkeys(others, tensors[first])

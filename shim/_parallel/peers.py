@@ -88,7 +88,8 @@ class _Meeting:
             return text
         if title == self._title:
             self._answer(ticket)
-        elif title and rank < self._rank:  # it exports something alone, and gives up before we do
+        elif title and rank < self._rank:
+            # That peer is busy with another export, and gives it up in time for ours.
             self._patience = 2 * PATIENCE
         return None
 

@@ -129,7 +129,8 @@ class Patcher:
     def _on_import(self, name: str, module: ModuleType) -> None:
         try:
             importlib.import_module(name)  # waits for another thread that is still running it
-        except Exception:  # that thread reports it
+        except Exception:
+            # The import has failed, and the thread that began it raises the error.
             return
         self._imported.add(name)
         if name == "torch":
@@ -169,7 +170,8 @@ class Patcher:
             self._undos[change] = lambda: None
             return
         mend = self._import(change.mend)
-        with self._lock:  # not while importing, which takes locks of its own
+        # The mend is imported before this lock is taken, since importing takes locks of its own.
+        with self._lock:
             if self.active and change not in self._undos:
                 self._undos[change] = swap(change, mend)
 

@@ -129,18 +129,21 @@ def _attach_to_unflattened(module: Any, check: CallCheck, meta: dict[str, Any]) 
     forward = base.forward
     switch = "check_input_constraints"
     members: dict[str, object] = {"__module__": base.__module__, "__qualname__": base.__qualname__}
-    if check.replaces_torch_checks:  # torch finds its own off, while the user's setting rules ours
+    # Torch reads its switch as off. What the user sets is kept, and rules our check.
+    if check.replaces_torch_checks:
         members[switch] = property(
             lambda _: False, lambda self, on: vars(self).update({switch: on})
         )
-    vars(module).setdefault("meta", {})  # which the earlier releases lack
+    # On the earlier releases an unflattened module has no `meta`.
+    vars(module).setdefault("meta", {})
     module.__class__ = type(base.__name__, (base,), members)
     bridges = mends("adapter-signature")
     traceable = TraceableCheck(check)
 
     def torch_check(self: object, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
         if set(kwargs) != set(check.keywords) or _is_for_adapter(check, args, kwargs):
-            forward(self, *args, **kwargs)  # which refuses before it runs anything
+            # Torch's `forward` refuses such a call before it runs anything.
+            forward(self, *args, **kwargs)
         internals.check_sizes_of_unflattened(self, args, kwargs)
 
     def checked(self: Any, /, *args: object, **kwargs: object) -> Any:

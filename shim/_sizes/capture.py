@@ -61,7 +61,7 @@ def of_this_thread() -> Capture | None:
 
 
 class Capture:
-    """One trace. Run it within `active`, and then ask for its `contract`."""
+    """Collects the answers of one trace. Run that within `active`, then ask for the `contract`."""
 
     def __init__(self) -> None:
         self.thread = threading.get_ident()

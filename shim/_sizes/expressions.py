@@ -16,8 +16,10 @@ Place = tuple[int, int]  # a leaf of the call, and an axis of it
 Shapes = Sequence[Sequence[int]]  # one for each leaf; a dynamic int has itself as its one size
 
 
-MOST_BITS = 1024  # of any number on the way, so that `9 ** 9 ** 9` in a file costs nothing
-COMPARISONS = {"==": "!=", "!=": "==", "<": ">=", "<=": ">", ">": "<=", ">=": "<"}  # and opposites
+# The limit for any number that is computed, so that `9 ** 9 ** 9` in a file costs nothing.
+MOST_BITS = 1024
+# Each comparison, with its opposite.
+COMPARISONS = {"==": "!=", "!=": "==", "<": ">=", "<=": ">", ">": "<=", ">=": "<"}
 
 
 def _bits(number: Any) -> int:

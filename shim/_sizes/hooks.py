@@ -31,7 +31,8 @@ if TYPE_CHECKING:
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 _Result = TypeVar("_Result")
-_RETURN_SELF = ("contiguous", "ravel", "to")  # if the layout is the right one already
+# These return their input itself if it has the right layout already.
+_RETURN_SELF = ("contiguous", "ravel", "to")
 
 
 # Where answers are given.

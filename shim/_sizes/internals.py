@@ -114,7 +114,8 @@ def print_guards(program: ExportedProgram, shape_env: ShapeEnv) -> None:
 
 def only_computes_tensors(operator: Any) -> bool:
     """Whether it is one of torch's tensor operators. Others print, seed, send or open files."""
-    if operator.namespace == "_c10d_functional":  # whose real kernels no fake tensor reaches
+    # A fake tensor never reaches the real kernel of a collective.
+    if operator.namespace == "_c10d_functional":
         return bool(operator.has_kernel_for_dispatch_key(torch._C.DispatchKey.Meta))
     schema = operator._schema
     returns = [str(each.type) for each in schema.returns]
@@ -124,5 +125,6 @@ def only_computes_tensors(operator: Any) -> bool:
         and torch._C._dispatch_has_kernel(operator.name())  # not a builtin of TorchScript
         and returns
         and all("Tensor" in each for each in returns)
-        and ("str" not in takes or "Tensor" in takes)  # a file's name
+        # A string without a tensor may be a file's name.
+        and ("str" not in takes or "Tensor" in takes)
     )

@@ -147,7 +147,8 @@ def storages_in(value: object) -> list[Storage]:
         return [storage for each in items for storage in storages_in(each)]
     if not isinstance(value, torch.Tensor):
         return []
-    with torch._C.DisableTorchFunction():  # or the tracer records the reads of inner tensors
+    # With torch functions enabled, the tracer would record the reads of inner tensors.
+    with torch._C.DisableTorchFunction():
         if hasattr(value, "__tensor_flatten__"):
             return storages_in([getattr(value, name) for name in value.__tensor_flatten__()[0]])
         try:

@@ -208,7 +208,8 @@ class Symbols:
 
     def guards_for(self, answer: Answer, line: str) -> Iterator[Guard]:
         """What a call must meet to get the same answer."""
-        if answer.shape_env is not self.shape_env:  # dynamo checks its own against ours
+        # An answer of another `ShapeEnv` is about the sizes of another trace.
+        if answer.shape_env is not self.shape_env:
             return
         try:
             holds = _as_answered(self.restate(answer.expr), answer.value)
@@ -220,7 +221,8 @@ class Symbols:
                     yield Guard((">=", known, int(bounds.lower)), line)
                 if bounds.upper < _LARGEST_SIZE:
                     yield Guard(("<=", known, int(bounds.upper)), line)
-        except NotImplementedError:  # so only the example is known to be right
+        except NotImplementedError:
+            # No record can hold this condition, so only the example's sizes are known to be right.
             for _, known in self._inputs_in(answer.expr):
                 for leaf, axis in places(known):
                     yield Guard(("==", size((leaf, axis)), self.example[leaf][axis]), line)

@@ -34,7 +34,8 @@ class Trials:
     def __init__(self, program: ExportedProgram | None, leaves: Sequence[TreeNode]) -> None:
         """Solve for the example's sizes. `leaves` are in the order of the program's inputs."""
         inputs = traced_inputs(program) if program else []
-        inputs = inputs if len(inputs) == len(leaves) else []  # a module is among them
+        # The counts differ if a module is among the inputs. Then no size is varied.
+        inputs = inputs if len(inputs) == len(leaves) else []
         exprs = {place: settled_size(size) for place, size in symbolic_axes(inputs)}
         self._axes = {place: expr for place, expr in exprs.items() if expr.free_symbols}
         self._leaves = leaves

@@ -140,7 +140,8 @@ class _Comparison:
 
     def _run_model(self, call: Call, inputs: dict[TreeNode, Leaf]) -> Outcome:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore", SizeWarning)  # from a program that stands for it
+            # The model may itself be a program, whose warnings are not the ones to report.
+            warnings.simplefilter("ignore", SizeWarning)
             return run(self.model, call, inputs)
 
     def _differences(

@@ -107,7 +107,8 @@ class Checker(NamedTuple):
 
     def _compile_and_run(self, program: ExportedProgram, invocation: Invocation) -> list[Array]:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # the whole program has given them all
+            # Each warning has been given already, when the whole program was imported.
+            warnings.simplefilter("ignore")
             compiler = Compiler(aot.export(program).mlir_module, [program], self.flags)
         setup = Setup(compiler.compile(self.target), compiler.devices, self.setup.threads, {})
         return run_apart(setup, [invocation])[0]

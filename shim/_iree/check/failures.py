@@ -19,7 +19,8 @@ from ..._sizes.lines import described
 from ..run.compiler import CompileError, Compiler, Target
 from . import exposing
 
-_SECONDS = 60  # that the search may take
+# How long the search may take.
+_SECONDS = 60
 
 
 def named_in(error: CompileError, programs: Sequence[ExportedProgram]) -> Node | None:
@@ -65,7 +66,8 @@ def _first_that_fails(
         beginning = exposing.giving(program, still_needed)
         try:
             with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # the whole program has given them all
+                # Each warning has been given already, when the whole program was imported.
+                warnings.simplefilter("ignore")
                 compiler = Compiler(aot.export(beginning).mlir_module, [beginning], flags)
             compiler.compile(target, timeout=deadline - time.monotonic())
         except CompileError:

@@ -113,7 +113,8 @@ class _Sizes:
     def _size(self, argument: ir.Value, axis: int) -> ir.Value:
         if str(argument.type) == _INT:
             return argument
-        if str(argument.type).startswith("!torch.tensor"):  # it is written, and may be read once
+        # A written argument may be read only once, so the size comes from that read.
+        if str(argument.type).startswith("!torch.tensor"):
             users = (use.owner.operation for use in argument.uses)
             read = next(each for each in users if each.name == "torch.copy.to_vtensor")
             argument = read.results[0]

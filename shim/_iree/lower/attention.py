@@ -105,7 +105,8 @@ def _spelt_out(emit: Emitter, arguments: NamedArguments) -> Node:
     if arguments["is_causal"]:
         rows = emit(aten.unsqueeze.default, _positions(emit, query, -2), 1)
         ahead = emit(aten.sub.Tensor, rows, _positions(emit, key, -2))
-        if mask is None:  # by arithmetic, since IREE cannot tile a tensor of bools
+        # Hide the later keys by arithmetic, since IREE cannot tile a tensor of bools.
+        if mask is None:
             hidden = emit(aten.clamp.default, emit.cast(ahead, wide), -1, 0)
             scores = emit(aten.add.Tensor, scores, emit(aten.mul.Scalar, hidden, _LARGEST_FLOAT))
         else:

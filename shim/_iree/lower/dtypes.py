@@ -23,7 +23,8 @@ _MOVE_BITS = overloads_of(
 )
 # So do these, which may also take bytes as a mask.
 _INDEXING = overloads_of("index index_put index_select gather scatter embedding")
-_CASTS = overloads_of("to type_as")  # views, to torch, since they may return their input
+# Torch counts these as views, since they may return their input.
+_CASTS = overloads_of("to type_as")
 _ORDER_OR_ADD = overloads_of(
     "amax amin aminmax max min maximum minimum clamp clamp_min clamp_max scatter_add"
 )

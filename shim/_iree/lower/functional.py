@@ -33,7 +33,8 @@ def _is_refused_write(node: Node) -> bool:
     if not node.all_input_nodes:
         return False
     if node.target in (aten.batch_norm.default, aten.instance_norm.default):
-        return bool(node.args[3] is not None and node.args[5])  # their schemas do not say so
+        # In training they write to their statistics, though their schemas do not say so.
+        return bool(node.args[3] is not None and node.args[5])
     schema = _compat.schema_of(node.target)
     written = node.all_input_nodes[0]
     is_in_place = schema.name.startswith("aten::") and schema.name.endswith("_")

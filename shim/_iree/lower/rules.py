@@ -86,7 +86,8 @@ def _follows_from_shapes(node: Node) -> bool:
     if not (isinstance(node.target, _compat.OpOverload) or node.target is operator.getitem):
         return False
     depends_on_data = torch.Tag.dynamic_output_shape in getattr(node.target, "tags", ())
-    is_erased = not node.all_input_nodes  # as an item of a node that has been replaced is
+    # An item of a node that has been replaced is erased, and has lost its inputs.
+    is_erased = not node.all_input_nodes
     return gives_tensors(node) and not depends_on_data and not is_erased
 
 

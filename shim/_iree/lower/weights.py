@@ -23,9 +23,8 @@ def weight_norm(emit: Emitter, node: Node) -> Replacement:
     traced = value_of(arguments["v"])
     wide = torch.promote_types(traced.dtype, torch.float32)
     direction = emit.cast(arguments["v"], wide)
-    kept = (
-        None if arguments["dim"] == -1 else arguments["dim"] % traced.dim()
-    )  # to torch, -1 is no axis
+    # To this operator, -1 means that no axis is kept.
+    kept = None if arguments["dim"] == -1 else arguments["dim"] % traced.dim()
     axes = [axis for axis in range(traced.dim()) if axis != kept]
     squares = emit(aten.mul.Tensor, direction, direction)
     if axes:

@@ -87,7 +87,8 @@ def _first_of_each(
 def _misfit(entry: ParameterArchiveEntry, wanted: Global) -> str | None:
     """Describe an entry that does not fit. Other writers than turbine record only a length."""
     with contextlib.suppress(ValueError, RuntimeError, TypeError), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # that the file is not writable
+        # Torch warns that the mapped file is not writable.
+        warnings.simplefilter("ignore")
         found = entry.as_tensor()
         if found.dtype not in wanted.dtypes or found.shape != wanted.like.shape:
             return outline(found)
@@ -100,7 +101,8 @@ def _as_tensor(entry: ParameterArchiveEntry, like: torch.Tensor) -> torch.Tensor
         data = pattern.repeat(entry.raw.length // len(pattern))
     else:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # that the file is not writable
+            # Torch warns that the mapped file is not writable.
+            warnings.simplefilter("ignore")
             data = entry.as_flat_tensor().view(torch.uint8)
     aligned = data.clone() if data.data_ptr() % like.element_size() else data
     return aligned.view(like.dtype).view(like.shape)

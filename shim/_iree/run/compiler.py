@@ -34,7 +34,8 @@ _UNFUSED = (
 _AVX2 = ("x86-64-v3", "haswell", "broadwell", "skylake", "alderlake", "znver1", "znver2", "znver3")
 _DOUBLES = (torch.float64, torch.complex128)
 _TARGET_FLAGS = ("--iree-llvmcpu-target-", "--iree-hal-target-", "--iree-hal-local-target-")
-_LARGE_FRAME = re.compile(r"stack frame size.* exceeds")  # a warning, and the code then crashes
+# The compiler only warns of this, and the code then crashes.
+_LARGE_FRAME = re.compile(r"stack frame size.* exceeds")
 
 
 class CompileError(RuntimeError):
@@ -137,7 +138,8 @@ class Compiler:
         if device == "local":
             yield "--iree-hal-local-target-device-backends=llvm-cpu"
         if self.devices > 1 and HAS_AFFINITY_SOLVER.has_installed_iree():
-            yield "--iree-stream-affinity-solver-max-iterations=1024"  # 32 is one layer
+            # The default of 32 iterations suffices for only one layer of a transformer.
+            yield "--iree-stream-affinity-solver-max-iterations=1024"
         values = (value_of(node) for each in self._programs for node in nodes_of(each))
         if self._takes_doubles or any(getattr(x, "dtype", None) in _DOUBLES for x in values):
             yield "--iree-input-demote-f64-to-f32=false"

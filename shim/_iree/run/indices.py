@@ -91,7 +91,8 @@ class Indices:
             return self._number(value_of(node), shapes)
         args, kwargs = map_arg((node.args, node.kwargs), lambda x: self._value(x, leaves, shapes))  # type: ignore[arg-type,return-value]
         is_a_view = node.target in (aten.view.default, aten._unsafe_view.default)
-        function = aten.reshape.default if is_a_view else _compat.target_of(node)  # for any strides
+        # A call's tensor may have strides that a view cannot take.
+        function = aten.reshape.default if is_a_view else _compat.target_of(node)
         return function(*args, **kwargs)
 
     def _number(self, size: int | torch.SymInt, shapes: Shapes) -> int:

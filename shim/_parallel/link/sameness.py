@@ -40,7 +40,8 @@ _READS_NO_VALUES = {
     **dict.fromkeys(("new_empty", "new_full", "new_ones", "new_zeros"), 0),
     **dict.fromkeys(("expand_as", "reshape_as", "type_as", "view_as"), 1),
 }
-_RANDOM_IF = ("dropout_p", "p", "train", "training")  # not at a rate of 0, or outside training
+# An operator draws no random numbers if one of these arguments is 0 or false.
+_RANDOM_IF = ("dropout_p", "p", "train", "training")
 
 
 class Sameness:
@@ -205,7 +206,8 @@ def _base_of(node: Node) -> Node | None:
         return None
     schema = _compat.schema_of(node.target)
     is_alias = any(each.alias_info for each in schema.returns)
-    if not (is_alias or "dropout" in schema.name):  # which returns its input outside training
+    # Outside training, dropout returns its input, though its schema does not say so.
+    if not (is_alias or "dropout" in schema.name):
         return None
     arguments = _compat.arguments_of(node)
     aliased = [arguments[each.name] for each in schema.arguments if each.alias_info]
@@ -227,7 +229,8 @@ def _written_by(node: Node) -> Iterator[Node]:
         for each in _compat.schema_of(node.target).arguments
         if each.alias_info and each.alias_info.is_write
     ]
-    if arguments.get("training") or arguments.get("use_input_stats"):  # the schema does not say
+    # A norm in training writes to its statistics, though its schema does not say so.
+    if arguments.get("training") or arguments.get("use_input_stats"):
         names += ["running_mean", "running_var"]
     for name in names:
         value = arguments.get(name)

@@ -81,7 +81,7 @@ def _weights_of(part: Part, plan: Plan) -> torch.nn.Module:
 
 
 class _Run:
-    """One call. Its inputs and results are on the first device."""
+    """Runs the steps of all ranks for one call, whose inputs and results are on the first device."""
 
     def __init__(self, plan: Plan, whole: torch.nn.Module) -> None:
         self._plan = plan
@@ -123,7 +123,8 @@ class _Run:
         shapes = plan.shard_shapes[number]
         for dim in split.dims:
             if isinstance(whole.shape[dim], torch.SymInt):
-                bool(whole.shape[dim] % split.count_along(dim) == 0)  # which binds every call
+                # Asking this during the trace makes it a condition of every call.
+                bool(whole.shape[dim] % split.count_along(dim) == 0)
         for part in plan.parts:
             shard = keep_records(split.cut, whole, split.indices[part.rank], shapes)
             shard = shard.contiguous() if split.dims else shard

@@ -208,7 +208,7 @@ class Symbols:
 
     def guards_for(self, answer: Answer, line: str) -> Iterator[Guard]:
         """What a call must meet to get the same answer."""
-        # An answer of another `ShapeEnv` is about the sizes of another trace.
+        # Another `ShapeEnv` is another trace's, or dynamo's, which checks its guards against ours.
         if answer.shape_env is not self.shape_env:
             return
         try:

@@ -63,7 +63,7 @@ class Split(NamedTuple):
         return torch.cat(pieces, self.dims[len(index)])
 
     def cut(self, whole: Tensor, index: Index, shapes: Mapping[Index, Sequence[int]]) -> Tensor:
-        """Cut out one shard. On a static axis `shapes` has its size; a dynamic one splits evenly."""
+        """Cut out one shard. On a static axis `shapes` has its size; a dynamic one is even."""
         for level, (dim, count) in enumerate(zip(self.dims, self.counts, strict=True)):
             if isinstance(whole.shape[dim], torch.SymInt):
                 sizes = [whole.shape[dim] // count] * count

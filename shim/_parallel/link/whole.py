@@ -81,7 +81,7 @@ def _weights_of(part: Part, plan: Plan) -> torch.nn.Module:
 
 
 class _Run:
-    """Runs the steps of all ranks for one call, whose inputs and results are on the first device."""
+    """Runs all ranks for one call, whose inputs and results are on the first device."""
 
     def __init__(self, plan: Plan, whole: torch.nn.Module) -> None:
         self._plan = plan

@@ -30,18 +30,22 @@ ADDITIONS = frozenset(
     a test for one token runs and warns each time
     a wrong operator is named with its line
     adapter written for any release
+    an example smaller than the mesh keeps its axis
     an unflattened or loaded module exports again by name
     another kind of file is named
     arg device by name
     dataclass by field
+    distributed data parallel is refused with the way out
     export for training after it went
     export for training before it came
     hint with bounds
     hints beside a named dim
     keyword for a positional
+    load resolves each class of the schema once
     one spec for all shards
     positional arguments for keywords
     the contract needs to see answers
+    the record holds placements and whole shapes
     what a file cannot hold is refused by name
     what an operator asked is forgiven
     what only chose a view or a copy is forgiven""".split("\n    ")  # noqa: SIM905

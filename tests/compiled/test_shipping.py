@@ -20,7 +20,7 @@ from shim._iree.run.compiler import PORTABLE, Compiler
 from shim._iree.run.entry import as_array
 from shim._iree.run.machine import Invocation, Machine, Setup
 
-from ..support import IREE, ROOT, assert_same, module, reloaded, t
+from ..support import IREE, RELEASE, ROOT, assert_same, module, reloaded, t
 
 pytestmark = pytest.mark.filterwarnings("error::shim.CompileWarning")
 
@@ -182,5 +182,8 @@ def test_the_first_archive_wins_may_be_a_splat_and_may_be_saved_over(tmp_path, m
 @pytest.mark.skipif(IREE < (3, 9), reason="IREE before 3.9: its runtime has no float8")
 def test_a_float8_input():
     x = torch.tensor([1.5, -2.0]).to(torch.float8_e4m3fn)
-    run = quickly(reloaded(export(module(lambda self, x: x[1:].clone()), (x,)))).main
+    program = export(module(lambda self, x: x[1:].clone()), (x,))
+    if RELEASE >= (2, 7):  # earlier files cannot hold float8
+        program = reloaded(program)
+    run = quickly(program).main
     assert run(x).float().tolist() == [-2]

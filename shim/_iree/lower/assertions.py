@@ -97,6 +97,10 @@ class _Sizes:
                 return self._size(self._arguments[leaf], axis)
             case "%", left, right:
                 return self.number(("+", left, ("*", -1, right, ("//", left, right))))
+            case "*", int(factor), *others if factor < 0:
+                # Early releases of IREE misjudge the range of a product with a negative number.
+                positive = self.number(("*", -factor, *others))
+                return create("torch.aten.sub.int", _INT, integer(0), positive)
             case "**", base, int(exponent) if 0 < exponent <= 8:
                 return self.number(("*", *[base] * exponent))
             case "abs", operand:

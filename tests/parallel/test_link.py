@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.export import Dim, export
 
 import shim
+from shim._iree.run.compiler import CompileError
 
 from ..support import IREE, RELEASE, assert_same, module, only_on, python, reloaded, slow, t
 from .ranks import on_each_rank
@@ -21,13 +22,23 @@ if RELEASE >= (2, 5):
     from torch.distributed.tensor import DTensor, Replicate, Shard
 
 pytestmark = only_on("2.5", because="DTensors and collectives that can be traced")
-# The program of each route, or what runs it.
-RUNS = pytest.mark.parametrize(
-    "runner",
-    [
+
+
+def in_eager_and_compiled(*marks_of_compiled):
+    """Give the test a `runner`, which makes a function of a saved and loaded program."""
+    marks = [slow, *marks_of_compiled]
+    runners = [
         pytest.param(lambda program: reloaded(program).module(), id="eager"),
-        pytest.param(lambda program: compiled(reloaded(program)), id="iree", marks=slow),
-    ],
+        pytest.param(lambda program: compiled(reloaded(program)), id="iree", marks=marks),
+    ]
+    return pytest.mark.parametrize("runner", runners)
+
+
+SENDS_A_SLICE_TWICE = pytest.mark.xfail(
+    (3, 3) <= IREE <= (3, 11),
+    reason="IREE 3.3 to 3.11 cannot compile a program that sends one slice to two other devices",
+    raises=CompileError,
+    strict=True,
 )
 
 
@@ -91,7 +102,7 @@ def test_a_linked_model_runs_on_two_devices():
     assert len(shim.verify(block(odd), linked)) > 1
 
 
-@RUNS
+@in_eager_and_compiled(SENDS_A_SLICE_TWICE)
 def test_every_collective_on_a_mesh_of_two_axes(runner):
     operations = dist.ReduceOp
 
@@ -137,7 +148,7 @@ def test_every_collective_on_a_mesh_of_two_axes(runner):
     assert_same(actual, {name: each.flatten(0, 1) for name, each in expected.items()})
 
 
-@RUNS
+@in_eager_and_compiled(SENDS_A_SLICE_TWICE)
 def test_dtensors_on_two_axes_give_their_recorded_placements(runner):
     weight, x = t(7, 6), t(4, 6)
 
@@ -155,7 +166,7 @@ def test_dtensors_on_two_axes_give_their_recorded_placements(runner):
     assert_same(runner(linked)(x), x @ weight.T)
 
 
-@RUNS
+@in_eager_and_compiled()
 def test_a_sharded_cache_and_a_sharded_dynamic_axis(runner):
     def forward(self, x, cache):
         rows = summed(x.sum(0, keepdim=True))
@@ -178,7 +189,7 @@ def test_a_sharded_cache_and_a_sharded_dynamic_axis(runner):
             run(t(rows, 8), cache)
 
 
-@RUNS
+@in_eager_and_compiled()
 def test_writes_to_state_and_to_inputs(runner):
     def forward(self, x, cache, count):
         before, old = count.clone(), cache.clone()

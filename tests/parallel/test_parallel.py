@@ -181,6 +181,8 @@ def refuses_data_parallel_models(mesh, folder):
     for word, model in models.items():
         with pytest.raises(shim.StructureError, match=word):
             export(model, (x,), strict=False)
+        if word == "fully_shard" and not hasattr(torch.cpu.Stream, "record_event"):
+            continue  # on 2.6 such a model cannot run on a CPU at all
         with torch.no_grad():
             assert_same(model(x), whole(x))
 

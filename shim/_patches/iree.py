@@ -186,6 +186,13 @@ PATCHES = (
         (_IMPORT_PROGRAM,),
     ),
     Patch(
+        "shared-indices",
+        SUPPORTED,
+        "Of two calls of `sort` or `topk` on axes of one length, the second gives wrong indices.",
+        (_IMPORT_PROGRAM,),
+        iree=Releases("3.8", "3.13"),
+    ),
+    Patch(
         "lost-transfers",
         SUPPORTED,
         "A shard from another device may be lost, with no warning.",

@@ -103,6 +103,10 @@ def test_bytes_are_unsigned():
     assert_right(forward, torch.tensor([[3, 206], [255, 128]], dtype=torch.uint8))
 
 
+def test_false_is_sorted_before_true():
+    assert_right(lambda self, x: x.sort().values, torch.tensor([[True, False, True, False]]))
+
+
 def long_rows():
     return (torch.rand(2, 4096) + 0.5).bfloat16()
 
@@ -161,6 +165,15 @@ def test_an_update_of_a_cache_stays_in_place():
     model = module(lambda self, cache, at, new: cache.index_put_((at,), new).sum())
     program = export(model, (t(9, 4), torch.tensor([1]), t(1, 4)))
     assert "barrier" not in str(aot.export(program).mlir_module)
+
+
+@pytest.mark.mends("shared-indices", fails=WRONG)
+def test_two_sorts_of_one_length():
+    def forward(self, x, y):
+        places = x.argsort().argsort()
+        return places, *x.topk(2), *y.topk(2, largest=False), *y.sort(descending=True)
+
+    assert_right(forward, torch.randn(3, 5), torch.randn(3, 5))
 
 
 @pytest.mark.mends("lost-transfers", fails="silently wrong")

@@ -26,7 +26,7 @@ _INDEXING = overloads_of("index index_put index_select gather scatter embedding"
 # Torch counts these as views, since they may return their input.
 _CASTS = overloads_of("to type_as")
 _ORDER_OR_ADD = overloads_of(
-    "amax amin aminmax max min maximum minimum clamp clamp_min clamp_max scatter_add"
+    "amax amin aminmax max min maximum minimum clamp clamp_min clamp_max scatter_add sort argsort"
 )
 _REDUCTIONS = overloads_of(
     """sum nansum mean prod cumsum cumprod var std var_mean std_mean norm linalg_vector_norm

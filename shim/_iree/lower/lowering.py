@@ -39,6 +39,7 @@ from . import (
     pairs,
     reshapes,
     rules,
+    sorts,
     weights,
     writes,
 )
@@ -70,6 +71,7 @@ RULES = (
     formulas.negated_minimum,
     operators.decompose,
     gathers.from_a_copy,
+    sorts.at_a_length_of_its_own,
 )
 _FIRST: ContextVar[Sequence[rules.Rule]] = ContextVar("first_rules", default=())
 

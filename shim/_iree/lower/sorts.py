@@ -27,7 +27,7 @@ def at_a_length_of_its_own(emit: Emitter, node: Node) -> Replacement | None:
         return None
     arguments = arguments_of(node)
     axis = arguments["dim"]
-    is_descending = arguments.get("descending", arguments.get("largest"))
+    is_descending = arguments["largest" if node.target is aten.topk.default else "descending"]
 
     def sort_padded(x: torch.Tensor, *args: object, **kwargs: object) -> list[torch.Tensor]:
         size = x.shape[axis]

@@ -5,7 +5,6 @@ torchrun --nproc-per-node 3 examples/linked_llm.py
 """
 
 import sys
-import warnings
 from pathlib import Path
 
 import torch
@@ -47,7 +46,6 @@ folder.mkdir(exist_ok=True)
 tokenizer = AutoTokenizer.from_pretrained(NAME)
 ids = tokenizer("The three primary colours are red,", return_tensors="pt").input_ids
 torch.set_grad_enabled(False)
-warnings.simplefilter("ignore", shim.SizeWarning)  # the model takes a shortcut for one token
 
 # Each rank exports its own shards.
 dist.init_process_group("gloo")

@@ -23,7 +23,7 @@ from shim._iree.run.compiler import PORTABLE, Compiler
 from shim._iree.run.entry import Entry
 from shim._iree.run.machine import Array, Invocation, Machine, Setup
 from shim._iree.run.module import Module
-from shim._verify.tolerance import outline
+from shim._trials.tolerance import outline
 
 from .samples import Case
 

@@ -20,6 +20,7 @@ if _typing.TYPE_CHECKING:
     from ._iree.compiled import compile_iree
     from ._parallel.link.linking import link
     from ._patching.status import Status
+    from ._program.vouching import vouch
     from ._spec.normalize import normalize
     from ._verify.verify import verify
 
@@ -38,6 +39,7 @@ __all__ = [
     "status",
     "uninstall",
     "verify",
+    "vouch",
 ]
 
 _NEED_TORCH = {
@@ -47,6 +49,7 @@ _NEED_TORCH = {
     "explain": "._explain.explain",
     "infer_shapes": "._explain.infer",
     "verify": "._verify.verify",
+    "vouch": "._program.vouching",
 }
 
 

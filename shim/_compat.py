@@ -9,8 +9,8 @@ import functools
 import os
 import re
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import CodeType
 from typing import Any, TypeAlias, TypeVar
 
@@ -112,6 +112,26 @@ def is_traced(value: object) -> bool:
 
 def without_autocast() -> AbstractContextManager[Any]:
     return torch._C._DisableAutocast()
+
+
+@contextmanager
+def without_tracers() -> Iterator[None]:
+    """Compute on real tensors, unseen by any fake mode or tracer of the caller's."""
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    with _disable_current_modes():
+        yield
+
+
+@contextmanager
+def flagged_as_exporting() -> Iterator[None]:
+    """Set torch's flags as export sets them. Libraries ask for those, and then read no values."""
+    flags = [x for x in ("_is_compiling_flag", "_is_exporting_flag") if hasattr(torch.compiler, x)]
+    with ExitStack() as stack:
+        for flag in flags:
+            stack.callback(setattr, torch.compiler, flag, getattr(torch.compiler, flag))
+            setattr(torch.compiler, flag, True)
+        yield
 
 
 def address_of(tensor: torch.Tensor) -> int:

@@ -39,7 +39,7 @@ class LoweringError(StructureError, RuntimeError):
 
 
 class SizeWarning(RuntimeWarning):
-    """A program runs at sizes where it may be wrong, such as 1, which tracing rules out."""
+    """The ranks of a sharded model could not agree on the sizes that their programs take."""
 
     __module__ = StructureError.__module__
 

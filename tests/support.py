@@ -1,6 +1,5 @@
 """Input types, small models and checks that the tests share."""
 
-import contextlib
 import copy
 import dataclasses
 import io
@@ -8,7 +7,6 @@ import os
 import subprocess
 import sys
 import textwrap
-import warnings
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +15,6 @@ import torch
 from torch.export import Dim, unflatten
 from torch.utils import _pytree as pytree
 
-import shim
 from shim._patching.changes import Releases, iree_release, release_of
 
 ROOT = Path(__file__).parent.parent
@@ -189,13 +186,6 @@ ROUTES = {
     "loaded": lambda program: reloaded(program).module(),
     "decomposed": lambda program: program.run_decompositions().module(),
 }
-
-
-@contextlib.contextmanager
-def size_warnings_raised():
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", shim.SizeWarning)
-        yield
 
 
 def python(*arguments, cwd=ROOT, timeout=None, **variables):

@@ -1,4 +1,4 @@
-"""Make AOTInductor's packages for any structure that can be saved, and bind their calls by key."""
+"""Make AOTInductor's packages for any structure that can be saved, and check their calls."""
 
 from __future__ import annotations
 
@@ -15,12 +15,33 @@ from .._arguments.conform import conform_or_raise
 from .._arguments.tree import Kind, TreeNode, build_from_spec
 from .._compat import Original
 from .._files import structures
+from .._patches import mends
+from .._program.modules import check_of
+from .._program.standalone import StandaloneCheck
+
+_CHECK = "shim.check"  # in a package's metadata
 
 
-def write_specs(
+def write_settings(
     flatten: Original, gm: torch.fx.GraphModule, args: Any, kwargs: Any = None, **options: Any
 ) -> Any:
-    """Put the structures of a call into a package's settings, where torch cannot write them."""
+    """Put into a package's settings what its calls have to meet."""
+    check = check_of(gm)
+    text = StandaloneCheck.text_of(check) if check and mends("inductor-sizes") else None
+    if mends("inductor-types"):
+        inputs, settings = _with_specs(flatten, gm, args, kwargs, **options)
+    else:
+        inputs, settings = flatten(gm, args, kwargs, **options)
+    if text:
+        metadata = settings.get("aot_inductor.metadata", {}) | {_CHECK: text}
+        settings = settings | {"aot_inductor.metadata": metadata}
+    return inputs, settings
+
+
+def _with_specs(
+    flatten: Original, gm: torch.fx.GraphModule, args: Any, kwargs: Any = None, **options: Any
+) -> Any:
+    """Flatten a call as torch does, and write its structures where torch cannot."""
     in_spec = _compat.input_spec_of(gm)
     if in_spec is None or gm._out_spec is None:
         return flatten(gm, args, kwargs, **options)
@@ -44,6 +65,11 @@ def call_package(run: Original, self: Any, /, *args: object, **kwargs: object) -
         return run(self, *args, **kwargs)
     exported = _call_for(in_text)
     args, kwargs = conform_or_raise(exported, args, kwargs)
+    if _CHECK not in vars(self):
+        text = self.loader.get_metadata().get(_CHECK)
+        vars(self)[_CHECK] = text and StandaloneCheck(text)
+    if vars(self)[_CHECK]:
+        vars(self)[_CHECK].forward(*pytree.tree_leaves((args, kwargs)))
     if not (structures.needs_shim(in_text) or structures.needs_shim(out_text)):
         return run(self, *args, **kwargs)
     tensors = list(filter(torch.is_tensor, pytree.tree_leaves((args, kwargs))))

@@ -15,7 +15,7 @@ from torch.utils._pytree import TreeSpec
 from .. import _compat
 from .._compat import Leaf
 from .._errors import CallError, with_article
-from .tree import Kind, TreeNode, build, is_sequence
+from .tree import Kind, TreeNode, build, is_sequence, refuse_too_large
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -41,6 +41,14 @@ class Call:
     def values(self, new: Mapping[TreeNode, Leaf] = {}) -> Arguments:
         """The call as `(args, kwargs)`, with the leaves in `new` replaced."""
         return self.split([node.replace(new) if new else node.value for node in self.arguments])
+
+    def rebuilt(self, new: Mapping[TreeNode, Leaf]) -> Arguments:
+        """The same with every container new, so that a model may change them."""
+        return self.split([node.rebuild(new) for node in self.arguments])
+
+    def holding(self, leaves: Sequence[Leaf]) -> Arguments:
+        """The call in new containers, with a value for each leaf in order."""
+        return self.rebuilt(dict(zip(self.leaves(), leaves, strict=True)))
 
     def nodes(self) -> list[TreeNode]:
         return [node for argument in self.arguments for node in argument.walk()]
@@ -78,6 +86,7 @@ def bind(model: object, args: object, kwargs: object = None) -> Call:
         signatures[0].bind(*args, **kwargs)
     except TypeError as error:
         raise CallError(f"the arguments do not fit {title}: {error}") from None
+    refuse_too_large([*args, *kwargs.values()], f"the call of {title}")
     paths = argument_paths(signatures[-1], len(args), kwargs)
     arguments = tuple(map(build, [*args, *kwargs.values()], paths))
     return Call(title, signatures, arguments, tuple(kwargs))

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import enum
 import re
 from collections import namedtuple
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -16,10 +18,26 @@ from .match import by_key, match, match_keys
 from .tree import Kind, TreeNode, build
 
 
-def conform_or_raise(call: Call, args: tuple[object, ...], kwargs: dict[str, object]) -> Arguments:
+class Change(str, enum.Enum):
+    """A way in which a call's container may differ from the example's, and still fit."""
+
+    TUPLE = "tuple"  # it has another class than this
+    LIST = "list"
+    DICT = "dict"
+    ORDER = "order"  # of its keys, or of the keywords
+
+
+def conform_or_raise(
+    call: Call,
+    args: tuple[object, ...],
+    kwargs: dict[str, object],
+    refused: Collection[Change] = (),
+) -> Arguments:
     """Return the arguments in the containers of `call`, or raise a `CallError`."""
     problems = Problems(ours="the program takes", theirs="the call has")
     arguments = conform(call, args, kwargs, problems)
+    if refused and not problems:
+        _refuse_changes(call, args, kwargs, refused, problems)
     problems.raise_any(f"the call does not fit {call.title}", CallError)
     return arguments
 
@@ -59,6 +77,44 @@ def is_opaque(node: TreeNode) -> bool:
     Torch registers the class of a module that is an input only while the program runs.
     """
     return node.type is not None and node.type not in pytree.SUPPORTED_NODES
+
+
+def _refuse_changes(
+    call: Call,
+    args: tuple[object, ...],
+    kwargs: dict[str, object],
+    refused: Collection[Change],
+    problems: Problems,
+) -> None:
+    """Add a problem for each container of a fitting call that differs in one of these ways."""
+    paths = argument_paths(call.signatures[-1], len(args), kwargs)
+    given: dict[str, Any] = dict(zip(paths, [*args, *kwargs.values()], strict=True))
+    keywords = [each for each in kwargs if each not in call.signatures[-1].parameters]
+    if Change.ORDER in refused and keywords != [each for each in call.keywords if each in keywords]:
+        problems.add("", f"the model depends on the order of its keywords, {list(call.keywords)}")
+    pending = [(node, given[node.path]) for node in call.arguments if node.path in given]
+    while pending:
+        node, value = pending.pop(0)
+        if node.type is None or is_opaque(node) or isinstance(value, torch.fx.Proxy):
+            continue
+        if _change_of_class(node, value) in refused:
+            text = f"is {with_article(value)}, and was a {node.type.__name__} at export"
+            problems.add(node.path, f"{text}; the model tells those apart")
+        if node.kind is Kind.MAPPING and Change.ORDER in refused and tuple(value) != node.keys:
+            problems.add(
+                node.path, f"the model depends on the order of its keys, {list(node.keys)}"
+            )
+        pending += match(node, value, Problems(), whole=True)
+
+
+def _change_of_class(node: TreeNode, value: object) -> Change | None:
+    if node.kind is Kind.MAPPING:
+        return None if type(value) in (node.type, node.type.__base__) else Change.DICT
+    if node.type is namedtuple:
+        return None if isinstance(value, tuple) else Change.TUPLE
+    if node.kind is not Kind.SEQUENCE or type(value) in (node.type, node.type.__base__):
+        return None
+    return Change.TUPLE if node.type is tuple else Change.LIST
 
 
 def _assign_to_keywords(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -11,23 +12,34 @@ from typing import Any
 _MUTABLE = (dict, list, set, deque)
 
 
-@contextmanager
-def preserved(
-    objects: Iterable[object], only_if: Callable[[Any], bool] = lambda _: True
-) -> Iterator[None]:
-    """Restore, in place, these objects' attributes and the plain containers that they hold.
+class Snapshot:
+    """These objects' attributes and the plain containers that they hold, as they are now."""
 
-    `only_if` is asked about each value that was stored meanwhile, and one yes restores them all.
-    """
-    saved = [(container, _contents(container)) for container in _containers(objects)]
-    try:
-        yield
-    finally:
-        changed = [(each, before) for each, before in saved if _differs(each, before)]
+    def __init__(self, objects: Iterable[object]) -> None:
+        containers = list(_containers(objects))
+        self._filled = [(each, _contents(each)) for each in containers if len(each)]
+        self._empty = [each for each in containers if not len(each)]  # most of a module's are
+
+    def restore(self, only_if: Callable[[Any], bool] = lambda _: True) -> None:
+        """Put them back in place. One yes of `only_if`, about any new value, restores them all."""
+        changed = [(each, before) for each, before in self._filled if _differs(each, before)]
+        changed += [(each, []) for each in filter(len, self._empty)]
         stored = [value for each, before in changed for value in _added(each, before)]
         if any(map(only_if, [None, *stored])):
             for container, before in changed:
                 _refill(container, before)
+
+
+@contextmanager
+def preserved(
+    objects: Iterable[object], only_if: Callable[[Any], bool] = lambda _: True
+) -> Iterator[None]:
+    """Restore a snapshot of these objects after the block."""
+    snapshot = Snapshot(objects)
+    try:
+        yield
+    finally:
+        snapshot.restore(only_if)
 
 
 def contents_of(objects: Iterable[object]) -> Iterator[Any]:
@@ -52,7 +64,7 @@ def _containers(objects: Iterable[Any]) -> Iterator[Any]:
         value = pending.pop()
         if isinstance(value, (*_MUTABLE, tuple)) and id(value) not in seen:
             seen.add(id(value))
-            pending += _contents(value)
+            pending += _contents(value) if len(value) else ()
             if isinstance(value, _MUTABLE):
                 yield value
 
@@ -60,7 +72,7 @@ def _containers(objects: Iterable[Any]) -> Iterator[Any]:
 def _contents(container: Any) -> list[Any]:
     if isinstance(container, dict):
         items = list(container.items())  # at once, since another thread may add to it
-        return [part for item in items for part in item]
+        return list(itertools.chain.from_iterable(items))
     return list(container)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 
@@ -32,7 +32,37 @@ def resized(tensor: torch.Tensor, sizes: Mapping[int, int]) -> torch.Tensor:
             elif data.shape[axis] != size:
                 data = torch.cat([data] * (size // data.shape[axis] + 1), axis)
                 data = data.narrow(axis, 0, size)
-        return _dressed_as(tensor, data.clone(memory_format=torch.contiguous_format))
+        data = data.clone(memory_format=torch.contiguous_format)
+        if type(data) is torch.Tensor and not tensor.is_contiguous():
+            order, is_dense = dim_order(tensor.shape, tensor.stride())
+            data = in_order(data, order).clone() if is_dense else data
+        return _dressed_as(tensor, data)
+
+
+def dim_order(shape: Sequence[int], strides: Sequence[int]) -> tuple[tuple[int, ...], bool]:
+    """The axes from the outermost in memory, and whether they leave no gap and do not overlap."""
+    axes = [axis for axis, size in enumerate(shape) if size != 1]
+    by_stride = iter(sorted(axes, key=lambda axis: -strides[axis]))
+    # An axis of size 1 may have any stride, so it keeps its place.
+    order = tuple(next(by_stride) if axis in axes else axis for axis in range(len(shape)))
+    packed = 1
+    for axis in reversed(order):
+        if shape[axis] > 1 and strides[axis] != packed:
+            return order, 0 in shape
+        packed *= shape[axis]
+    return order, True
+
+
+def has_order(tensor: torch.Tensor, order: Sequence[int]) -> bool:
+    """Whether a tensor is packed in memory, with its axes in this order."""
+    is_usual = list(order) == sorted(order)
+    return (tensor if is_usual else tensor.permute(*order)).is_contiguous()
+
+
+def in_order(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
+    """The tensor packed in memory, with its axes in this order."""
+    back = sorted(range(len(order)), key=order.__getitem__)
+    return tensor.permute(*order).contiguous().permute(*back)
 
 
 def _dressed_as(tensor: torch.Tensor, data: torch.Tensor) -> torch.Tensor:

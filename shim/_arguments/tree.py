@@ -17,6 +17,7 @@ from .._compat import Leaf
 from .._errors import Problems, StructureError
 
 MAX_DEPTH = 100
+MAX_NODES = 1_000_000
 Key = Hashable  # of a mapping, or the name of a field
 
 
@@ -103,6 +104,26 @@ def build(value: object, path: str, above: tuple[int, ...] = ()) -> TreeNode:
     children = tuple([build(*child, above) for child in zip(values, paths, strict=True)])
     kind = _KINDS.get(node_type, Kind.REGISTERED)
     return TreeNode(path, kind, value, children, keys, node_type, context)
+
+
+def refuse_too_large(value: object, title: str) -> None:
+    """Raise if containers that are shared within a value unfold into more than can be walked."""
+    if _count_nodes(value, {}, 0) > MAX_NODES:
+        raise StructureError(
+            f"{title} unfolds into more than {MAX_NODES:,} containers and leaves, since it holds "
+            "the same container many times over"
+        )
+
+
+def _count_nodes(value: object, known: dict[int, int], depth: int) -> int:
+    """Count the nodes of plain containers, and visit each once. Depth is refused elsewhere."""
+    if not isinstance(value, list | tuple | dict) or depth > MAX_DEPTH:
+        return 1
+    if id(value) not in known:
+        known[id(value)] = 1  # for one that holds itself
+        children = value.values() if isinstance(value, dict) else value
+        known[id(value)] += sum(_count_nodes(each, known, depth + 1) for each in children)
+    return known[id(value)]
 
 
 def build_from_spec(spec: pytree.TreeSpec, path: str, leaf: Callable[[str], TreeNode]) -> TreeNode:

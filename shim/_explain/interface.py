@@ -17,6 +17,8 @@ from .._compat import Json
 from .._program.inputs import exported_call
 from .._program.rank import Rank
 from .._program.record import Record, record_of
+from .._sizes.contract import Finding, Guard
+from .._sizes.expressions import Expr
 from .._sizes.shape_env import settled_size, sizes_of
 from .._sizes.wording import Wording, root_of_name
 
@@ -40,7 +42,7 @@ class Interface:
     inputs: list[Value]
     outputs: list[Value]
     ranges: dict[str, Range]  # by the name of a dim
-    conditions: list[Json]  # each with `holds`, `line` and `only_warns`
+    conditions: list[Json]  # each with `holds`, `line`, `compared_at` and `vouched_at`
     ranks: Json | None
     notes: list[str]
 
@@ -50,10 +52,7 @@ class Interface:
         return dataclasses.asdict(self) | {"inputs": inputs, "outputs": outputs}
 
     def __repr__(self) -> str:
-        conditions = [
-            (each["holds"], each["line"], "else a warning" if each["only_warns"] else "")
-            for each in self.conditions
-        ]
+        conditions = [(each["holds"], each["line"], _exceptions(each)) for each in self.conditions]
         ranks = dict(self.ranks or {})
         placements = ranks.pop("placements", {})
         shapes = ranks.pop("whole_shapes", {})
@@ -118,8 +117,6 @@ def in_users_names(
         named = {names[symbol]: each for symbol, each in ranges.items() if symbol in names}
         return Interface(inputs, outputs, named, [], ranks, notes)
 
-    if contract.is_outdated:
-        notes.append("Its record stems from format 2, and may lack conditions. Export again.")
     named = {wording.name_of(each.place): (each.lower, each.upper) for each in contract.axes}
     return Interface(inputs, outputs, named, list(_conditions(record, wording)), ranks, notes)
 
@@ -169,9 +166,32 @@ def _conditions(record: Record, wording: Wording) -> Iterator[Json]:
         # The name of a derived dim, such as `2*n`, states the condition already.
         is_declared = root_of_name(name) and not axis.line
         if equal != name and not is_declared:
-            yield {"holds": f"{name} == {equal}", "line": axis.line, "only_warns": False}
+            yield _condition(f"{name} == {equal}", Guard(True, axis.line), wording)
     for each in record.contract.guards:
-        yield {"holds": wording.show(each.holds), "line": each.line, "only_warns": each.only_warns}
+        yield _condition(wording.show(each.holds), each, wording)
+
+
+def _condition(text: str, guard: Guard, wording: Wording) -> Json:
+    def where(wanted: Finding) -> list[str]:
+        return [_small_sizes(at, wording) for at, found in guard.findings if found == wanted]
+
+    excuses = {"compared_at": where(Finding.AGREES), "vouched_at": where(Finding.VOUCHED)}
+    return {"holds": text, "line": guard.line} | excuses
+
+
+def _small_sizes(condition: Expr, wording: Wording) -> str:
+    """Word a finding's condition by the sizes that it fixes. All other dims are 2 or more."""
+    match condition:
+        case "&", *parts:
+            fixed = [wording.show(each) for each in parts if each[0] == "=="]
+            return " and ".join(fixed) or "sizes of 2 or more"
+    return wording.show(condition)
+
+
+def _exceptions(condition: Json) -> str:
+    reasons = {"compared_at": "equal to the model", "vouched_at": "vouched for"}
+    known = {reason: ", ".join(condition[key]) for key, reason in reasons.items()}
+    return "; ".join(f"or {reason} at {sizes}" for reason, sizes in known.items() if sizes)
 
 
 def _value(path: str, value: object) -> Value:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from torch.export import ExportedProgram
 from torch.fx import Node
@@ -12,32 +12,65 @@ from .. import _compat
 from .._compat import Original
 from .._graph.editing import aten
 from .._graph.programs import calls_in, editable, rename_outputs
+from .._parallel.alone import alone
 from .._patches import mends
 from .._program.inputs import traced_inputs
-from .._program.record import record_of, store
+from .._program.reads import Reads
+from .._program.record import Record, record_of, store
 from .._sizes.capture import Capture
-from . import internals, leaks
+from .._sizes.contract import Contract, Finding
+from .._trials import small_sizes, subjects
+from .._trials.comparison import Comparison, Side
+from . import internals, leaks, symbols, writes
 from .state import one_at_a_time
 
 
 def decompose(run: Original, self: ExportedProgram, /, *args: object, **options: object) -> object:
-    """Decompose a program, and add to its contract what the new trace has assumed."""
-    with one_at_a_time(), leaks.undone(None):
+    """Decompose a program, and add to its record what the new trace has assumed."""
+    with one_at_a_time(), leaks.undone(None), symbols.kept(self) as results:
         record = record_of(self)
+        if mends("lost-writes"):
+            writes.refuse_gaps(self)
         source = _without_idle_writes(_with_one_input_for_each_buffer(self))
-        if not (record.contract and record.contract.axes):
-            return run(source, *args, **options)
         capture = Capture()
-        with capture.active():
-            program = run(source, *args, **options)
-        # The one program that this trace has called is the source, whose contract is kept.
-        capture.called.clear()
-        again = capture.contract(program.graph_module, traced_inputs(program), {})
-        if not mends("size-contract"):
-            again = again._replace(needs_torch_guards=True)
-        store(program, record._replace(contract=record.contract.traced_again(again)))
-        internals.keep_guards(program, self)
+        with capture.active() if record.contract else nullcontext():
+            program: ExportedProgram = run(source, *args, **options)
+        results.append(program)
+        if mends("old-values"):
+            writes.keep_old_values(program)
+        if record.contract:
+            contract = _contract(record, capture, program, self)
+            reads = record.reads.merged(Reads.of(capture, traced_inputs(program)))
+            store(program, record._replace(contract=contract, reads=reads))
+            internals.keep_guards(program, self)
         return program
+
+
+def _contract(
+    record: Record, capture: Capture, program: ExportedProgram, source: ExportedProgram
+) -> Contract:
+    """The source's contract with the new trace's answers, and its small sizes tried again."""
+    assert record.contract
+    # The one program that this trace has called is the source, whose contract is kept.
+    capture.called.clear()
+    again = capture.contract(program.graph_module, traced_inputs(program), {})
+    if not mends("size-contract"):
+        again = again._replace(needs_torch_guards=True)
+    contract = record.contract.traced_again(again)
+    if not (contract.axes and mends("small-sizes")):
+        return contract
+    # What was shown of the source's graph has to be shown of this one.
+    shown = [x for x in contract.guards if any(y is Finding.AGREES for _, y in x.findings)]
+    guards = (*contract.guards, *(each._replace(findings=()) for each in shown))
+
+    def comparison() -> Comparison:
+        sides = [subjects.of_program(each) for each in (program, source)]
+        if record.rank:
+            sides = [each._replace(function=alone(each.function)) for each in sides]
+        return Comparison(*(Side(each, source.call_spec.in_spec.unflatten) for each in sides))
+
+    example = subjects.example_of(source)
+    return small_sizes.settled(contract._replace(guards=guards), program, example, comparison)
 
 
 def _with_one_input_for_each_buffer(program: ExportedProgram) -> ExportedProgram:

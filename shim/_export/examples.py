@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ import torch
 from .._arguments.tensors import resized, twin
 from .._arguments.tree import TreeNode
 from .._patches import mends
+from .._trials.running import tensors_in
 from .state import Export
 
 _log = logging.getLogger("shim")
@@ -24,22 +24,13 @@ def replacements(export: Export) -> dict[TreeNode, torch.Tensor]:
     new = {node: resized(node.value, sizes[node]) for node in sizes}
     if mends("aliased-examples"):
         # The tracers tell tensors apart by identity, the model's own weights among them.
-        seen = set(map(id, tensors_of(export.model)))
+        seen = set(map(id, tensors_in(export.model)))
         for node in export.call.tensors():
             if id(node.value) in seen and node not in new:
                 _log.debug("%s: %s: copied, because it is used twice", export.call.title, node.path)
                 new[node] = twin(node.value)
             seen.add(id(node.value))
     return new
-
-
-def tensors_of(model: object) -> Iterator[torch.Tensor]:
-    """Yield a model's parameters, buffers and tensor attributes."""
-    if not isinstance(model, torch.nn.Module):
-        return
-    for module in model.modules():
-        for holder in (vars(module), module._parameters, module._buffers):
-            yield from filter(torch.is_tensor, holder.values())
 
 
 class _Uncompiled(torch.nn.Module):

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
 
 from .. import _compat
-from .._arguments.snapshot import contents_of, preserved
+from .._arguments.snapshot import preserved
 from .._patches import mends
+from .._trials.running import plain_objects_in
 from . import internals
 
 
@@ -39,21 +39,14 @@ def undone(model: object) -> Iterator[None]:
     try:
         with ExitStack() as stack:
             stack.enter_context(preserved(modules, only_if=lambda x: bool(leaks) or is_leak(x)))
-            # Other code may share such an object, so only a leak into itself restores it.
-            for each in _plain_objects_in(modules):
+            # Other code may share such an object, so it is restored only if it holds a fake.
+            for each in plain_objects_in(modules):
                 stack.enter_context(preserved([each], only_if=is_leak))
             yield
     finally:
         for key in hooks.keys() - before:
             if getattr(hooks[key], "__module__", "").startswith("torch."):
                 del hooks[key]
-
-
-def _plain_objects_in(modules: list[torch.nn.Module]) -> list[Any]:
-    """The plain objects that modules hold, such as a cache, but not what those hold in turn."""
-    others = dict, torch.Tensor, torch.nn.Module, type, ModuleType, FunctionType
-    held = {id(each): each for each in contents_of(modules) if not isinstance(each, others)}
-    return [each for each in held.values() if type(each).__dictoffset__]
 
 
 def _is_fake(value: object) -> bool:

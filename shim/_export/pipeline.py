@@ -14,6 +14,7 @@ from torch.export import ExportedProgram
 from .. import _compat
 from .._arguments.call import bind
 from .._arguments.snapshot import preserved
+from .._arguments.tree import refuse_too_large
 from .._compat import Original
 from .._errors import CallError, StructureError, with_torchs_words
 from .._parallel import collectives, local, place
@@ -33,8 +34,10 @@ from . import (
     recording,
     results,
     sharded,
+    single_hits,
     widening,
 )
+from .changes import Changes
 from .state import Export, Traced, current, one_at_a_time
 
 
@@ -66,7 +69,9 @@ def export(
             options["strict"] = False
         errors = []
         for widened in widening.candidates(request):
-            export = replace(request, widened=widened, capture=Capture(), results=[])
+            export = replace(
+                request, widened=widened, capture=Capture(), results=[], changes=Changes()
+            )
             try:
                 export.examples = examples.replacements(export)
                 export.stand_ins = dims.stand_ins(export)
@@ -78,11 +83,10 @@ def export(
                 with in_progress(export):
                     traced = Traced(trace(export.model, *call, spec, **options), export.call)
                 _finish(export, traced)
-                warning = recording.record(export, traced)
+                recording.record(export, traced)
             except Exception as error:
                 errors.append(failures.explained(export, error))
             else:
-                widening.warn(warning)
                 return traced.program
         raise errors[0]
 
@@ -113,6 +117,9 @@ def _read_or_refuse(
     model: torch.nn.Module, args: object, kwargs: object, spec: object, is_strict: bool
 ) -> Export:
     """Read the call. A refusal gets torch's own words too, since users match those."""
+    # Torch's check walks all of both, so it must not be asked for its words on these.
+    refuse_too_large(spec, "dynamic_shapes")
+    refuse_too_large((args, kwargs), "the example")
     try:
         return read_call(model, args, kwargs, spec, is_strict)
     except StructureError as refusal:
@@ -129,6 +136,8 @@ def _finish(export: Export, traced: Traced) -> None:
         guards.rename_inputs(export, traced)
     if mends("module-paths") and export.is_strict:
         module_paths.normalise(traced.program, export.model)
+    if mends("single-hits"):
+        single_hits.assert_several(traced.program, export.capture)
     widening.restore_example(export, traced)
 
 
@@ -146,12 +155,14 @@ def in_progress(export: Export) -> Iterator[None]:
     with ExitStack() as stack:
         token = current.set(export)
         stack.callback(current.reset, token)
-        has_empty_example = any(axis.example == 0 for axis in export.widened)
-        stack.enter_context(export.capture.active(has_empty_example=has_empty_example))
+        export.capture.identity_tests = export.code.identity_tests()
+        stack.enter_context(export.capture.active())
         stack.enter_context(leaks.undone(export.model))
         stack.enter_context(results.noted(export))
         if not export.is_strict:
             stack.enter_context(collectives.recorded())
+        if export.runs_its_hooks():
+            stack.enter_context(export.changes.noted(export.model, export.call))
         if mends("tensor-marks"):
             stack.enter_context(preserved(node.value for node in export.call.tensors()))
         yield

@@ -8,28 +8,60 @@ import torch
 
 from .. import _compat
 from .._errors import SizeError
+from .._parallel.local import Local
 from .._patches import mends
 from .._program import groups
 from .._program.modules import check_of
+from .._program.reads import Reads
 from .._program.record import Record, store
 from .._sizes.check import SizeCheck
-from .._sizes.contract import Contract
+from .._sizes.contract import Contract, Finding
 from .._sizes.expressions import Place
 from .._sizes.shape_env import torch_bounds
 from .._spec.dims import DimSpec, is_named, name_of
-from . import sharded
+from .._trials import small_sizes
+from . import sharded, variants, writes
 from .state import Export, Traced
+from .trying import Eager
 
 
-def record(export: Export, traced: Traced) -> str | None:
-    """Store the program's record. Raise if it refuses the example, or return its warning."""
+def record(export: Export, traced: Traced) -> None:
+    """Store the program's record. Raise if the program is wrong on its example, or refuses it."""
     signature = export.call.signatures[-1] if mends("parameter-names") else None
     has_nested = any(torch.is_tensor(each) and each.is_nested for each in traced.inputs)
     contract = _contract(export, traced) if mends("size-contract") and not has_nested else None
-    warning = _try_example(export, traced, contract) if contract and contract.axes else None
-    store(traced.program, sharded.with_rank(Record(signature, contract), export, traced))
+    found = sharded.with_rank(Record(signature, contract), export, traced)
+    eager = Eager(export, traced, contract, has_peers=bool(found.rank)) if contract else None
+    if eager and (export.is_strict or isinstance(export.model, Local)):
+        eager.note_changes()
+    if mends("lost-writes"):
+        writes.refuse_lost(export, traced)
+    if mends("old-values"):
+        writes.keep_old_values(traced.program, export.changes.assigned)
+    if eager and contract:
+        if mends("small-sizes"):
+            contract = small_sizes.settled(
+                contract, traced.program, eager.example, eager.comparison
+            )
+        _try_example(export, traced, contract)
+        reads = _reads(eager) if mends("read-inputs") else Reads()
+        found = sharded.with_peers(found._replace(contract=contract, reads=reads), export)
+    store(traced.program, found)
     groups.forget_names(traced.program.graph_module)
-    return warning
+
+
+def _reads(eager: Eager) -> Reads:
+    """What the model has read of its inputs: in this trace, in an earlier one, or in eager."""
+    export = eager.export
+    if len(eager.example) != len(eager.traced.inputs):  # a module among the inputs
+        return Reads()
+    reads = Reads.of(export.capture, eager.traced.inputs).merged(variants.told_apart(eager))
+    if eager.can_run:
+        variants.refuse_repeated(export, eager.traced, reads)
+    if isinstance(export.model, Local):
+        return reads.merged(export.model.reads())
+    check = check_of(export.model)
+    return reads.merged(check.reads) if check and len(check.leaves) == len(eager.example) else reads
 
 
 def _contract(export: Export, traced: Traced) -> Contract:
@@ -58,15 +90,20 @@ def _declared(export: Export, traced: Traced) -> dict[Place, DimSpec]:
     return torch_bounds(traced.program, traced.inputs) | declared
 
 
-def _try_example(export: Export, traced: Traced, contract: Contract) -> str | None:
+def _try_example(export: Export, traced: Traced, contract: Contract) -> None:
+    """Raise if the contract refuses the example, unless that is only for want of a trial."""
+    if not contract.axes:
+        return
     paths = [""] * len(traced.inputs)
     shapes = list(map(list, contract.example))
     for leaf, number in traced.numbers.items():
         paths[number] = leaf.path
     for axis in export.widened:
         shapes[traced.numbers[axis.node]][axis.index] = axis.example
-    check = SizeCheck(contract, paths, traced.inputs, traced.program.graph_module)
-    refusal, warning = check.verdict(tuple(map(tuple, shapes)))
-    if refusal:
-        raise SizeError(refusal)
-    return warning
+    untried = [x for x in contract.guards if x.is_excusable and len(x.findings) <= 1]
+    # The user can still vouch for such a size, and needs the program to do so.
+    trusted = [x._replace(findings=((True, Finding.VOUCHED),)) for x in untried]
+    guards = (*(x for x in contract.guards if x not in untried), *trusted)
+    graph_module = traced.program.graph_module
+    check = SizeCheck(contract._replace(guards=guards), paths, traced.inputs, graph_module)
+    check(tuple(map(tuple, shapes)))

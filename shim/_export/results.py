@@ -24,14 +24,11 @@ def noted(export: Export) -> Iterator[None]:
         if current.get() is export:
             export.results[:] = [result]
 
-    model = export.model
-    is_scripted = isinstance(model, torch.jit.ScriptModule)
-    takes_hooks = isinstance(model, torch.nn.Module) and not is_scripted
-    if export.is_strict or not (takes_hooks and mends("unknown-results")):
+    if not (export.runs_its_hooks() and mends("unknown-results")):
         with patcher.hooked("unknown-results"):
             yield
     else:
-        with model.register_forward_hook(note):
+        with export.model.register_forward_hook(note):
             yield
 
 

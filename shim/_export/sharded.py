@@ -91,7 +91,7 @@ def trace_first(export: Export, model: local.Local, call: Arguments) -> None:
 def with_rank(record: Record, export: Export, traced: Traced) -> Record:
     """Add the program's place among its ranks, and refuse a collective that it has lost."""
     if isinstance(export.model, local.Local):
-        return _with_peers(record._replace(rank=export.model.rank()))
+        return record._replace(rank=export.model.rank())
     if not mends("rank-record"):
         return record
     program = traced.program
@@ -105,10 +105,12 @@ def with_rank(record: Record, export: Export, traced: Traced) -> Record:
     return record._replace(rank=place.rank_of(export.model, program))
 
 
-def _with_peers(record: Record) -> Record:
+def with_peers(record: Record, export: Export) -> Record:
     """Add to a rank's contract the conditions of the ranks that it communicates with."""
     contract = record.contract
     rank = record.rank
+    if not isinstance(export.model, local.Local):
+        return record
     if not (contract and contract.axes and rank and rank.groups) or dist.get_backend() == "fake":
         return record
     members = sorted({each for group in rank.groups.values() for each in group})

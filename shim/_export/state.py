@@ -15,10 +15,13 @@ from torch.export import ExportedProgram
 
 from .._arguments.call import Call
 from .._arguments.tree import Kind, TreeNode
+from .._parallel.local import Local
 from .._patches import mends
 from .._program.inputs import input_numbers, traced_inputs
 from .._sizes.capture import Capture
+from .._sizes.code import ModelCode
 from .._spec.dims import DimSpec, Specs, axes_of
+from .changes import Changes
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,7 @@ class Export:
     stand_ins: dict[ExampleAxis, DimSpec] = field(default_factory=dict)
     capture: Capture = field(default_factory=Capture)
     results: list[Any] = field(default_factory=list)  # what the model returned, if it got so far
+    changes: Changes = field(default_factory=Changes)
 
     @functools.cached_property
     def axes(self) -> list[ExampleAxis]:
@@ -61,6 +65,18 @@ class Export:
             for index, dim in axes_of(spec).items()
             if dim is not None
         ]
+
+    @functools.cached_property
+    def code(self) -> ModelCode:
+        model = self.model.original() if isinstance(self.model, Local) else self.model
+        classes = [node.type for node in self.call.nodes() if node.kind is Kind.REGISTERED]
+        return ModelCode(model, classes)
+
+    def runs_its_hooks(self) -> bool:
+        """Whether the trace calls the model's forward hooks as Python, and not through dynamo."""
+        is_module = isinstance(self.model, torch.nn.Module)
+        is_scripted = isinstance(self.model, torch.jit.ScriptModule)
+        return is_module and not (is_scripted or self.is_strict)
 
     def specs_for_torch(self) -> Specs:
         specs = dict(self.specs)

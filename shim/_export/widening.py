@@ -5,12 +5,10 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from .. import _compat
-from .._errors import SizeWarning
 from .._parallel.local import Local
 from .._patches import mends
 from .._spec.dims import admits, derivation, must_be_dynamic, name_of, root_of
@@ -76,11 +74,6 @@ def restore_example(export: Export, traced: Traced) -> None:
     if export.widened:
         own = export.examples | {axis.node: axis.node.value for axis in export.widened}
         _compat.set_example_inputs(traced.program, export.call.values(own))
-
-
-def warn(warning: str | None) -> None:
-    if warning:
-        warnings.warn(warning, SizeWarning, stacklevel=_compat.frames_to_caller())
 
 
 def _dims(export: Export) -> list[_Dim]:

@@ -44,6 +44,10 @@ class Emitter:
             return value
         return self._add(function, args, {}, value)
 
+    def effect(self, function: Original, *args: object) -> Node:
+        """Add a call that has no result, such as an assertion."""
+        return self._add(function, args, {}, None)
+
     def cast(self, tensor: Node, dtype: torch.dtype) -> Node:
         if value_of(tensor).dtype == dtype:
             return tensor

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -13,7 +12,7 @@ from iree.turbine import aot
 from torch.utils import _pytree as pytree
 
 from .. import _compat
-from .._errors import SizeWarning
+from .._trials.running import Copies
 from .._verify.comparing import CompiledFunction, Judgement
 from . import pipeline, programs
 from .check.checking import Checker
@@ -107,18 +106,16 @@ class Function(CompiledFunction):
         return unwritten | by_name(self._entry, self._globals())
 
     @contextmanager
-    def _state_preserved(self) -> Iterator[None]:
+    def _state_preserved(self) -> Iterator[Copies]:
         before = self._globals()
         try:
-            yield
+            yield {}
         finally:
             for each in self._module.writing_state(before):
                 self._run(each)
 
     def _judge(self, args: tuple[object, ...], kwargs: dict[str, object]) -> Judgement:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", SizeWarning)
-            leaves = self._entry.leaves_of(args, kwargs)
+        leaves = self._entry.leaves_of(args, kwargs)
         state = self._globals()
         try:
             expected = self._checker.expectation(self._entry, leaves, state)

@@ -14,7 +14,7 @@ from .. import _compat
 from .._errors import Problems, with_article
 from .._graph.programs import with_tensors
 from .._parallel.link.parts import same_values
-from .._verify.tolerance import outline
+from .._trials.tolerance import outline
 from .lower import attention, lowering
 from .lower.spellings import windows
 from .run.archives import File

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ from .._sizes.lines import current_line, line_of
 
 _HEADLINE = "cannot export this use of torch.distributed"
 _UNTRACKED = "is given a tensor that the trace has lost, such as `x.data`; use `x` or `x.detach()`"
+_includes_eager = ContextVar("includes_eager", default=False)
 
 
 class _Done:
@@ -37,9 +39,15 @@ class _Done:
         return True
 
 
-def recorded() -> AbstractContextManager[None]:
+@contextmanager
+def recorded(*, even_in_eager: bool = False) -> Iterator[None]:
     """Make collectives functional during a trace without dynamo, which has its own way."""
-    return patcher.hooked("plain-collectives") if groups.is_initialized() else nullcontext()
+    token = _includes_eager.set(even_in_eager)
+    try:
+        with patcher.hooked("plain-collectives") if groups.is_initialized() else nullcontext():
+            yield
+    finally:
+        _includes_eager.reset(token)
 
 
 def refuse_unrecorded(module: torch.fx.GraphModule, lost: Callable[[torch.fx.Node], bool]) -> None:
@@ -70,7 +78,7 @@ def _record(name: str, original: Original, /, *args: object, **kwargs: object) -
     # Up to 2.5 a traced tensor is inside a functional one.
     leaves = pytree.tree_leaves((args, kwargs))
     traced = [each for each in leaves if _compat.is_traced(getattr(each, "elem", each))]
-    if not traced:
+    if not (traced or _includes_eager.get()):
         result: _Done | None = original(*args, **kwargs)
         return result
     if any(map(_is_untracked, traced)):

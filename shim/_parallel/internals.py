@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
+
+from .._compat import flagged_as_exporting
 
 
 def tracing_mode() -> Any:
@@ -33,15 +35,8 @@ def as_fake(mode: Any, tensor: torch.Tensor, dynamic: Iterable[int], name: str =
 
 @contextmanager
 def tracing_with(mode: Any) -> Iterator[None]:
-    """Trace under a fake mode, with torch's flags set as export sets them.
-
-    Libraries ask torch whether they are being exported, and then read no values.
-    """
+    """Trace under a fake mode, with torch's flags set as export sets them."""
     from torch._dispatch.python import enable_python_dispatcher
 
-    flags = [x for x in ("_is_compiling_flag", "_is_exporting_flag") if hasattr(torch.compiler, x)]
-    with mode, enable_python_dispatcher(), ExitStack() as stack:
-        for flag in flags:
-            stack.callback(setattr, torch.compiler, flag, getattr(torch.compiler, flag))
-            setattr(torch.compiler, flag, True)
+    with mode, enable_python_dispatcher(), flagged_as_exporting():
         yield

@@ -26,6 +26,7 @@ from .._arguments.tree import build
 from .._errors import Problems
 from .._patches import patcher
 from .._program.rank import Rank, Sharding
+from .._program.reads import Reads
 from .._sizes import capture
 from .._sizes.contract import Contract
 from .._sizes.expressions import Place
@@ -88,6 +89,12 @@ class Local(torch.nn.Module):
         """Trace the model. Return the axes that it has fixed, each with the line that did."""
         return self._trace.run(call, dynamic)
 
+    def original(self) -> torch.nn.Module:
+        return self._trace.model
+
+    def reads(self) -> Reads:
+        return self._trace.reads
+
     def largest_mesh_axis(self) -> int:
         return max(size for each in self._trace.weights.values() for size in each.mesh.shape)
 
@@ -104,6 +111,7 @@ class _Trace:
 
     graph: torch.fx.GraphModule
     contract: Contract
+    reads: Reads
     out_spec: pytree.TreeSpec
     outputs: tuple[Sharding | None, ...]
 
@@ -147,6 +155,7 @@ class _Trace:
             if node.target is operator.mul and len(node.args) > 2:
                 node.target = math.prod
                 node.args = (node.args,)
+        self.reads = Reads.of(traced, inputs)
         self.contract = traced.contract(self.graph, inputs, {}, is_first_trace=True)
         fixed = {}
         for leaf, axis in dynamic:

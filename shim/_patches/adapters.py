@@ -3,6 +3,16 @@
 from .._patching.changes import Patch, Releases, Wrap
 
 _ONNX = "torch.onnx._internal.exporter"
+_MAKE_PACKAGE = Wrap(
+    "torch._inductor.compile_fx:_aoti_flatten_inputs", "_adapters.inductor:write_settings"
+)
+_CALL_PACKAGE = tuple(
+    Wrap(f"{module}:AOTICompiledModel.__call__", "_adapters.inductor:call_package", releases)
+    for module, releases in [
+        ("torch._inductor.package.package", Releases("2.6", "2.7")),
+        ("torch.export.pt2_archive._package", Releases("2.8")),
+    ]
+)
 
 PATCHES = (
     Patch(
@@ -28,28 +38,19 @@ PATCHES = (
         "inductor-calls",
         Releases("2.6"),
         "A package from AOTInductor swaps the entries of a dict that is passed in another order.",
-        (
-            Wrap(
-                "torch._inductor.package.package:AOTICompiledModel.__call__",
-                "_adapters.inductor:call_package",
-                Releases("2.6", "2.7"),
-            ),
-            Wrap(
-                "torch.export.pt2_archive._package:AOTICompiledModel.__call__",
-                "_adapters.inductor:call_package",
-                Releases("2.8"),
-            ),
-        ),
+        _CALL_PACKAGE,
+    ),
+    Patch(
+        "inductor-sizes",
+        Releases("2.6"),
+        "A package from AOTInductor runs at any size, also where the model would branch.",
+        (_MAKE_PACKAGE, *_CALL_PACKAGE),
     ),
     Patch(
         "inductor-types",
         Releases("2.6"),
         "AOTInductor refuses a class with no serialised name.",
-        (
-            Wrap(
-                "torch._inductor.compile_fx:_aoti_flatten_inputs", "_adapters.inductor:write_specs"
-            ),
-        ),
+        (_MAKE_PACKAGE,),
         upstream="https://github.com/pytorch/pytorch/issues/197104",
     ),
 )

@@ -6,6 +6,7 @@ from .shared import DECOMPOSE, EXPORT, NEW_PROGRAM, PROGRAM, SHAPES, SUPPORTED, 
 _PROXY = "torch.fx.experimental.proxy_tensor"
 _MODULE = Wrap(f"{PROGRAM}.module", "_program.modules:module")
 _UNFLATTEN = Wrap("torch.export.unflatten:UnflattenedModule.__init__", "_program.modules:unflatten")
+_ANSWERS = ("size-answers", "operator-answers", "layout-answers", "tracer-answers")
 
 PATCHES = (
     Patch(
@@ -26,7 +27,7 @@ PATCHES = (
         SUPPORTED,
         "A program runs at sizes where it is wrong, and refuses sizes where it is right.",
         (*EXPORT, DECOMPOSE, _MODULE, _UNFLATTEN),
-        requires=("size-answers", "operator-answers", "layout-answers", "tracer-answers"),
+        requires=_ANSWERS,
         probe="_export.probe:probe",
         if_applied="the size contract checks sizes, in place of torch's own guards",
         if_skipped="torch's own guards stay on",
@@ -90,6 +91,40 @@ PATCHES = (
         ),
     ),
     Patch(
+        "read-inputs",
+        SUPPORTED,
+        "A program takes another dtype, layout or container, though its model has read the first.",
+        (
+            *EXPORT,
+            DECOMPOSE,
+            Hook(
+                "torch._dynamo.variables.tensor:TensorVariable.method_attr_dtype",
+                "_sizes.hooks:interpret_dtype",
+            ),
+            Hook(
+                "torch._dynamo.variables.torch:TorchInGraphFunctionVariable.call_function",
+                "_sizes.hooks:interpret_function",
+            ),
+            Hook(
+                "torch._subclasses.functional_tensor:FunctionalTensor.to_functional",
+                "_sizes.hooks:wrap_functional",
+            ),
+        ),
+        requires=("size-contract", *_ANSWERS),
+    ),
+    Patch(
+        "strided-inputs",
+        SUPPORTED,
+        "A `contiguous()` that the example did not need is lost, so `view` fails on other strides.",
+        (_MODULE, _UNFLATTEN),
+    ),
+    Patch(
+        "single-hits",
+        SUPPORTED,
+        "`nonzero().squeeze()` is traced for several hits, and its program is wrong for one.",
+        EXPORT,
+    ),
+    Patch(
         "tracer-answers",
         SUPPORTED,
         "Torch's guards do not tell what the tracer asked only for its own bookkeeping.",
@@ -118,14 +153,38 @@ PATCHES = (
         ),
     ),
     Patch(
-        "empty-examples",
+        "empty-sizes",
         SUPPORTED,
-        "`n > 0` folds away unseen, so a program may be wrong on the empty example that it had.",
+        "`n > 0` and `max(n, 1)` fold away unseen, so a program is wrong at a size of 0.",
         tuple(
-            Hook(f"torch:SymInt.__{name}__", f"_sizes.hooks:compare_{name}")
-            for name in ("eq", "ne", "lt", "le", "gt", "ge")
+            Hook(f"torch:SymInt.__{name}__", f"_sizes.arithmetic:compare_{name}")
+            for name in ("eq", "ne", "lt", "le", "gt", "ge", "sym_max", "sym_min")
         ),
-        requires=("size-answers", "operator-answers", "layout-answers", "tracer-answers"),
+        requires=_ANSWERS,
+    ),
+    Patch(
+        "small-sizes",
+        SUPPORTED,
+        "A program runs at sizes of 0 and 1, whether its model computes the same there or not.",
+        (*EXPORT, DECOMPOSE),
+        requires=("size-contract", *_ANSWERS),
+    ),
+    Patch(
+        "rounded-sizes",
+        Releases("2.4", "2.15"),
+        "`round(n, -1)` of a dynamic size is traced as `n`.",
+        (Hook("torch:SymInt.__round__", "_sizes.arithmetic:round_size"),),
+    ),
+    Patch(
+        "negative-remainders",
+        Releases("2.3", "2.9"),
+        "`-n % 4` is taken to be negative, so a branch on it is traced the wrong way.",
+        (
+            Hook(
+                "torch.utils._sympy.value_ranges:SymPyValueRangeAnalysis.mod",
+                "_sizes.arithmetic:remainder_range",
+            ),
+        ),
     ),
     Patch(
         "module-calls",

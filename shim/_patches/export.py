@@ -117,6 +117,24 @@ PATCHES = (
         upstream="https://github.com/pytorch/pytorch/issues/147213",
     ),
     Patch(
+        "lost-writes",
+        SUPPORTED,
+        "An assignment to `.data`, a change to an input container or a write with gaps is lost.",
+        (*EXPORT, DECOMPOSE),
+    ),
+    Patch(
+        "old-values",
+        Releases("2.5"),
+        "A buffer's old value turns into its new one, as a result or on its way to another buffer.",
+        (*EXPORT, DECOMPOSE),
+    ),
+    Patch(
+        "decomposed-source",
+        SUPPORTED,
+        "A decomposition that fixes a size fixes it in the original program too.",
+        (DECOMPOSE,),
+    ),
+    Patch(
         "keyless-nodes",
         SUPPORTED,
         "A node registered without `flatten_with_keys_fn` can be neither exported nor passed.",

@@ -42,6 +42,11 @@ def swap(change: Change, mend: Any) -> Undo:
     def wrapper(*args: object, **kwargs: object) -> Any:
         return mend(original, *args, **kwargs) if active else original(*args, **kwargs)
 
+    declared = vars(owner).get(name)
+    if isinstance(declared, classmethod):  # `original` is bound to its class already
+        setattr(owner, name, staticmethod(wrapper))
+        return functools.partial(setattr, owner, name, declared)
+
     def rebind(old: Any, new: Any) -> None:
         importers = [] if is_member else _modules_beside(change.module)
         for holder in [owner, *importers]:

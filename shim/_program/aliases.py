@@ -1,7 +1,7 @@
-"""Find the inputs that a call must not pass one tensor for.
+"""Find the inputs that a call must not pass overlapping tensors for.
 
 A functional graph computes the new value of an input and stores it at the end. If another input
-is the same tensor, it still has the old value where the model would see the new one.
+shares that memory, it still has the old value where the model would see the new one.
 """
 
 from __future__ import annotations
@@ -39,10 +39,11 @@ class Aliases:
         holders: dict[int, list[int]] = {}
         for number, leaf in enumerate(leaves):
             if isinstance(leaf, torch.Tensor):
-                holders.setdefault(_address(leaf), []).append(number)
+                holders.setdefault(_memory_of(leaf), []).append(number)
         for number, time in self.written.items():
-            for other in holders.get(_address(leaves[number]), ()):
-                if other != number and (other in self.written or self._is_read_after(other, time)):
+            for other in holders.get(_memory_of(leaves[number]), ()):
+                is_missed = other in self.written or self._is_read_after(other, time)
+                if other != number and is_missed and _overlap(leaves[number], leaves[other]):
                     yield number, other
 
     def _first_write(self, placeholder: torch.fx.Node, node: torch.fx.Node) -> int:
@@ -59,5 +60,33 @@ class Aliases:
         )
 
 
-def _address(leaf: object) -> int:
-    return (isinstance(leaf, torch.Tensor) and _compat.address_of(leaf)) or id(leaf)
+def _memory_of(leaf: object) -> int:
+    """A number that the views of one storage have in common."""
+    if isinstance(leaf, torch.Tensor) and _compat.address_of(leaf):
+        return leaf.untyped_storage().data_ptr()
+    return id(leaf)
+
+
+def _overlap(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """Whether two views of one storage have an element in common. Their rows may interleave."""
+    if one is other:
+        return True
+    starts = [each.data_ptr() for each in (one, other)]
+    ends = [start + _bytes_spanned(x) for start, x in zip(starts, (one, other), strict=True)]
+    if max(starts) >= min(ends):
+        return False
+    width = one.element_size()
+    if width != other.element_size():
+        return True
+    marks = torch.zeros((max(ends) - min(starts)) // width, dtype=torch.bool, device="cpu")
+    ours, theirs = (
+        marks.as_strided(each.shape, each.stride(), (start - min(starts)) // width)
+        for start, each in zip(starts, (one, other), strict=True)
+    )
+    ours.fill_(True)
+    return bool(theirs.any())
+
+
+def _bytes_spanned(tensor: torch.Tensor) -> int:
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.element_size() if tensor.numel() else 0

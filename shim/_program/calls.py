@@ -33,6 +33,7 @@ from . import groups, internals
 from .aliases import Aliases
 from .inputs import exported_call, traced_inputs
 from .record import record_of
+from .tensors import TensorCheck
 from .torch_checks import assert_sizes
 
 _log = logging.getLogger("shim")
@@ -45,7 +46,7 @@ class CallCheck:
         """Prepare the check. With `needs_contract`, one is made up for a program that has none."""
         program = internals.without_tensors(program)
         self.program = program
-        self.signature, contract, self.rank = record_of(program)
+        self.signature, contract, self.rank, self.reads = record_of(program)
         inputs = traced_inputs(program)
         if contract is None and needs_contract:
             contract = SizeCheck.declared_by_torch(program, inputs)
@@ -66,6 +67,8 @@ class CallCheck:
             self.sizes and mends("size-contract") and not self.sizes.contract.needs_torch_guards
         )
         self.aliases = Aliases(program)
+        self.tensors = TensorCheck(program, self.leaves, self.reads) if self.is_whole else None
+        self.repairs_layouts = mends("strided-inputs")
         self.constants = [
             (number, leaf.value)
             for number, leaf in enumerate(self.leaves)
@@ -93,7 +96,7 @@ class CallCheck:
         try:
             is_plain = leaves is not None and self._are_plain(leaves)
             if leaves is None or not is_plain:
-                args, kwargs = conform_or_raise(self.call, args, kwargs)
+                args, kwargs = conform_or_raise(self.call, args, kwargs, self.reads.containers)
                 if leaves is None:
                     _log.debug("brought a call into the structure of the exported program")
                 leaves = [leaf.value for leaf in build((args, kwargs), "").leaves()]
@@ -107,6 +110,11 @@ class CallCheck:
                 raise
             ask_torch = functools.partial(torch_check, module, args, kwargs)
             raise self.with_torchs_words(refusal, ask_torch, leaves or ()) from None
+        repairs = self.tensors.repairs(leaves) if self.tensors and self.repairs_layouts else None
+        if repairs:
+            tree = build((args, kwargs), "")
+            nodes = tree.leaves()
+            args, kwargs = tree.replace({nodes[at]: copy for at, copy in repairs.items()})
         return args, kwargs
 
     def with_torchs_words(
@@ -128,11 +136,15 @@ class CallCheck:
         return leaves if collect(self.outline, (*args, *kwargs.values()), leaves) else None
 
     def check_leaves(self, leaves: Sequence[object], is_plain: bool = False) -> None:
-        """Raise unless the leaves have the traced kinds and take sizes that the contract does."""
+        """Raise unless the leaves have the traced kinds, and sizes and dtypes that it takes."""
         if self.is_whole and not (is_plain or self._are_plain(leaves)):
             self._check_kinds(leaves)
         if self.sizes and not torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
             self.sizes(self.shapes_of(leaves))
+        if self.tensors and self.tensors.is_needed:
+            problems = Problems()
+            self.tensors.add_problems(leaves, problems)
+            problems.raise_any(f"the call does not fit {self.call.title}", SizeError)
 
     def shapes_of(self, leaves: Sequence[Leaf]) -> tuple[Any, ...]:
         if not self.constants:
@@ -189,7 +201,7 @@ class CallCheck:
         for written, other in self.aliases.conflicts(leaves):
             problems.add(
                 self.leaves[written].path,
-                f"is written to, and is the same tensor as {self.leaves[other].path}; pass a copy",
+                f"is written to, and shares memory with {self.leaves[other].path}; pass a copy",
             )
         problems.raise_any(f"the call does not fit {self.call.title}", CallError)
 

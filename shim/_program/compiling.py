@@ -17,7 +17,7 @@ import torch
 from .. import _compat
 from .._arguments.call import Arguments
 from .._arguments.tree import Kind
-from .._errors import SizeWarning, StructureError, with_torchs_words
+from .._errors import StructureError, with_torchs_words
 from .._sizes import capture
 from . import groups
 from .calls import CallCheck
@@ -78,6 +78,6 @@ def _check_traced_leaves(frame: Any) -> None:
             frame.graph_break("the program's process groups have other names here")
         check.check_aliases(leaves)
         check.check_leaves(leaves, is_plain=True)
-    except (StructureError, SizeWarning) as refusal:
+    except StructureError as refusal:
         torch_check = functools.partial(_compat.check_sizes, check.program, leaves)
         frame.graph_break(str(with_torchs_words(refusal, torch_check)))

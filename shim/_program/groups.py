@@ -20,7 +20,7 @@ from .rank import Rank
 
 # In a module's `meta`: the name that its graph now has for each recorded group.
 _NAMES = "shim.group_names"
-_NAMESPACES = "c10d", "c10d_functional", "_c10d_functional", "_c10d_functional_autograd", "_dtensor"
+NAMESPACES = "c10d", "c10d_functional", "_c10d_functional", "_c10d_functional_autograd", "_dtensor"
 
 
 class RankError(StructureError, RuntimeError):
@@ -33,7 +33,7 @@ def is_initialized() -> bool:
 
 def is_collective(node: Node) -> bool:
     """Whether it is an operator of torch.distributed, which includes waiting for a result."""
-    return getattr(node.target, "namespace", None) in _NAMESPACES
+    return getattr(node.target, "namespace", None) in NAMESPACES
 
 
 def collectives_in(module: GraphModule) -> Iterator[Node]:

@@ -12,6 +12,7 @@ from .._compat import Original
 from .._errors import StructureError
 from .calls import has_proxy
 from .compiling import TraceableCheck, leaves_pass
+from .standalone import StandaloneCheck
 
 
 class GuardsFn(torch.nn.Module):
@@ -35,11 +36,12 @@ class GuardsFn(torch.nn.Module):
         return GuardsFn(self.traceable, self.torch_guards)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Unchecked, ()
+        text = StandaloneCheck.text_of(self.traceable.check)
+        return StandaloneCheck, (text,)
 
 
 class _Unchecked(torch.nn.Module):
-    """What stands for the check in a pickle, since the check cannot be pickled."""
+    """What stands for the check in the pickles that format version 4 and earlier ones wrote."""
 
     def forward(self, *leaves: object) -> None:
         pass

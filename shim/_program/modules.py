@@ -19,11 +19,11 @@ from .._arguments.call import Arguments
 from .._compat import Original
 from .._errors import CallError
 from .._patches import mends
-from . import internals
+from . import internals, submodules
 from .calls import CallCheck, has_proxy
 from .compiling import TraceableCheck
 from .guard_node import GuardsFn
-from .inputs import has_call
+from .inputs import has_call, traced_inputs
 
 
 def module(make: Original, self: ExportedProgram, /, *args: object, **options: object) -> object:
@@ -154,9 +154,14 @@ def _attach_to_unflattened(module: Any, check: CallCheck, meta: dict[str, Any]) 
                 return forward(self, *args, **kwargs)
             args, kwargs = _adapted(self, check, self.meta or meta, args, kwargs)
         args, kwargs = traceable(args, kwargs, self.__dict__[switch], torch_check, self)
-        return forward(self, *args, **kwargs)
+        if torch.compiler.is_dynamo_compiling():
+            return forward(self, *args, **kwargs)
+        with submodules.unchecked():
+            return forward(self, *args, **kwargs)
 
     _install(type(module), check, checked)
+    if check.sizes and mends("size-contract"):
+        submodules.attach(module, check.sizes, traced_inputs(check.program))
 
 
 def _is_for_adapter(check: CallCheck, args: tuple[object, ...], kwargs: dict[str, object]) -> bool:

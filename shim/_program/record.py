@@ -1,4 +1,4 @@
-"""The record that an export leaves with its program. Its text is format version 4.
+"""The record that an export leaves with its program. Its text is format version 5.
 
 It is kept as JSON in the graph module's `meta`, which torch carries into derived programs and
 modules. As text it can be copied, pickled and saved without the shim.
@@ -10,15 +10,18 @@ import json
 from inspect import Parameter, Signature
 from typing import Any, NamedTuple
 
+import torch
 from torch.export import ExportedProgram
 
+from .._compat import Json
 from .._errors import StructureError
 from .._sizes.check import SizeCheck
 from .._sizes.contract import Contract
 from .inputs import has_call, traced_inputs
 from .rank import Rank
+from .reads import Reads
 
-VERSION = 4
+VERSION = 5
 MOST_BYTES = 16 * 2**20
 MOST_DEPTH = 200
 _KEY = "shim.record"
@@ -30,6 +33,7 @@ class Record(NamedTuple):
     signature: Signature | None  # the model's, without defaults, which could hold anything
     contract: Contract | None  # None leaves sizes to torch's own checks
     rank: Rank | None = None  # of a program with a collective or a shard
+    reads: Reads = Reads()
 
 
 def record_of(program: ExportedProgram) -> Record:
@@ -37,7 +41,7 @@ def record_of(program: ExportedProgram) -> Record:
     text = program.graph_module.meta.get(_KEY)
     record = parse(text) if text and has_call(program) else Record(None, None)
     if record.contract and not SizeCheck.describes(record.contract, traced_inputs(program)):
-        return record._replace(contract=None)
+        return record._replace(contract=None, reads=Reads())
     return record
 
 
@@ -47,10 +51,10 @@ def store(program: ExportedProgram, record: Record) -> None:
 
 def as_text(record: Record, **about_the_file: object) -> str:
     """Write a record as JSON. `save` adds further keys about the file."""
-    signature, contract, rank = record
+    signature, contract, rank, reads = record
     parameters = signature and [[p.name, p.kind.name] for p in signature.parameters.values()]
     sizes = contract and contract._asdict()
-    data = {"version": VERSION, "signature": parameters, "sizes": sizes}
+    data = {"version": VERSION, "signature": parameters, "sizes": sizes, "reads": reads._asdict()}
     return json.dumps(data | ({"ranks": rank._asdict()} if rank else {}) | about_the_file)
 
 
@@ -66,6 +70,10 @@ def read(text: bytes, program: ExportedProgram | None = None) -> Record:
         if program and not SizeCheck.describes(contract, traced_inputs(program)):
             raise ValueError("it describes other inputs than the program's")
         contract.validate()
+    if program:
+        tensors = {at for at, x in enumerate(traced_inputs(program)) if isinstance(x, torch.Tensor)}
+        if not record.reads.leaves() <= tensors:
+            raise ValueError("it describes other tensors than the program's")
     return record
 
 
@@ -88,9 +96,21 @@ def _from_json(data: Any) -> Record:
         parameters = Signature([Parameter(name, getattr(Parameter, k)) for name, k in parameters])
     if sizes is not None and data["version"] == 2:
         sizes |= {"guards": sizes["decisions"], "is_outdated": True, "needs_torch_guards": False}
+    if sizes is not None and sizes.get("is_outdated"):
+        sizes["guards"] += _assumptions_as_guards(sizes)
     read_rank = Rank.from_version_3 if data["version"] == 3 else Rank.from_json
     rank = read_rank(data["ranks"]) if "ranks" in data else None
-    return Record(parameters, None if sizes is None else Contract.from_json(sizes), rank)
+    reads = Reads.from_json(data["reads"]) if data["version"] >= 5 else Reads()
+    return Record(parameters, None if sizes is None else Contract.from_json(sizes), rank, reads)
+
+
+def _assumptions_as_guards(sizes: Json) -> list[object]:
+    """Guards for a record from version 2, whose assumptions may hide the model's branches."""
+    conditions = [each for each in sizes["assumptions"] if each is not False]
+    if len(conditions) < len(sizes["assumptions"]):  # one could not be written, and may be any
+        for (leaf, axis), *_ in sizes["axes"]:
+            conditions.append(["==", ["size", leaf, axis], sizes["example"][leaf][axis]])
+    return [[each, "", True] for each in conditions]
 
 
 def _nests_deeper(data: Any, most: int) -> bool:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextvars import ContextVar
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -20,7 +20,8 @@ from .._compat import SHIM_FOLDER, TORCH_FOLDER
 from .._patches import patcher
 from .._spec.dims import DimSpec, bounds_of, name_of
 from . import internals
-from .contract import Axis, Contract, Guard, Operation
+from .contract import Axis, Contract, Guard, Operation, distinct
+from .dtypes import Dtypes, Recorded
 from .expressions import Expr, Place, Shapes, places, size, substitute
 from .functions import reads_a_layout
 from .internals import is_foreign
@@ -33,6 +34,14 @@ if TYPE_CHECKING:
     import sympy
 
 _OWN_FOLDERS = TORCH_FOLDER, SHIM_FOLDER
+_HOOKS = (
+    "size-contract",
+    "model-lines",
+    "read-inputs",
+    "empty-sizes",
+    "rounded-sizes",
+    "negative-remainders",
+)
 
 current: ContextVar[Capture | None] = ContextVar("capture", default=None)
 # The captures of all threads. A thread that the model starts has no `current` one.
@@ -71,7 +80,11 @@ class Capture:
         self.erased: dict[torch.fx.Node, TracedCall] = {}
         self.dynamo_graphs: set[torch.fx.Graph] = set()
         self.layouts = Layouts()
-        self.last_recorded: object = None
+        self.dtypes = Dtypes()
+        self.recorded: list[Recorded] = []  # the operators, since the function that runs began
+        self.data_assignments: list[tuple[torch.Tensor, str]] = []  # to `.data`, with the line
+        # The names of the model's functions that could ask `y is x`, or call one that could.
+        self.identity_tests: Set[str] = frozenset()
         # The line that made each symbol equal to something.
         self.replaced: dict[sympy.Basic, str] = {}
         self.fixed: dict[tuple[str, int], str] = {}  # the same, by torch's name and the value
@@ -87,15 +100,12 @@ class Capture:
         return len(self._frames)
 
     @contextlib.contextmanager
-    def active(self, *, has_empty_example: bool = False) -> Iterator[None]:
+    def active(self) -> Iterator[None]:
         """Put the hooks in place, and let them report to this capture."""
-        patches = ["size-contract", "model-lines"]
-        if has_empty_example:
-            patches.append("empty-examples")
         token = current.set(self)
         running.append(self)
         try:
-            with patcher.hooked(*patches):
+            with patcher.hooked(*_HOOKS):
                 internals.hide_wrappers()
                 yield
         finally:
@@ -280,20 +290,16 @@ def _inheriting(outer: Contract, inner: Contract, shapes: Shapes, symbols: Symbo
         guards=(*outer.guards, *map(Guard._make, restated(inner.conditions()))),
         assumptions=(*outer.assumptions, *restated(inner.assumptions)),
         dropped=(*outer.dropped, *map(Operation._make, restated(inner.dropped))),
-        is_outdated=outer.is_outdated or inner.is_outdated,
     )
 
 
 def _without_repeats(contract: Contract) -> Contract:
     """Drop the conditions that stand twice, and those that cannot fail."""
-    guards: dict[Expr, Guard] = {}
-    for each in sorted(contract.guards, key=lambda guard: guard.only_warns):
-        if _can_fail(each.holds):
-            guards.setdefault(each.holds, each)
-    refusing = {holds for holds, guard in guards.items() if not guard.only_warns}
+    guards = distinct(each for each in contract.guards if _can_fail(each.holds))
+    refusing = {each.holds for each in guards if not each.is_excusable}
     assumptions = [each for each in contract.assumptions if each is False or _can_fail(each)]
     return contract._replace(
-        guards=tuple(guards.values()),
+        guards=guards,
         assumptions=tuple(dict.fromkeys(each for each in assumptions if each not in refusing)),
         dropped=tuple({each[:-1]: each for each in contract.dropped}.values()),
     )

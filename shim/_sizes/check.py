@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import torch
 from torch.export import ExportedProgram
 
-from .. import _compat
-from .._errors import Problems, SizeError, SizeWarning, plural
+from .._errors import Problems, SizeError, plural
 from . import capture
 from .contract import Contract, Guard
-from .expressions import Expr, Place, Shapes, evaluator, places
+from .expressions import Expr, Place, Shapes, evaluator, holds_at, passes, places
 from .operations import operations_in
 from .replay import Difference, Replay
 from .shape_env import Symbols, example_of, sizes_of, torch_bounds
@@ -23,27 +21,19 @@ from .wording import Wording
 _REMEMBERED = 1024
 _Test = Callable[[Shapes], object]
 _Item = TypeVar("_Item")
-_SMALL = "the exported program was traced for sizes of 2 or more, and may be wrong"
-_OUTDATED = "an earlier torch-export-shim exported this program, and it may be wrong at these sizes"
-
-
-class Verdict(NamedTuple):
-    """What to tell the caller about the sizes of a call. Both are None if they pass."""
-
-    refusal: str | None = None
-    warning: str | None = None
 
 
 class SizeCheck:
-    """Call it with a shape for each leaf. It raises, warns or passes."""
+    """Call it with a shape for each leaf. It raises unless the program is right there."""
 
     def __init__(
         self,
         contract: Contract,
         paths: Sequence[str],
-        inputs: Sequence[object],
-        graph_module: torch.fx.GraphModule,
+        inputs: Sequence[object] = (),
+        graph_module: torch.fx.GraphModule | None = None,
     ) -> None:
+        """Without a graph, the contract must hold all operators, as `standalone` has them."""
         self.contract = contract
         self._paths = paths
         self._inputs = inputs
@@ -52,7 +42,7 @@ class SizeCheck:
         self.wording = Wording(contract, paths, ints)
         self._places = [axis.place for axis in contract.axes]
         self._ranks = list(map(len, contract.example))
-        self.verdict = functools.lru_cache(_REMEMBERED)(self._verdict)
+        self.refusal = functools.lru_cache(_REMEMBERED)(self._refusal)
 
     @staticmethod
     def declared_by_torch(program: ExportedProgram, inputs: Sequence[object]) -> Contract:
@@ -76,27 +66,25 @@ class SizeCheck:
 
     def __call__(self, shapes: Shapes) -> None:
         try:
-            refusal, warning = self.verdict(shapes)
+            refusal = self.refusal(shapes)
         except TypeError:  # a symbolic size cannot be hashed
-            refusal, warning = self._verdict_while_tracing(shapes)
+            refusal = self._refusal_while_tracing(shapes)
         if refusal:
             raise SizeError(refusal)
-        if warning:
-            warnings.warn(warning, SizeWarning, stacklevel=_compat.frames_to_caller())
 
-    def _verdict_while_tracing(self, shapes: Shapes) -> Verdict:
+    def standalone(self) -> Contract:
+        """The contract with every operator in it, so that it can be checked without the graph."""
+        return self.contract._replace(dropped=tuple(self._replay.operations))
+
+    def _refusal_while_tracing(self, shapes: Shapes) -> str | None:
         """Judge symbolic sizes by their example, and pass the contract on to the tracer."""
         outer = capture.current.get()
         if outer:
-            outer.called.append((self._with_all_operations, shapes))
+            outer.called.append((self.standalone, shapes))
         example = example_of(shapes)
         if any(None in shape for shape in example):
-            return Verdict()
-        return self.verdict(example if outer else self._guard(shapes))
-
-    def _with_all_operations(self) -> Contract:
-        """The contract with every operator in it, since an outer trace may record other shapes."""
-        return self.contract._replace(dropped=tuple(self._replay.operations))
+            return None
+        return self.refusal(example if outer else self._guard(shapes))
 
     def _guard(self, shapes: Shapes) -> tuple[tuple[int, ...], ...]:
         """Have a tracer guard on what decides the verdict, and return its example's sizes."""
@@ -109,64 +97,61 @@ class SizeCheck:
             pass
         return tuple(tuple(map(int, shape)) for shape in shapes)
 
-    def _verdict(self, shapes: Shapes) -> Verdict:
-        refusals = Problems()
-        doubts = Problems()
-        failing = []
+    def _refusal(self, shapes: Shapes) -> str | None:
+        """Why the program does not take these sizes, or None if it does."""
+        problems = Problems()
+        advice: list[str] = []
         if list(map(len, shapes)) != self._ranks:
             for path, shape, rank in zip(self._paths, shapes, self._ranks, strict=True):
                 if len(shape) != rank:
                     taken = plural(rank, "axis")
-                    refusals.add(path, f"the program takes {taken}, the call has {len(shape)}")
+                    problems.add(path, f"the program takes {taken}, the call has {len(shape)}")
         else:
-            for guard in _broken(self._conditions, shapes):
-                problems = doubts if guard.only_warns else refusals
+            broken = _broken(self._conditions, shapes)
+            unexcused = [x for x in broken if not any(holds_at(at, shapes) for at in x.excuses())]
+            for guard in unexcused:
                 problems.add(*self.wording.broken(guard, shapes))
-            if not refusals:
-                failing = _broken(self._assumptions, shapes)
-                self._check_operators(shapes, failing, refusals, doubts)
-        if refusals:
-            return Verdict(refusal=refusals.message("the exported program refuses these sizes"))
-        if failing and self.contract.is_outdated:
-            for each in failing:
-                path, sizes = self.wording.sizes(self._places_in([each]), shapes)
-                doubts.add(path, f"{sizes}, but was traced for {self.wording.show(each)}")
-            return Verdict(warning=doubts.message(_OUTDATED, "To be sure, export again."))
-        if doubts:
-            return Verdict(warning=doubts.message(_SMALL, "shim.verify tells whether it is."))
-        return Verdict()
+            if not unexcused:
+                advice = self._check_operators(shapes, problems, is_excused=bool(broken))
+            elif all(guard.is_excusable for guard in unexcused):
+                guard = unexcused[0]
+                found = next((x for at, x in guard.findings if holds_at(at, shapes)), None)
+                advice = [self.wording.advice(found, list(places(guard.holds)), shapes)]
+        if not problems:
+            return None
+        return problems.message("the exported program refuses these sizes", *advice)
 
-    def _check_operators(
-        self, shapes: Shapes, failing: list[Expr], refusals: Problems, doubts: Problems
-    ) -> None:
-        """Replay the operators if an assumption fails or a size is below 2."""
+    def _check_operators(self, shapes: Shapes, problems: Problems, is_excused: bool) -> list[str]:
+        """Replay the operators if an assumption fails or a size is below 2, and return any advice.
+
+        With `is_excused`, the call's small sizes have been shown to be right, or vouched for.
+        """
+        failing = _broken(self._assumptions, shapes)
         small = [(leaf, axis) for leaf, axis in self._places if 0 <= shapes[leaf][axis] < 2]
-        if not (failing or small):
-            return
-        found = self._difference(shapes, failing, small)
+        found = self._difference(shapes, failing, small) if failing or small else None
         if not found:
-            return
-        # If the operators are right once those sizes are 2, the call gets only a warning.
+            return []
         lifted = [list(shape) for shape in shapes]
         for leaf, axis in small:
             lifted[leaf][axis] = 2
         only_small = small and not self._difference(lifted, _broken(self._assumptions, lifted), [])
+        if only_small and is_excused:
+            return []
         operation = found.operation
         suspects = small if only_small else self._places
         involved = set(places(operation))
         blamed = [place for place in suspects if place in involved] or suspects
         path, sizes = self.wording.sizes(blamed, shapes)
         at = f" at {operation.line}" if operation.line else ""
-        text = f"{sizes}, where {operation.operator}{at} {found.text}"
-        problems = doubts if only_small else refusals
-        problems.add(path, text)
+        problems.add(path, f"{sizes}, where {operation.operator}{at} {found.text}")
+        can_vouch = only_small and not found.is_failure
+        return [self.wording.advice(None, blamed, shapes)] if can_vouch else []
 
     def _difference(
         self, shapes: Shapes, failing: list[Expr], small: list[Place]
     ) -> Difference | None:
         assumed = set(self._places_in(failing))
-        needs_proof = set() if self.contract.is_outdated else assumed
-        return self._replay.first_difference(shapes, assumed.union(small), needs_proof)
+        return self._replay.first_difference(shapes, assumed.union(small), assumed)
 
     def _places_in(self, assumptions: list[Expr]) -> list[Place]:
         """The axes that assumptions are about. A plain `False` may be about any."""
@@ -183,6 +168,8 @@ class SizeCheck:
 
     @functools.cached_property
     def _replay(self) -> Replay:
+        if self._graph_module is None:
+            return Replay(self.contract, [])
         return Replay(self.contract, operations_in(self._graph_module, Symbols(self._inputs)))
 
 
@@ -191,11 +178,4 @@ def _broken(tests: Sequence[tuple[_Item, _Test]], shapes: Shapes) -> list[_Item]
     try:
         return [each for each, test in tests if not test(shapes)]
     except (ArithmeticError, ValueError):
-        return [each for each, test in tests if not _holds(test, shapes)]
-
-
-def _holds(test: _Test, shapes: Shapes) -> bool:
-    try:
-        return bool(test(shapes))
-    except (ArithmeticError, ValueError):  # such as a division by a size of 0
-        return False
+        return [each for each, test in tests if not passes(test, shapes)]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import enum
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from .._compat import Json
@@ -20,19 +21,60 @@ class Axis(NamedTuple):
     line: str  # of the model, if that is what ties it
 
 
+class Finding(str, enum.Enum):
+    """What is known of a program at sizes that break a guard."""
+
+    AGREES = "agrees"  # it was run beside the model, and gave the same
+    DIFFERS = "differs"
+    FAILS = "fails"  # the model raised an error
+    UNTRIED = "untried"
+    VOUCHED = "vouched"  # by the user
+
+
 class Guard(NamedTuple):
     """An answer about sizes that may have decided what was recorded."""
 
     holds: Expr
     line: str
-    only_warns: bool = False  # as when it holds for all sizes from 2
+    # Whether a call that breaks it may still be right. That is so if only a size of 0 or 1 can,
+    # since torch rules those out and models mostly test for them to take a shortcut.
+    is_excusable: bool = False
+    # Each has a condition on the call's sizes, and what is known where that holds.
+    findings: tuple[tuple[Expr, Finding], ...] = ()
+
+    def excuses(self) -> list[Expr]:
+        """The conditions under which a call may break it."""
+        return [at for at, found in self.findings if found in (Finding.AGREES, Finding.VOUCHED)]
+
+    def demanded(self) -> Expr:
+        """What a call has to meet: the guard, or one of its excuses."""
+        excuses = self.excuses()
+        return ("|", self.holds, *excuses) if excuses else self.holds
+
+    def awaits_trial(self) -> bool:
+        return self.is_excusable and not self.findings
+
+    def with_findings(self, findings: Iterable[tuple[Expr, Finding]] = ()) -> Guard:
+        """The guard after its trials. All sizes that they have left out count as untried."""
+        return self._replace(findings=(*findings, (True, Finding.UNTRIED)))
 
     def only_chooses_a_layout(self) -> bool:
         """Whether it tests for size 1 as torch's kernels do, for strides or broadcasting."""
         match self.holds:
             case ("!=", _, _) | (">=", _, 2):
-                return self.only_warns
+                return self.awaits_trial()
         return False
+
+
+def distinct(guards: Iterable[Guard]) -> tuple[Guard, ...]:
+    """Drop each guard that demands the same as an earlier one, or less than another."""
+    guards = list(guards)
+    strict = {each.holds for each in guards if not each.is_excusable}
+    kept: dict[tuple[Expr, bool], Guard] = {}
+    for each in sorted(guards, key=lambda guard: guard.is_excusable):
+        if not (each.is_excusable and each.holds in strict):
+            kept.setdefault((each.demanded(), each.awaits_trial()), each)
+    return tuple(kept.values())
 
 
 class Operation(NamedTuple):
@@ -55,8 +97,6 @@ class Contract(NamedTuple):
     assumptions: tuple[Expr, ...] = ()
     # Calls that are not in the graph, though the model may have read the shape of a result.
     dropped: tuple[Operation, ...] = ()
-    # It stems from format version 2, whose assumptions hold answers that should have been guards.
-    is_outdated: bool = False
     # A guard is about a stride, which only torch's own guards check.
     needs_torch_guards: bool = False
 
@@ -83,37 +123,45 @@ class Contract(NamedTuple):
         return Contract(
             new.example,
             tuple(before.get(axis.place, axis)._replace(equals=axis.equals) for axis in new.axes),
-            tuple({each.holds: each for each in guards + self.guards}.values()),
+            distinct(self.guards + guards),
             tuple(dict.fromkeys(self.assumptions + new.assumptions)),
             tuple(dict.fromkeys(self.dropped + new.dropped)),
-            self.is_outdated,
             self.needs_torch_guards or new.needs_torch_guards,
         )
 
     @classmethod
     def from_json(cls, data: Json) -> Contract:
-        example, axes, guards, assumptions, dropped, *flags = (
+        example, axes, guards, assumptions, dropped, needs_torch_guards = (
             _tuples(data[field]) for field in cls._fields
         )
         return cls(
             example,
             tuple(map(Axis._make, axes)),
-            tuple(map(Guard._make, guards)),
+            tuple(_guard(*each) for each in guards),
             assumptions,
             tuple(map(Operation._make, dropped)),
-            *map(bool, flags),
+            bool(needs_torch_guards),
         )
 
     def validate(self) -> None:
         """Raise unless a contract from a file is plain arithmetic that takes its own example."""
         conditions = list(self.conditions())
-        for expr in [*self.assumptions, *(each.holds for each in conditions)]:
+        findings = [at for each in self.guards for at, _ in each.findings]
+        for expr in [*self.assumptions, *findings, *(each.holds for each in conditions)]:
             validate(expr)
-        for expr in self.assumptions:
+        for expr in [*self.assumptions, *findings]:
             evaluator(expr)(self.example)
         for each in conditions:
-            if not (evaluator(each.holds)(self.example) or each.only_warns):
+            if not (evaluator(each.holds)(self.example) or each.is_excusable):
                 raise ValueError("it refuses its own example")
+
+
+def _guard(
+    holds: Expr, line: str, is_excusable: bool, findings: Iterable[tuple[Expr, str]] = ()
+) -> Guard:
+    """Read a guard from a record. Up to format version 4 none has been tried."""
+    guard = Guard(holds, line, is_excusable, tuple((at, Finding(x)) for at, x in findings))
+    return guard.with_findings() if guard.awaits_trial() else guard
 
 
 def _tuples(data: object) -> Any:

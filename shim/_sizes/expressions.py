@@ -118,6 +118,18 @@ def evaluator(expr: Expr) -> Callable[[Shapes], Any]:
     return lambda shapes: apply(*[operand(shapes) for operand in operands])
 
 
+def passes(test: Callable[[Shapes], object], shapes: Shapes) -> bool:
+    """Whether a condition's evaluator says yes. One that divides by a size of 0 does not."""
+    try:
+        return bool(test(shapes))
+    except (ArithmeticError, ValueError):
+        return False
+
+
+def holds_at(condition: Expr, shapes: Shapes) -> bool:
+    return passes(evaluator(condition), shapes)
+
+
 def places(data: object) -> Iterator[Place]:
     """The axes that an expression reads, or any tuple that holds expressions."""
     match data:

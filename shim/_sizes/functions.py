@@ -2,17 +2,12 @@
 
 from __future__ import annotations
 
-import dis
 import functools
 import inspect
-import itertools
-from collections.abc import Iterable
-from types import CodeType
 
 import torch
 
 from .. import _compat
-from . import internals
 
 
 def _names(text: str) -> frozenset[str]:
@@ -63,28 +58,3 @@ def _functions_called(name: str) -> tuple[object, ...]:
 def reads_a_layout(function: object) -> bool:
     """Whether a function reads strides. A name suffices, as a namesake only binds more."""
     return _compat.name_of_function(function) in _READ_A_LAYOUT
-
-
-def may_compare_identities(running: Iterable[tuple[CodeType, dict[str, object]]]) -> bool:
-    """Whether code, or a function that it names among its globals, could ask `y is x`.
-
-    No hook sees that question, and `x.contiguous() is x` tells the layout.
-    """
-    for code, variables in running:
-        if internals.is_users(code.co_filename):
-            named = filter(inspect.isfunction, map(variables.get, code.co_names))
-            codes = [code, *(each.__code__ for each in named)]
-            if any(_compares_identities(x) for x in codes if internals.is_users(x.co_filename)):
-                return True
-    return False
-
-
-@functools.lru_cache(4096)
-def _compares_identities(code: CodeType) -> bool:
-    instructions = list(dis.get_instructions(code))
-    for before, each in itertools.pairwise(instructions):
-        if each.opname == "IS_OP" and before.opname != "LOAD_CONST":
-            return True
-        if each.opcode in dis.hasname and each.argval in ("id", "is_", "is_not"):
-            return True
-    return any(map(_compares_identities, filter(inspect.iscode, code.co_consts)))

@@ -10,7 +10,7 @@ import functools
 import inspect
 import itertools
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -19,10 +19,11 @@ from torch.utils import _pytree as pytree
 
 from .. import _compat
 from .._compat import Original
-from . import functions, internals, shape_env
+from . import code, dtypes, functions, internals, shape_env
 from .capture import Capture, of_this_thread, running
+from .dtypes import Read, Recorded
 from .functions import INDEXING, SAME_VALUES, VIEW_OR_COPY
-from .layouts import storages_in
+from .layouts import storages_in, tensors_in
 from .lines import current_line, frames_of_the_model
 from .operations import TracedCall
 from .shape_env import Answer
@@ -31,8 +32,10 @@ if TYPE_CHECKING:
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 _Result = TypeVar("_Result")
+_Position = tuple[CodeType, int | None]  # some code, and the offset of its running instruction
 # These return their input itself if it has the right layout already.
 _RETURN_SELF = ("contiguous", "ravel", "to")
+_SET_DATA = vars(torch._C.TensorBase)["data"].__set__
 
 
 # Where answers are given.
@@ -93,26 +96,6 @@ def guess(ask: Original, question: object, default: bool) -> object:
     return value
 
 
-def _compare(relation: str, compare: Original, left: torch.SymInt, right: object) -> object:
-    """Note a comparison of sizes that sympy decides alone, without asking `ShapeEnv`."""
-    result = compare(left, right)
-    capture = of_this_thread()
-    if capture is None:
-        return result
-    answer = shape_env.folded(left, relation, right, result)
-    if answer:
-        capture.note(answer)
-    return result
-
-
-compare_eq = functools.partial(_compare, "==")
-compare_ne = functools.partial(_compare, "!=")
-compare_lt = functools.partial(_compare, "<")
-compare_le = functools.partial(_compare, "<=")
-compare_gt = functools.partial(_compare, ">")
-compare_ge = functools.partial(_compare, ">=")
-
-
 # Operators. They run again at the call, and a replay checks the shapes of their results.
 
 
@@ -137,7 +120,7 @@ def dispatch(
         capture.leave()
 
 
-def record_operator(record: Original, mode: Any, func: object, *rest: object) -> object:
+def record_operator(record: Original, mode: Any, func: Any, *rest: object) -> object:
     """Forgive an operator that is recorded whole. In a decomposed one, answers shape the graph."""
     capture = of_this_thread()
     if capture is None:
@@ -151,7 +134,7 @@ def record_operator(record: Original, mode: Any, func: object, *rest: object) ->
         operators = [node.target for node in added if _computes_tensors(node.target)]
         if operators == [func] and _has_only_tensors(result):
             capture.forgive(mark)
-            capture.last_recorded = func
+            capture.recorded.append(Recorded(func, rest))
         return result
     finally:
         capture.leave()
@@ -177,8 +160,8 @@ def run_dynamo_node(run: Original, tracer: Any, node: torch.fx.Node, *rest: obje
             name = _compat.name_of_function(node.target)
             name = name if node.op == "call_method" else functions.own_name(node.target)
             may_be_self = name in _RETURN_SELF and _is_view_or_copy(name, arguments)
-            if may_be_self and functions.may_compare_identities(_interpreted_code(tracer)):
-                capture.layouts.note_read(arguments, current_line(), answers)
+            if may_be_self and _may_compare_identities(capture, name, _interpreted_code(tracer)):
+                capture.layouts.note_suspected_read(arguments, current_line(), answers)
             _note_call(capture, name, arguments, result, answers)
         return result
     finally:
@@ -255,10 +238,17 @@ def _watch_function(
 ) -> object:
     """Run a function. Forgive its answers if it is listed as harmless, and note its layout."""
     name = functions.own_name(func)
-    _note_layout_read(capture, func, (rest, named))
-    capture.layouts.note_use((rest, named))
+    arguments = (rest, named)
+    _note_layout_read(capture, func, arguments)
+    _note_data_assignment(capture, func, arguments)
+    if name == "type" and len(pytree.tree_leaves(arguments)) == 1:
+        name = "dtype"  # without an argument it tells the dtype, and casts nothing
+    attribute = name or _compat.name_of_function(func)
+    if attribute in dtypes.TELL and internals.is_asked_by_the_model(or_by_dynamo=False):
+        _note_dtype_read(capture, attribute, arguments)
+    capture.layouts.note_use(arguments)
     known = len(capture.forgiven)
-    capture.last_recorded = None
+    capture.recorded.clear()
     is_listed = name in VIEW_OR_COPY or name in SAME_VALUES or name in INDEXING
     if is_listed or _compat.is_pointwise(name):
         mark = capture.enter()
@@ -272,18 +262,19 @@ def _watch_function(
             capture.leave()
     else:
         result = run(mode, func, types, *rest, **named)
+    if dtypes.is_fixed_by(name, arguments, capture.recorded):
+        _note_dtype_read(capture, "dtype", arguments)
     if isinstance(result, torch.Tensor | list | tuple) and type(result) is not torch.Size:
-        arguments = (rest, named)
         answers = capture.forgiven[known:]
         if _is_view_or_copy(name, arguments):
             # If the function is itself in the graph, it chooses again at the call.
-            if name != _compat.name_of_function(capture.last_recorded):
+            if name not in [_compat.name_of_function(x.operator) for x in capture.recorded[-1:]]:
                 # Torch may have found out when it made the view, and then does not ask again.
                 asked = answers or capture.layouts.answers_of_views(arguments)
                 choosing = _choosing(name, arguments, result, asked)
                 capture.layouts.note_view_or_copy(arguments, result, choosing, current_line())
-            if name in _RETURN_SELF and functions.may_compare_identities(_running_code()):
-                capture.layouts.note_read(arguments, current_line(), answers)
+            if name in _RETURN_SELF and _may_compare_identities(capture, name, _running_code()):
+                capture.layouts.note_suspected_read(arguments, current_line(), answers)
         _note_call(capture, name, arguments, result, answers)
     return result
 
@@ -312,6 +303,8 @@ def _names_a_memory_format(arguments: object) -> bool:
 def _note_call(
     capture: Capture, name: str, arguments: object, result: object, answers: Sequence[Answer]
 ) -> None:
+    with torch._C.DisableTorchFunction():
+        capture.dtypes.note_call(name, arguments, result)
     is_packed = name == "contiguous" and not _names_a_memory_format(arguments)
     capture.layouts.note_call(
         arguments,
@@ -322,15 +315,28 @@ def _note_call(
     )
 
 
-def _running_code() -> Iterator[tuple[CodeType, dict[str, object]]]:
-    return ((frame.f_code, frame.f_globals) for frame in frames_of_the_model())
+def _may_compare_identities(capture: Capture, name: str, running: list[_Position]) -> bool:
+    """Whether this code could ask `x.contiguous() is x`, which tells a layout past every hook."""
+    if running and code.calls_on_a_result(*running[0], name):
+        return False
+    return any(
+        code.compares_identities(each) or not capture.identity_tests.isdisjoint(code.names_in(each))
+        for each, _ in running
+        if internals.is_users(each.co_filename)
+    )
 
 
-def _interpreted_code(tracer: Any) -> Iterator[tuple[CodeType, dict[str, object]]]:
+def _running_code() -> list[_Position]:
+    return [(frame.f_code, frame.f_lasti) for frame in frames_of_the_model()]
+
+
+def _interpreted_code(tracer: Any) -> list[_Position]:
+    found = []
     tx = tracer.current_tx
     while tx is not None:
-        yield tx.f_code, tx.f_globals
+        found.append((tx.f_code, tx.current_instruction.offset))
         tx = getattr(tx, "parent", None)
+    return found
 
 
 class _FunctionMode(torch.overrides.TorchFunctionMode):
@@ -359,11 +365,52 @@ def add_function_mode(trace: Original, /, *args: object, **kwargs: object) -> ob
 def interpret_method(
     call: Original, self: Any, tx: object, name: str, *rest: object, **named: object
 ) -> object:
-    """Note a read of a layout that dynamo answers itself, and leaves no node for."""
+    """Note a read of a layout or a dtype that dynamo answers itself, and leaves no node for."""
     capture = of_this_thread()
     if capture and functions.reads_a_layout(name):
         capture.layouts.note_read(self.as_proxy().node, current_line())
+    if capture and (name in dtypes.TELL or (name == "type" and not any(rest))):
+        _note_dtype_read(capture, name, self.as_proxy().node)
     return call(self, tx, name, *rest, **named)
+
+
+def interpret_dtype(read: Original, self: Any, tx: object) -> object:
+    """Note that dynamo answers `x.dtype`."""
+    capture = of_this_thread()
+    if capture:
+        _note_dtype_read(capture, "dtype", self.as_proxy().node)
+    return read(self, tx)
+
+
+def interpret_function(call: Original, self: Any, tx: object, args: Any, kwargs: object) -> object:
+    """Note that dynamo answers a function such as `torch.is_floating_point`."""
+    capture = of_this_thread()
+    name = _compat.name_of_function(self.value)
+    if capture and name in dtypes.TELL:
+        proxies = [each.as_proxy() for each in args]
+        _note_dtype_read(capture, name, [getattr(each, "node", None) for each in proxies])
+    return call(self, tx, args, kwargs)
+
+
+def wrap_functional(wrap: Original, x: torch.Tensor) -> object:
+    """Note that a functional tensor stands for a fake one, though it has a storage of its own."""
+    wrapper = wrap(x)
+    capture = of_this_thread()
+    if capture:
+        capture.dtypes.note_wrapper(wrapper, x)
+        capture.layouts.note_call(x, wrapper, (), choosing=(), is_contiguous=False)
+    return wrapper
+
+
+def _note_dtype_read(capture: Capture, name: str, tensors: object) -> None:
+    capture.dtypes.note_read(tensors, Read(name not in dtypes.TELL_THE_KIND, current_line()))
+
+
+def _note_data_assignment(capture: Capture, function: object, arguments: object) -> None:
+    if getattr(function, "__name__", "") == "__set__" and function == _SET_DATA:
+        old, *_, new = tensors_in(arguments)
+        if storages_in(old) != storages_in(new):
+            capture.data_assignments.append((old, current_line()))
 
 
 def _note_layout_read(capture: Capture, function: object, arguments: object) -> None:

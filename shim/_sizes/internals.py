@@ -26,9 +26,23 @@ if TYPE_CHECKING:
 HOOK_FILES = (
     os.path.join(SHIM_FOLDER, "_patching", "swap.py"),
     os.path.join(SHIM_FOLDER, "_sizes", "hooks.py"),
+    os.path.join(SHIM_FOLDER, "_sizes", "arithmetic.py"),
 )
 _TURBINE = os.path.join("", "iree", "turbine", "")
 _LIBRARIES = (TORCH_FOLDER, SHIM_FOLDER, "<eval_with_key", "<frozen", "<string>")
+# The files whose frames only pass a question on, from the code that asks it to a hook.
+_PASSING_ON = (
+    *HOOK_FILES,
+    __file__,
+    *(TORCH_FOLDER + name for name in ("__init__.py", "overrides.py", "_tensor.py")),
+    os.path.join(TORCH_FOLDER, "_export", "non_strict_utils.py"),
+    os.path.join(TORCH_FOLDER, "_dynamo", "eval_frame.py"),
+)
+# The parts of torch that make up its tracers. The others, such as `nn`, are part of a model.
+_TRACERS = tuple(
+    TORCH_FOLDER + x for x in ("_", "fx", "export", "utils", "distributed", "autograd")
+)
+_DYNAMO = tuple(os.path.join(TORCH_FOLDER, "_dynamo", x) for x in ("variables", "utils.py"))
 
 
 def own_expr(size: torch.SymInt | torch.SymFloat | torch.SymBool) -> sympy.Expr:
@@ -76,6 +90,23 @@ def is_foreign(frame: FrameType) -> bool:
     if filename == "<string>":  # a method that a dataclass has generated, or `python -c`
         return not str(frame.f_globals.get("__name__")).startswith(("torch.", "namedtuple_"))
     return is_users(filename)
+
+
+def is_asked_by_the_model(*, or_by_dynamo: bool = True) -> bool:
+    """Whether the hook that calls this was reached from the model's code, and not a tracer's."""
+    frame = sys._getframe()
+    while frame.f_back and _passes_on(frame):
+        frame = frame.f_back
+    filename = frame.f_code.co_filename
+    if filename.startswith(_DYNAMO):  # it interprets the model's code
+        return or_by_dynamo
+    return not filename.startswith((*_TRACERS, SHIM_FOLDER, "<eval_with_key"))
+
+
+def _passes_on(frame: FrameType) -> bool:
+    code = frame.f_code
+    is_torchs_mode = code.co_name == "__torch_function__" and not is_users(code.co_filename)
+    return is_torchs_mode or code.co_filename in _PASSING_ON
 
 
 def is_asked_by_dtensor() -> bool:

@@ -24,6 +24,7 @@ class _Origin:
     answers: Sequence[Answer]
     choosing: Sequence[Answer]  # those of them that chose among layouts
     earlier: list[_Origin]
+    root: Storage | None = None  # for a storage that no call has made, such as an input's
 
 
 @dataclass(eq=False)
@@ -46,6 +47,7 @@ class Layouts:
         # Copies whose source has been written since. A view would differ, if it is used again.
         self._stale: dict[Storage, list[_ViewOrCopy]] = {}
         self._seen: list[tuple[_Origin, str, bool]] = []  # the line, and whether it was read there
+        self._suspected: list[tuple[_Origin, str, bool]] = []
 
     def note_call(
         self,
@@ -113,45 +115,69 @@ class Layouts:
     def _see(self, choices: Iterable[_ViewOrCopy]) -> None:
         self._seen += [(each.origin, each.line, False) for each in choices]
 
-    def note_read(self, tensor: object, line: str, answers: Sequence[Answer] = ()) -> None:
+    def note_read(self, tensor: object, line: str) -> None:
         """Note that the model reads a tensor's layout."""
+        self._seen.append((_Origin((), (), self._origins_of(storages_in(tensor))), line, True))
+
+    def note_suspected_read(self, tensor: object, line: str, answers: Sequence[Answer]) -> None:
+        """Note that the model could tell whether a call has returned this tensor itself."""
         origin = _Origin(answers, answers, self._origins_of(storages_in(tensor)))
-        self._seen.append((origin, line, True))
+        self._suspected.append((origin, line, True))
 
     def visible_answers(self) -> Iterator[tuple[Answer, str]]:
         """The forgiven answers that a read of a layout or a write can see.
 
         A read sees all that went into a layout. A write sees only the choices of one.
         """
-        visited: set[tuple[_Origin, bool]] = set()
-        for last, line, is_read in self._seen:
-            pending = [last]
-            while pending:
-                origin = pending.pop()
-                if (origin, is_read) not in visited:
-                    visited.add((origin, is_read))
-                    pending += origin.earlier
-                    visible = origin.answers if is_read else origin.choosing
-                    yield from ((answer, line) for answer in visible)
+        for origin, line, is_read in _behind([*self._seen, *self._suspected]):
+            visible = origin.answers if is_read else origin.choosing
+            yield from ((answer, line) for answer in visible)
+
+    def visible_roots(self, *, suspected: bool = False) -> dict[Storage, str]:
+        """The storages from outside the trace whose layout the model sees, or is suspected to."""
+        origins = _behind(self._suspected if suspected else self._seen)
+        return dict(reversed([(x.root, line) for x, line, _ in origins if x.root is not None]))
 
     def _origins_of(self, storages: Sequence[Storage]) -> list[_Origin]:
-        return [self._origins[each] for each in storages if each in self._origins]
+        return [self._origins.get(each) or _Origin((), (), [], each) for each in storages]
+
+
+def _behind(seen: Iterable[tuple[_Origin, str, bool]]) -> Iterator[tuple[_Origin, str, bool]]:
+    """Each origin that was seen, and all the earlier ones that it depends on."""
+    visited: set[tuple[_Origin, bool]] = set()
+    for last, line, is_read in seen:
+        pending = [last]
+        while pending:
+            origin = pending.pop()
+            if (origin, is_read) not in visited:
+                visited.add((origin, is_read))
+                pending += origin.earlier
+                yield origin, line, is_read
 
 
 def storages_in(value: object) -> list[Storage]:
-    """The storages of the tensors in containers, in dynamo's nodes and in tensor subclasses."""
+    return list(map(storage_of, tensors_in(value)))
+
+
+def tensors_in(value: object) -> list[torch.Tensor]:
+    """The tensors in containers, in dynamo's nodes and in tensor subclasses."""
     if isinstance(value, torch.fx.Node):
-        return storages_in(value.meta.get("example_value"))
+        return tensors_in(value.meta.get("example_value"))
     if isinstance(value, list | tuple | dict):
         items = value.values() if isinstance(value, dict) else value
-        return [storage for each in items for storage in storages_in(each)]
+        return [tensor for each in items for tensor in tensors_in(each)]
     if not isinstance(value, torch.Tensor):
         return []
+    if not hasattr(value, "__tensor_flatten__"):
+        return [value]
     # With torch functions enabled, the tracer would record the reads of inner tensors.
     with torch._C.DisableTorchFunction():
-        if hasattr(value, "__tensor_flatten__"):
-            return storages_in([getattr(value, name) for name in value.__tensor_flatten__()[0]])
+        return tensors_in([getattr(value, name) for name in value.__tensor_flatten__()[0]])
+
+
+def storage_of(tensor: torch.Tensor) -> Storage:
+    with torch._C.DisableTorchFunction():
         try:
-            return [getattr(value, "elem", value).untyped_storage()._cdata]
+            return int(getattr(tensor, "elem", tensor).untyped_storage()._cdata)
         except (RuntimeError, NotImplementedError):  # a sparse or a batched tensor has none
-            return [0]
+            return 0

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -43,9 +43,15 @@ def nodes_in(root: torch.fx.GraphModule) -> Iterator[torch.fx.Node]:
             yield from list(module.graph.nodes)
 
 
-def operations_in(root: torch.fx.GraphModule, symbols: Symbols) -> list[Operation]:
-    """The calls whose shapes can vary. The like calls of repeated layers count once."""
-    calls = {_key(node): node for node in reversed(list(nodes_in(root)))}
+def operations_in(
+    root: torch.fx.GraphModule, symbols: Symbols, only: Collection[str] = ()
+) -> list[Operation]:
+    """The calls whose shapes can vary, of all operators or `only` of those with these names.
+
+    The like calls of repeated layers count once.
+    """
+    nodes = [x for x in nodes_in(root) if not only or _compat.name_of_function(x.target) in only]
+    calls = {_key(node): node for node in reversed(nodes)}
     found = (as_operation(TracedCall.of(node), symbols) for node in reversed(calls.values()))
     return list(filter(None, found))
 
@@ -62,7 +68,7 @@ def as_operation(call: TracedCall, symbols: Symbols) -> Operation | None:
         return symbols.restate_or_none(value)
 
     def describe(value: object) -> tuple[Any, ...]:
-        value = _value(value)
+        value = traced_value(value)
         if isinstance(value, torch.Tensor) and not value.is_nested:
             return "tensor", tuple(map(restate, value.shape)), str(value.dtype), str(value.device)
         if isinstance(value, _SYMBOLIC):
@@ -79,7 +85,7 @@ def as_operation(call: TracedCall, symbols: Symbols) -> Operation | None:
 
     results = tuple(
         tuple(map(restate, each.shape)) if torch.is_tensor(each) and not each.is_nested else None
-        for each in pytree.tree_leaves(_value(call.result))
+        for each in pytree.tree_leaves(traced_value(call.result))
     )
     if all(shape is None for shape in results):
         return None
@@ -130,7 +136,7 @@ def _key(node: torch.fx.Node) -> object:
     """A key that is equal for like calls, and much quicker to make than their descriptions."""
 
     def key(value: object) -> object:
-        value = _value(value)
+        value = traced_value(value)
         if isinstance(value, torch.Tensor) and not value.is_nested:
             return value.dtype, *map(key, value.shape)
         if isinstance(value, _SYMBOLIC):
@@ -142,7 +148,7 @@ def _key(node: torch.fx.Node) -> object:
     return node.target, key(node.args), key(list(node.kwargs.items())), key(node)
 
 
-def _value(argument: object) -> Any:
+def traced_value(argument: object) -> Any:
     """What was traced for a node, by dynamo or after it. A node that has nothing stays."""
     if not isinstance(argument, torch.fx.Node):
         return argument

@@ -102,6 +102,18 @@ def folded(left: torch.SymInt, relation: str, right: object, result: object) -> 
     return Answer(internals.shape_env_of(left), question, bool(outcome))
 
 
+def chosen(left: torch.SymInt, right: object, result: object, relation: str) -> Answer | None:
+    """The comparison behind a `max` or `min` for which sympy has picked one operand alone."""
+    if not isinstance(right, int | torch.SymInt):
+        return None
+    exprs = [internals.own_expr(n) if isinstance(n, torch.SymInt) else n for n in (left, right)]
+    picked = internals.own_expr(result) if isinstance(result, torch.SymInt) else result
+    if picked not in exprs:
+        return None
+    mirrored = relation.translate(str.maketrans("<>", "><"))
+    return folded(left, relation if picked == exprs[0] else mirrored, right, True)
+
+
 def replacements_since(shape_env: ShapeEnv, known: int) -> Iterator[tuple[Any, list[Any]]]:
     """Each symbol that was replaced, with its source's name and value if that is a number."""
     for symbol, value in list(shape_env.replacements.items())[known:]:
@@ -231,9 +243,9 @@ class Symbols:
             roots = {settled(each, answer.shape_env) for each in answer.expr.free_symbols}
             are_sizes = self._ints.isdisjoint(roots)
             if not (are_sizes and _holds_from(2, answer)):
-                yield Guard(holds, line, only_warns=answer.is_guess)
+                yield Guard(holds, line, is_excusable=answer.is_guess)
             elif not _holds_from(0, answer):
-                yield Guard(holds, line, only_warns=True)
+                yield Guard(holds, line, is_excusable=True)
 
     def is_about_a_stride(self, answer: Answer) -> bool:
         return answer.shape_env is self.shape_env and any(
@@ -313,6 +325,18 @@ def _as_answered(expr: Expr, value: Any) -> Expr:
 
 def _holds_from(least: int, answer: Answer) -> bool:
     """Whether sympy or interval arithmetic proves the answer for all sizes of `least` or more."""
+    symbols = answer.expr.free_symbols
+    roots = {each: settled(each, answer.shape_env) for each in symbols}
+    if _holds_for_roots(least, answer, roots):
+        return True
+    # Torch may write `past` as `total - seq`, and then `past > 0` follows from neither of those.
+    differences = [x for x in symbols if x in answer.shape_env.var_to_sources and roots[x].args]
+    own = {each: each for each in differences}
+    return bool(own) and _holds_for_roots(least, answer, roots | own)
+
+
+def _holds_for_roots(least: int, answer: Answer, roots: dict[sympy.Symbol, sympy.Expr]) -> bool:
+    """The same, with each symbol of the answer written in terms of its root."""
     import sympy
     from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
@@ -320,7 +344,6 @@ def _holds_from(least: int, answer: Answer) -> bool:
         return sympy.Symbol(f"any_{symbol}", integer=True, nonnegative=True) + least
 
     # In one step, since a positive symbol would have sympy decide `n > 0` on the way.
-    roots = {each: settled(each, answer.shape_env) for each in answer.expr.free_symbols}
     shifted = {
         each: root.xreplace({symbol: loosened(symbol) for symbol in root.free_symbols})
         for each, root in roots.items()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence, Set
 
-from .contract import Contract, Guard
+from .contract import Contract, Finding, Guard
 from .expressions import Expr, Place, Shapes, evaluator, places, show, size
 
 _DERIVED = re.compile(r"(?:(\d+)\*)?([^\W\d]\w*)(?: ([+-]) (\d+))?")  # as torch names `2 * n + 1`
@@ -44,6 +44,19 @@ class Wording:
         others = ", ".join(": ".join(self.sizes([each], shapes)) for each in involved[1:])
         wanted = f"{self.show(allowed)} = {evaluator(allowed)(shapes)}"
         return path, f"{sizes}; the program takes {wanted}{at} ({others})"
+
+    def advice(self, found: Finding | None, involved: Sequence[Place], shapes: Shapes) -> str:
+        """Say why sizes that the program might have taken are refused, and what to do."""
+        if found is Finding.DIFFERS:
+            return "The model computes something else there. Export it again with that size static."
+        if found is Finding.FAILS:
+            return "The model itself failed there, when it was tried at export."
+        small = [(leaf, axis) for leaf, axis in involved if shapes[leaf][axis] < 2]
+        sizes = {self.name_of(at): shapes[at[0]][at[1]] for at in small or involved}
+        return (
+            "The program has not been compared with its model there. Export it again, with real "
+            f"weights. If you know that it is right, use shim.vouch(program, {sizes})."
+        )
 
     def demand(self, guard: Guard) -> str:
         """What a condition asks of a call, for a message that cannot hold the call's sizes."""

@@ -13,12 +13,13 @@ from .._arguments.call import Call, bind
 from .._arguments.conform import conform_or_raise
 from .._arguments.tree import TreeNode
 from .._compat import Leaf
-from .._errors import CallError, SizeError, SizeWarning
+from .._errors import CallError, SizeError
 from .._program.inputs import exported_call
 from .._program.modules import check_of
 from .._program.record import record_of
-from .comparing import CompiledFunction, Outcome, arguments, run
-from .tolerance import Tolerance, differences, widened
+from .._trials.running import Outcome
+from .._trials.tolerance import Tolerance, differences, widened
+from .comparing import CompiledFunction, run
 from .trials import Trial, Trials
 
 Sizes = dict[str, int]
@@ -33,7 +34,7 @@ class Verified(list[Sizes]):
 
     def __init__(self) -> None:
         super().__init__()
-        self.warned: list[tuple[Sizes, str]] = []  # right, in spite of a SizeWarning
+        self.warned: list[tuple[Sizes, str]] = []  # right, but the program issued a warning
         self.refused: list[tuple[Sizes, str]] = []  # by the program
         self.skipped: list[tuple[Sizes, str]] = []  # too large, or the model fails there
 
@@ -112,7 +113,7 @@ class _Comparison:
             return True
         inputs = functools.partial(trials.inputs, trial)
         try:
-            expected = self._run_model(call, inputs())
+            expected = run(self.model, call, inputs())
         except Exception as error:
             if is_example:
                 raise
@@ -120,29 +121,22 @@ class _Comparison:
             return False
         try:
             with warnings.catch_warnings(record=True) as caught:
-                warnings.simplefilter("always", SizeWarning)
+                warnings.simplefilter("always")
                 actual = run(self.function, call, inputs())
         except Exception as error:
             if is_example or not (isinstance(error, SizeError) or str(error).startswith(_REFUSALS)):
                 raise AssertionError(f"the program fails at {where}{label}: {error}") from error
             report.refused.append((sizes, str(error)))
             return False
-        warned = [str(each.message) for each in caught if each.category is SizeWarning][:1]
+        warned = [str(each.message) for each in caught[:1]]
         found = self._differences(actual, expected, call, inputs)
         if found:
-            found += [line.strip() for each in warned for line in each.splitlines()[1:-1]]
             headline = f"the program differs from the model at {where}{label}"
             raise AssertionError("\n  ".join([headline, *found]))
         report.warned += [(sizes, each) for each in warned]
         if sizes not in report:
             report.append(sizes)
         return True
-
-    def _run_model(self, call: Call, inputs: dict[TreeNode, Leaf]) -> Outcome:
-        with warnings.catch_warnings():
-            # The model may itself be a program, whose warnings are not the ones to report.
-            warnings.simplefilter("ignore", SizeWarning)
-            return run(self.model, call, inputs)
 
     def _differences(
         self,
@@ -153,7 +147,7 @@ class _Comparison:
     ) -> list[str]:
         def run_widened() -> dict[str, Leaf]:
             wide = {node: widened(each) for node, each in inputs().items()}
-            return self._run_model(call, wide).compared(actual)
+            return run(self.model, call, wide).compared(actual)
 
         def compare(ours: dict[str, Leaf]) -> list[str]:
             found = differences(ours, expected.compared(actual), self.tolerance, run_widened)
@@ -163,7 +157,7 @@ class _Comparison:
         found = compare(ours)
         if not (found and isinstance(self.function, CompiledFunction)):
             return found
-        fault, in_eager = self.function._judge(*arguments(call, inputs()))
+        fault, in_eager = self.function._judge(*call.rebuilt(inputs()))
         if fault:
             return [*found, fault]
         if self.tolerance != Tolerance():  # the user's own limits hold for rounding too

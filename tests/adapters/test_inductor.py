@@ -14,9 +14,9 @@ pytestmark = pytest.mark.skipif(
 )
 
 
-def packaged(model, args, folder):
+def packaged(model, args, folder, **options):
     path = str(folder / "model.pt2")
-    torch._inductor.aoti_compile_and_package(export(model, args), package_path=path)
+    torch._inductor.aoti_compile_and_package(export(model, args, **options), package_path=path)
     return torch._inductor.aoti_load_package(path)
 
 
@@ -27,6 +27,15 @@ def test_an_inductor_package_binds_a_dict_by_key(tmp_path):
     assert_same(run(feed), model(feed))
     with pytest.raises(shim.StructureError, match="unexpected 'c'; missing 'b'"):
         run({"a": t(3), "c": t(3)})
+
+
+@pytest.mark.mends("inductor-sizes", fails="DID NOT RAISE")
+def test_an_inductor_package_checks_its_sizes(tmp_path):
+    model = module(lambda self, x: x * 2 if x.shape[0] % 2 else x * 3)
+    run = packaged(model, (t(6),), tmp_path, dynamic_shapes=({0: "n"},))
+    assert_same(run(x := t(8)), model(x))
+    with pytest.raises(shim.StructureError, match="is 7"):
+        run(t(7))
 
 
 @slow

@@ -76,16 +76,16 @@ def test_a_failed_export_leaves_no_marks(strict):
 
 def overwrite(self, feed):
     feed["ids"] = feed["ids"] * 2
-    return feed["ids"] + feed["mask"]
+    return feed["ids"] + feed["mask"], feed
 
 
 def add_key(self, feed):
     feed["sum"] = feed["ids"] + feed["mask"]
-    return feed["sum"] * 2
+    return feed["sum"] * 2, feed
 
 
 def remove_key(self, feed):
-    return feed.pop("ids") - feed["mask"]
+    return feed.pop("ids") - feed["mask"], feed
 
 
 @pytest.mark.mends("mutated-containers", fails=r"assert (False|\[)")
@@ -113,5 +113,6 @@ def test_model_that_changes_a_registered_input(strict):
 
     example = t(4)
     cache = Cache([example])
-    export(module(forward), (cache,), strict=strict)
+    with pytest.raises(ValueError, match="cache: is changed by the model"):
+        export(module(forward), (cache,), strict=strict)
     assert cache.shards[0] is example

@@ -4,9 +4,7 @@ import pytest
 import torch
 from torch.export import Dim, export
 
-import shim
-
-from ..support import BOTH_MODES, assert_runs, dynamic_axes, module, size_warnings_raised, t, two
+from ..support import BOTH_MODES, assert_runs, dynamic_axes, module, t, two
 
 
 @pytest.mark.mends("small-examples", fails="use 2 or more")
@@ -14,9 +12,8 @@ def test_a_batch_of_one_as_the_example():
     model, example = torch.nn.Linear(3, 2), t(1, 3)
     for strict in BOTH_MODES:
         for dim in ("batch", Dim.DYNAMIC, Dim("batch", min=1, max=9)):
-            with size_warnings_raised():
-                program = export(model, (example,), dynamic_shapes=({0: dim},), strict=strict)
-                assert_runs(program, model, t(1, 3))
+            program = export(model, (example,), dynamic_shapes=({0: dim},), strict=strict)
+            assert_runs(program, model, t(1, 3))
             assert_runs(program, model, t(7, 3))
             assert program.example_inputs[0][0] is example
 
@@ -45,12 +42,6 @@ def test_a_derived_dim_widens_with_its_root(strict):
 def test_auto_keeps_torchs_meaning(strict):
     program = export(two(), (t(1), t(4)), dynamic_shapes={0: Dim.AUTO}, strict=strict)
     assert dynamic_axes(program) == [set(), {0}]
-
-
-def test_a_model_that_treats_the_example_apart_warns_at_export(strict):
-    model = module(lambda self, tokens: tokens + 1 if tokens.shape[0] == 1 else tokens - 1)
-    with pytest.warns(shim.SizeWarning, match=r"tokens: axis 0 \('seq'\) is 1.*test_widening.py"):
-        export(model, (t(1),), dynamic_shapes=({0: "seq"},), strict=strict)
 
 
 def test_an_axis_that_can_only_be_one_is_refused(strict):

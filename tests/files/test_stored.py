@@ -9,7 +9,7 @@ from iree.turbine import aot
 import shim
 from shim._patching.changes import release_of
 
-from ..support import RELEASE, assert_same, reloaded, size_warnings_raised
+from ..support import RELEASE, assert_same, reloaded
 from .programs import Clipped, Even, Shards
 
 FORMAT_1, FORMAT_2, FORMAT_3 = "8d15156", "128483a", "8c5bbe9"
@@ -41,12 +41,11 @@ def test_format_2_still_checks_and_compiles(path):
 
 
 @stored(FORMAT_2, Clipped)
-def test_format_2_warns_outside_its_assumptions_also_when_decomposed_and_saved(path):
+def test_format_2_refuses_outside_its_assumptions_also_when_decomposed_and_saved(path):
     program = torch.export.load(path)
     for each in (program, reloaded(program), reloaded(program.run_decompositions())):
-        with size_warnings_raised():
-            assert_same(each.module()(*Clipped.args(6)), Clipped()(*Clipped.args(6)))
-        with pytest.warns(shim.SizeWarning, match="export again"):
+        assert_same(each.module()(*Clipped.args(6)), Clipped()(*Clipped.args(6)))
+        with pytest.raises(shim.StructureError, match=r"Export it again.*shim.vouch"):
             each.module()(*Clipped.args(3))
 
 

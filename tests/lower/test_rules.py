@@ -12,7 +12,7 @@ from shim._iree.lower import lowering, measured, rules
 from shim._iree.lower.spellings import SPELLINGS, windows
 from shim._iree.run.compiler import PORTABLE
 
-from ..support import assert_same, module, only_on, size_warnings_raised, slow, t
+from ..support import assert_same, module, only_on, slow, t
 
 pytestmark = pytest.mark.filterwarnings("error::shim.CompileWarning")
 WRONG_OR_FAILS = "not close|not equal|values for attribute|IREE cannot compile"
@@ -79,8 +79,7 @@ def test_an_encoder_layer_from_one_row_takes_any_batch_and_does_not_warn_at_one(
     model = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval()
     run = compiled(model, (t(1, 5, 16),), {0: "batch", 1: "seq"})
     for x in t(4, 9, 16), t(1, 3, 16):
-        with size_warnings_raised():
-            assert_same(run(x), model(x), rtol=1e-4, atol=1e-4)
+        assert_same(run(x), model(x), rtol=1e-4, atol=1e-4)
 
 
 def test_upsampling_by_a_factor_before_a_convolution():

@@ -1,7 +1,6 @@
 """A Llama of current transformers, split over two ranks by `parallelize_module` or by its plan."""
 
 import copy
-import warnings
 
 import pytest
 import torch
@@ -74,7 +73,6 @@ def saves_prefill_and_decode(mesh, folder):
     ids = torch.arange(5)[None]
     examples = {"prefill": (ids,), "decode": (ids[:, :1], step(ids)[1])}
     shapes = {"prefill": {0: "batch", 1: "seq"}, "decode": ({0: "batch"}, {0: "batch", 2: "past"})}
-    warnings.simplefilter("ignore", shim.SizeWarning)  # the example is of one row
     for name, example in examples.items():
         program = torch.export.export(step, example, dynamic_shapes=shapes[name])
         torch.export.save(program, folder / f"{name}{mesh.get_rank()}.pt2")

@@ -9,9 +9,7 @@ from transformers.integrations.executorch import register_dynamic_cache_export_s
 
 import shim
 
-pytestmark = pytest.mark.filterwarnings(
-    "error::shim.CompileWarning", "ignore::shim.SizeWarning", "ignore:When strict_export"
-)
+pytestmark = pytest.mark.filterwarnings("error::shim.CompileWarning", "ignore:When strict_export")
 SMOL, T5 = "HuggingFaceTB/SmolLM2-135M-Instruct", "google-t5/t5-small"
 
 

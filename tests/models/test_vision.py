@@ -8,7 +8,7 @@ import torchvision
 import shim
 from shim._iree.run.compiler import CompileError
 
-from ..support import IREE, assert_same, module, size_warnings_raised, t
+from ..support import IREE, assert_same, module, t
 
 pytestmark = pytest.mark.filterwarnings("error::shim.CompileWarning")
 BLOCKS = {"block_out_channels": (32, 32), "layers_per_block": 1}
@@ -53,5 +53,4 @@ def test_it_compiles_with_a_dynamic_batch_height_and_width(make):
 def test_decomposing_brings_no_warning_for_one_image():
     model, x = torchvision.models.mobilenet_v3_small().eval(), t(1, 3, 64, 64)
     program = torch.export.export(model, (x,), dynamic_shapes={0: "batch"})
-    with size_warnings_raised():
-        assert_same(program.run_decompositions().module()(x), model(x))
+    assert_same(program.run_decompositions().module()(x), model(x))

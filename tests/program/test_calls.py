@@ -202,7 +202,7 @@ def test_one_tensor_for_two_inputs_is_refused_only_where_it_would_go_wrong(stric
         return export(module(forward), (t(3), t(3)), strict=strict).run_decompositions().module()
 
     x = torch.ones(3)
-    with pytest.raises(shim.StructureError, match="x: is written to, and is the same tensor as y"):
+    with pytest.raises(shim.StructureError, match="x: is written to, and shares memory with y"):
         decomposed(lambda self, x, y: x.add_(1) * y)(x, x)
     assert_same(decomposed(lambda self, x, y: y * 3 + x.add_(1))(x, x), torch.full((3,), 5.0))
 

@@ -11,7 +11,7 @@ import shim
 from shim._export.probe import probe
 from shim._patches import patcher
 
-from ..support import BOTH_MODES, ROUTES, assert_same, module, only_on, size_warnings_raised, t
+from ..support import BOTH_MODES, ROUTES, assert_same, module, only_on, t
 
 TORCHS_GUARDS = "DID NOT RAISE|Guard failed|Expected input"
 
@@ -185,26 +185,17 @@ def test_what_the_tracer_asked_for_its_records_is_forgiven():
         assert_same(program.module()(x := t(3, 2)), model(x))
 
 
-def test_an_encoder_takes_one_token_without_a_warning(strict):
+def test_an_encoder_takes_one_token(strict):
     model = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval()
     program = export(model, (t(3, 5, 16),), dynamic_shapes={0: "batch", 1: "seq"}, strict=strict)
-    with size_warnings_raised():
-        assert_same(program.module()(x := t(1, 1, 16)), model(x))
-
-
-@pytest.mark.mends("empty-examples", fails="DID NOT WARN")
-def test_a_program_that_may_be_wrong_on_its_empty_example_says_so():
-    model = module(lambda self, x, past: x + past.mean() if past.numel() > 0 else x * 1)
-    for strict in BOTH_MODES:
-        with pytest.warns(shim.SizeWarning, match="past"):
-            export(model, (t(3), t(0)), dynamic_shapes=(None, {0: "past"}), strict=strict)
+    assert_same(program.module()(x := t(1, 1, 16)), model(x))
 
 
 @only_on("2.8", because="backed_size_oblivious")
 def test_a_size_oblivious_program_is_not_silently_wrong_on_its_example():
     model = module(lambda self, x, y: x[:, None].squeeze(0) * 2 + y.sum())
     with torch.fx.experimental._config.patch(backed_size_oblivious=True):
-        with contextlib.suppress(shim.SizeWarning, shim.StructureError), size_warnings_raised():
+        with contextlib.suppress(shim.StructureError):
             args = t(1), t(3)
             run = export(model, args, dynamic_shapes={0: Dim.DYNAMIC}, strict=False).module()
             assert_same(run(*args), model(*args))

@@ -17,7 +17,6 @@ from ..support import (
     assert_same,
     dim,
     module,
-    size_warnings_raised,
     t,
     two,
 )
@@ -66,15 +65,13 @@ def test_a_convnet_takes_odd_sizes(strict):
     model, shapes = nn.Sequential(*layers).eval(), ((Dim.AUTO, None, Dim.AUTO, Dim.AUTO),)
     program = export(model, (t(3, 2, 12, 8),), dynamic_shapes=shapes, strict=strict)
     for run in runs(program, but="decomposed"):
-        with size_warnings_raised():
-            assert_same(run(x := t(1, 2, 7, 13)), model(x))
+        assert_same(run(x := t(1, 2, 7, 13)), model(x))
 
 
-def test_what_an_operator_asks_about_one_is_no_cause_for_a_warning():
+def test_what_an_operator_asks_about_one_does_not_bind():
     model = module(lambda self, x, key: x @ key.mT @ key)
     program = export(model, (t(3, 1, 8), t(3, 5, 8)), dynamic_shapes={0: "batch"}, strict=False)
-    with size_warnings_raised():
-        assert_same(program.module()(x := t(1, 1, 8), key := t(1, 5, 8)), model(x, key))
+    assert_same(program.module()(x := t(1, 1, 8), key := t(1, 5, 8)), model(x, key))
 
 
 def test_a_table_takes_its_full_length_and_no_more(strict):
@@ -92,16 +89,6 @@ def test_a_shape_that_the_model_read_binds(strict):
         assert_same(run(x := t(9)), model(x))
         with pytest.raises(shim.StructureError, match=r"x: axis 0 \('n'\) is 3, where"):
             run(t(3))
-
-
-@pytest.mark.behaviour
-def test_a_test_for_one_token_runs_and_warns_each_time(strict):
-    model = module(lambda self, x: x * 1 if x.shape[0] == 1 else x.cumsum(0))
-    for run in runs(export(model, (t(6),), dynamic_shapes=({0: dim()},), strict=strict)):
-        for _ in range(2):
-            with pytest.warns(RuntimeWarning, match=line_of(model)) as caught:
-                assert_same(run(x := t(1)), x)
-            assert (caught[-1].category, caught[-1].filename) == (shim.SizeWarning, __file__)
 
 
 def test_a_refusal_names_the_argument_the_dim_the_size_and_the_bound():
@@ -152,4 +139,4 @@ def test_verdicts_are_bounded_and_right_between_threads():
     with ThreadPoolExecutor(4) as pool:
         calls = [pool.submit(run, torch.ones(size)) for size in sizes]
     assert [bool(call.exception()) for call in calls] == [size % 2 == 1 for size in sizes]
-    assert run.forward.check.sizes.verdict.cache_info().currsize < len(sizes)
+    assert run.forward.check.sizes.refusal.cache_info().currsize < len(sizes)

@@ -1,5 +1,6 @@
-"""Seeded models whose results depend on sizes. A call equals eager, raises or warns."""
+"""Seeded models whose results depend on sizes. A call equals eager, or raises."""
 
+import functools
 import itertools
 import os
 import random
@@ -9,12 +10,10 @@ from torch.export import Dim, export
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-import shim
-
-from ..support import ROUTES, assert_same, module, size_warnings_raised, t
+from ..support import ROUTES, assert_same, module, t
 
 SEEDS = range(int(os.environ.get("SHIM_TEST_SEEDS", "12")))
-SIZES = [1, 2, 3, 4, 7, 8, 13]
+SIZES = [0, 1, 2, 3, 4, 7, 8, 13]
 EXAMPLE = (8, 4)
 
 
@@ -99,6 +98,13 @@ USES = [
     lambda x, y: x + 7 if x.repeat(2, 1)[:, :4].is_contiguous() else x - 7,
     lambda x, y: x + 8 if x[::2].is_contiguous() else x - 8,
     lambda x, y: x * x.repeat(2, 1)[:, :7].contiguous().stride(0),
+    lambda x, y: x + 9 if y.shape[0] > 0 else x - 9,
+    lambda x, y: x + 1 / max(y.shape[0], 1),
+    lambda x, y: x * 1 if y.shape[0] == 1 else x + 0 * y.sum(),
+    lambda x, y: x + 10 if x.dtype == torch.float32 else x - 10,
+    lambda x, y: x + torch.finfo(y.dtype).bits,
+    lambda x, y: x + 11 if y.is_contiguous() else x - 11,
+    lambda x, y: x + y.contiguous().add_(1).sum() + y.sum(),
 ]
 
 
@@ -115,6 +121,22 @@ def random_model(choose, strict):
     return module(forward)
 
 
+def inputs(sizes, dtypes=(torch.float32,) * 2, steps=(1, 1)):
+    torch.manual_seed(0)
+    layouts = zip(sizes, dtypes, steps, strict=True)
+    return [(t(size * step) * 3).to(dtype)[::step] for size, dtype, step in layouts]
+
+
+def is_taken(model, run, make_inputs):
+    ours, eagers = make_inputs(), make_inputs()
+    try:
+        expected, actual = model(*eagers), run(*ours)
+    except (RuntimeError, IndexError, ZeroDivisionError):
+        return False
+    assert_same((actual, ours), (expected, eagers), equal_nan=True)
+    return True
+
+
 def sizes_taken(seed):
     choose = random.Random(seed).choice
     example, strict = tuple(map(t, EXAMPLE)), seed % 3 == 0
@@ -124,14 +146,12 @@ def sizes_taken(seed):
     for route, make in ROUTES.items():
         run, taken[route] = make(program), []
         for sizes in itertools.product(SIZES, repeat=2):
-            args = tuple(map(t, sizes))
-            try:
-                with size_warnings_raised():
-                    expected, actual = model(*args), run(*args)
-            except (RuntimeError, shim.SizeWarning):
-                continue
-            assert_same(actual, expected)
-            taken[route].append(sizes)
+            if is_taken(model, run, functools.partial(inputs, sizes)):
+                taken[route].append(sizes)
+        for dtypes in itertools.product([torch.float32, torch.float64, torch.int64], repeat=2):
+            is_taken(model, run, functools.partial(inputs, EXAMPLE, dtypes=dtypes))
+        for steps in itertools.product([1, 2], repeat=2):
+            is_taken(model, run, functools.partial(inputs, EXAMPLE, steps=steps))
     assert EXAMPLE in taken.pop("decomposed")  # which traces again, and may assume more
     assert all(EXAMPLE in sizes and sizes == taken["module"] for sizes in taken.values())
     return len(taken["module"])
@@ -145,4 +165,4 @@ def test_no_route_is_silently_wrong_and_enough_calls_are_taken():
             taken.append(sizes_taken(seed))
         except AssertionError as error:
             raise AssertionError(f"seed {seed}: {error}") from error
-    assert sum(taken) >= len(SEEDS) * len(SIZES) ** 2 / 5
+    assert sum(taken) >= len(SEEDS) * len(SIZES) ** 2 / 7

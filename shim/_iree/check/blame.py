@@ -19,7 +19,7 @@ from ... import _compat
 from ..._compat import Leaf, Original
 from ..._graph.editing import value_of
 from ..._sizes.lines import line_of
-from ..._verify import tolerance
+from ..._trials import tolerance
 from ..lower.rules import overloads_of
 from ..run.entry import as_array, as_tensor
 from ..run.machine import Array, Invocation

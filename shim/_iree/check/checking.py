@@ -13,8 +13,8 @@ from torch.utils import _pytree as pytree
 
 from ... import _compat
 from ..._compat import Leaf
-from ..._errors import SizeWarning, StructureError
-from ..._verify.tolerance import outline
+from ..._errors import StructureError
+from ..._trials.tolerance import outline
 from ..run.archives import Archives
 from ..run.compiler import Compiler, Target
 from ..run.entry import Entry
@@ -95,7 +95,7 @@ class Checker(NamedTuple):
             return fault
         for leaves in varying.second_calls(entry, example):
             try:
-                _leaves_of(entry, pytree.tree_unflatten(leaves, entry.program.call_spec.in_spec))
+                entry.leaves_of(*pytree.tree_unflatten(leaves, entry.program.call_spec.in_spec))
                 second = self.expectation(entry, leaves, {})
             except (CannotCheck, StructureError) as reason:
                 log.info("compile_iree passes over a second call of %s: %s", entry.name, reason)
@@ -122,15 +122,9 @@ def _example_of(entry: Entry) -> list[Leaf]:
     if any(each.is_meta or _compat.is_fake(each) for each in tensors):
         raise CannotCheck("its example has no values")
     try:
-        return _leaves_of(entry, example)
+        return entry.leaves_of(*example)
     except StructureError as refusal:
         raise CannotCheck(f"its example is refused: {refusal}") from refusal
-
-
-def _leaves_of(entry: Entry, call: tuple[tuple[object, ...], dict[str, object]]) -> list[Leaf]:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", SizeWarning)
-        return entry.leaves_of(*call)
 
 
 def _has_nan(results: Mapping[str, Leaf]) -> bool:

@@ -16,7 +16,7 @@ from ..._compat import Leaf
 from ..._graph.editing import value_of
 from ..._graph.programs import output_of
 from ..._program.inputs import user_inputs
-from ..._verify.tolerance import Tolerance, differences, run_noting_chance, widened
+from ..._trials.tolerance import Tolerance, differences, run_noting_chance, widened
 from ..run.entry import Entry
 from ..run.progress import log
 

@@ -63,7 +63,7 @@ def _is_taken(entry: Entry, trials: Trials, trial: Trial) -> bool:
     if min(trial.values()) < 1 or not trials.is_affordable(trial) or entry.check.sizes is None:
         return False
     shapes = [tuple(x) if at in entry.taken else () for at, x in enumerate(trials.shapes(trial))]
-    return entry.check.sizes.verdict(tuple(shapes)).refusal is None
+    return entry.check.sizes.refusal(tuple(shapes)) is None
 
 
 def _is_constant(leaf: Leaf) -> bool:

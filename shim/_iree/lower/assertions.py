@@ -45,11 +45,11 @@ def add(function: ir.Operation, program: ExportedProgram) -> None:
     with function.location, ir.InsertionPoint.at_block_begin(block):
         sizes = _Sizes(dict(zip(leaves, block.arguments, strict=True)))
         for guard in contract.conditions():
-            if guard.only_warns or dynamic.isdisjoint(places(guard.holds)):
+            if dynamic.isdisjoint(places(guard.holds)):
                 continue
             demand = check.sizes.wording.demand(guard)
             try:
-                holds = sizes.condition(guard.holds)
+                holds = sizes.condition(guard.demanded())
             except NotImplementedError:
                 _log.warning("compiled code cannot check this outside Python: %s", demand)
                 continue

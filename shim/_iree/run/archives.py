@@ -13,7 +13,7 @@ from iree.turbine.aot.params import ParameterArchiveEntry
 
 from ... import _compat
 from ..._errors import CompileWarning, Problems, StructureError
-from ..._verify.tolerance import outline
+from ..._trials.tolerance import outline
 from .module import Global
 
 File = str | os.PathLike[str]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Iterator
 
 import torch
@@ -12,6 +13,7 @@ from ..._arguments.tree import TreeNode
 from ..._compat import Leaf
 from ..._errors import StructureError
 from ..._patches import mends
+from ..._program.reads import Reads
 from ..._program.record import record_of, store
 from ..._sizes.contract import Axis
 from ..._sizes.expressions import Place
@@ -51,7 +53,7 @@ def link(
 
     example = in_spec.unflatten(plan.whole_examples(as_traced=False))
     _compat.set_example_inputs(program, example if plan.has_examples else None)
-    _declare(program, axes)
+    _declare(program, axes, [record_of(part.program).reads for part in plan.parts])
     for name, tensor in _compat.tensors_of(program).items():
         rank = name.partition(".")[0].removeprefix("rank")
         if rank.isdecimal():
@@ -88,12 +90,13 @@ def _spec(plan: Plan, axes: dict[Place, Axis]) -> object:
     return emit(plan.call, specs) if specs else None
 
 
-def _declare(program: ExportedProgram, axes: dict[Place, Axis]) -> None:
-    """State the user's names and bounds as those of the axes, and not again as guards."""
+def _declare(program: ExportedProgram, axes: dict[Place, Axis], reads: list[Reads]) -> None:
+    """Record what the ranks have read, and the user's names and bounds as those of the axes."""
     record = record_of(program)
     assert record.contract
     declared = tuple(axes[x.place]._replace(equals=x.equals) for x in record.contract.axes)
     contract = record.contract._replace(axes=declared, guards=())
     stated = {each.holds for each in contract.conditions()}
     guards = tuple(each for each in record.contract.guards if each.holds not in stated)
-    store(program, record._replace(contract=contract._replace(guards=guards)))
+    all_reads = functools.reduce(Reads.merged, reads, record.reads)
+    store(program, record._replace(contract=contract._replace(guards=guards), reads=all_reads))

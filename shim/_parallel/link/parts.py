@@ -73,7 +73,7 @@ def read(sources: Iterable[Source]) -> list[Part]:
     for number, source in enumerate(sources):
         name = os.fspath(source) if isinstance(source, str | os.PathLike) else f"programs[{number}]"
         program = source if isinstance(source, ExportedProgram) else torch.export.load(source)
-        _, contract, place = record_of(program)
+        _, contract, place, _ = record_of(program)
         reason = _why_unlinkable(program)
         if place is None or contract is None:
             problems.add(name, "is no rank's program of a sharded model that the shim exported")

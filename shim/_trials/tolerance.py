@@ -96,6 +96,8 @@ def limits_for(expected: torch.Tensor, tolerance: Tolerance) -> tuple[float, flo
 
 
 def _difference(actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance) -> str | None:
+    if is_inexact(expected) and torch.equal(actual, expected):  # most are, and this is quick
+        return None
     rtol, atol = limits_for(expected, tolerance)
     if is_inexact(expected):
         wrong = ~torch.isclose(widened(actual), widened(expected), rtol, atol, equal_nan=True)

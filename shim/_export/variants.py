@@ -1,0 +1,163 @@
+"""Find out in eager whether a model tells apart calls that its program would take for the same.
+
+No hook sees `isinstance(xs, tuple)`, `q is k` or `x.contiguous() is x`. So where the model's code
+might ask such a thing, it runs on its example and on a variant of that. If it only fails on the
+variant, it has no result for the program to differ from.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections import UserDict, namedtuple
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+
+import torch
+
+from .._arguments.call import Arguments, Call
+from .._arguments.conform import Change
+from .._arguments.tree import Kind, TreeNode
+from .._compat import Leaf
+from .._errors import Problems
+from .._graph.aliasing import written_placeholders
+from .._program.inputs import user_inputs
+from .._program.reads import Reads
+from .._sizes.contract import Finding
+from .._sizes.layouts import storages_in
+from .._sizes.shape_env import static_size
+from .._trials import subjects
+from .._trials.comparison import Comparison
+from .state import Export, Traced
+from .trying import Eager
+
+_MakeCall = Callable[[Sequence[Leaf]], Arguments]
+
+_TELL_A_CLASS = ("isinstance", "type", "__class__", "hasattr", "MATCH_CLASS", "MATCH_MAPPING")
+_WALK_A_DICT = ("values", "items", "keys", "GET_ITER", "list", "tuple", "iter", "popitem")
+_FEW = 4  # of tensors that may be one, so that each pair of them is tried
+
+
+def told_apart(eager: Eager) -> Reads:
+    """The containers, identities and layouts for which the model computes something else."""
+    call = eager.export.call
+
+    def differs(variant: _MakeCall, usual: _MakeCall | None = None) -> bool:
+        """Whether a variant gives another result. Without values it cannot be shown not to."""
+        if not eager.can_run:
+            return True
+        with subjects.as_when_traced():
+            leaves, outcome = eager.small_run
+            sides = [eager.model._replace(arguments=x or call.holding) for x in (usual, variant)]
+            return Comparison(*sides).on(leaves, None if usual else outcome) is Finding.DIFFERS
+
+    changes = _possible_changes(eager.export)
+    containers = [each for each in changes if differs(functools.partial(_changed, call, each))]
+    identities: list[tuple[int, ...]] = []
+    for groups in _possible_identities(eager):
+        as_one = functools.partial(_repeated, call, groups, lambda tensor: tensor)
+        as_equal = functools.partial(_repeated, call, groups, torch.clone)
+        identities += groups if differs(as_one, as_equal) else []
+    roots = eager.export.capture.layouts.visible_roots(suspected=True)
+    inputs = enumerate(eager.traced.inputs)
+    layouts = {at: roots[x] for at, each in inputs for x in storages_in(each) if x in roots}
+    if layouts and not differs(functools.partial(_restrided, call, layouts)):
+        layouts = {}
+    return Reads((), tuple(layouts.items()), tuple(identities), tuple(containers))
+
+
+def refuse_repeated(export: Export, traced: Traced, reads: Reads) -> None:
+    """Refuse an example that has one tensor twice, if the model tests for that."""
+    leaves = export.call.leaves()
+    # A model that writes to one of them differs for that alone, and its example only saves typing.
+    written = written_placeholders(traced.program) if reads.identities else set()
+    inputs = user_inputs(traced.program)
+    problems = Problems()
+    for group in reads.identities:
+        for one, other in itertools.combinations(group, 2):
+            is_written = not written.isdisjoint(inputs[at] for at in group)
+            if leaves[one].value is leaves[other].value and not is_written:
+                text = f"is the same tensor as {leaves[one].path}, and the model tests for that"
+                problems.add(leaves[other].path, f"{text}; pass it once, or pass two tensors")
+    problems.raise_any(f"the program would differ from {export.call.title} on its own example")
+
+
+def _possible_changes(export: Export) -> Iterator[Change]:
+    nodes = export.call.nodes()
+    mappings = [node for node in nodes if node.kind is Kind.MAPPING]
+    if export.code.mentions(*_TELL_A_CLASS):
+        if any(node.type in (tuple, namedtuple) for node in nodes):
+            yield Change.TUPLE
+        if any(node.type is list for node in nodes):
+            yield Change.LIST
+        if mappings:
+            yield Change.DICT
+    has_order = len(_collected(export.call)) > 1 or any(len(x.keys) > 1 for x in mappings)
+    if has_order and export.code.mentions(*_WALK_A_DICT):
+        yield Change.ORDER
+
+
+def _possible_identities(eager: Eager) -> Iterator[Sequence[tuple[int, ...]]]:
+    """Ways to pass one tensor for several inputs: for each pair of a few, and for all at once."""
+    if not eager.export.capture.identity_tests:
+        return
+    by_kind: dict[object, list[int]] = {}
+    for at, value in enumerate(eager.traced.inputs):
+        if isinstance(value, torch.Tensor) and not value.is_nested:
+            by_kind.setdefault((value.dtype, *map(static_size, value.shape)), []).append(at)
+    groups = [tuple(each) for each in by_kind.values() if len(each) > 1]
+    for group in groups:
+        if 2 < len(group) <= _FEW:
+            yield from ([pair] for pair in itertools.combinations(group, 2))
+    if groups:
+        yield groups
+
+
+def _repeated(
+    call: Call,
+    groups: Sequence[Sequence[int]],
+    again: Callable[[torch.Tensor], torch.Tensor],
+    leaves: Sequence[Leaf],
+) -> Arguments:
+    """The call with the first tensor of each group in the place of the others."""
+    leaves = list(leaves)
+    for first, *others in groups:
+        for at in others:
+            leaves[at] = again(leaves[first])
+    return call.holding(leaves)
+
+
+def _restrided(call: Call, numbers: Collection[int], leaves: Sequence[Leaf]) -> Arguments:
+    """The call with each of these tensors packed if it was not, and otherwise with gaps."""
+    leaves = list(leaves)
+    for at in numbers:
+        tensor = leaves[at]
+        with_gaps = torch.stack([tensor, tensor], -1)[..., 0]
+        leaves[at] = with_gaps if tensor.is_contiguous() else tensor.contiguous()
+    return call.holding(leaves)
+
+
+def _changed(call: Call, change: Change, leaves: Sequence[Leaf]) -> Arguments:
+    """The call with this change made to each container that it applies to."""
+    values = dict(zip(call.leaves(), leaves, strict=True))
+    args, kwargs = call.split([_rebuilt(node, change, values) for node in call.arguments])
+    return args, dict(reversed(kwargs.items())) if change is Change.ORDER else kwargs
+
+
+def _rebuilt(node: TreeNode, change: Change, values: Mapping[TreeNode, Leaf]) -> object:
+    if node.type is None or node.kind is Kind.REGISTERED:
+        return node.rebuild(values)
+    children = [_rebuilt(child, change, values) for child in node.children]
+    if change is Change.TUPLE and node.type in (tuple, namedtuple):
+        return children
+    if change is Change.LIST and node.type is list:
+        return tuple(children)
+    if change is Change.DICT and node.kind is Kind.MAPPING:
+        return UserDict(zip(node.keys, children, strict=True))
+    if change is Change.ORDER and node.kind is Kind.MAPPING:
+        return dict(zip(node.keys[::-1], children[::-1], strict=True))
+    return node.holding(children)
+
+
+def _collected(call: Call) -> list[str]:
+    """The keywords that `**kwargs` collects."""
+    return [each for each in call.keywords if each not in call.signatures[-1].parameters]

@@ -1,0 +1,122 @@
+"""Make sure that a program has each write of its model: mend those that can be, refuse the rest."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+from torch.fx import Node
+from torch.fx.node import Argument
+
+from .. import _compat
+from .._errors import Problems
+from .._graph.aliasing import base_of, bases_of, written_by, written_placeholders
+from .._graph.editing import Emitter, aten, value_of
+from .._graph.programs import nodes_of, output_of, rename_outputs
+from .._sizes.lines import described, line_of
+from .._trials import subjects
+from .._trials.running import tensors_in
+from .state import Export, Traced
+
+_USE_COPY = "write to it with `copy_`"
+
+
+def refuse_lost(export: Export, traced: Traced) -> None:
+    """Refuse a program that lacks something which its model changes."""
+    problems = Problems()
+    changes = export.changes
+    for path in changes.containers:
+        problems.add(path, "is changed by the model, and a program cannot do that; return it too")
+    for tensor, line in export.capture.data_assignments:
+        name = changes.names.get(id(tensor), "a tensor")
+        problems.add(name, f"has its `.data` assigned to, at {line}; {_USE_COPY}")
+    for name in _lost_assignments(traced.program, changes.assigned):
+        problems.add(name, f"is assigned to, which this export loses; in a buffer, {_USE_COPY}")
+    for user in _users_of_lost_tensors(export, traced.program):
+        text = "reads a tensor that the trace has lost, such as `x.data` or one that autograd saved"
+        problems.add(described(user), f"{text}; use `x.detach()`, or write the gradient out")
+    if traced.program.dialect != "TRAINING":
+        _add_writes_with_gaps(_scattered_windows(traced.program), problems)
+    problems.raise_any(f"the program would differ from {export.call.title}")
+
+
+def refuse_gaps(program: ExportedProgram) -> None:
+    """Refuse to decompose a write through `unfold`, since torch would clear what lies between."""
+    views = [x for node in nodes_of(program) for each in written_by(node) for x in bases_of(each)]
+    problems = Problems()
+    _add_writes_with_gaps([x for x in views if x.target is aten.unfold.default], problems)
+    problems.raise_any("cannot decompose this program")
+
+
+def keep_old_values(program: ExportedProgram, assigned: Collection[str] = ()) -> None:
+    """Copy each result that is the old value of a tensor which the program then overwrites.
+
+    A program stores its new values at its end: those among its outputs, and those that the model
+    has `assigned` to buffers. In eager, an assignment leaves the old tensor as it was.
+    """
+    output = output_of(program)
+    buffers = program.graph_signature.inputs_to_buffers
+    stores: list[Node] = []
+    node = output.prev
+    while node.target is aten.copy_.default and buffers.get(str(node.args[0])) in assigned:
+        stores.insert(0, node)
+        node = node.prev
+    in_place = {base_of(each) for node in program.graph.nodes for each in written_by(node)}
+    overwritten = written_placeholders(program) - in_place | {x.args[0] for x in stores}
+    if not overwritten:
+        return
+    first = stores[0] if stores else output
+
+    def kept(value: Argument) -> Argument:
+        if isinstance(value, Node) and base_of(value) in overwritten:
+            return _copy_of(value, first)
+        return value
+
+    for store in stores:
+        store.args = (store.args[0], kept(store.args[1]))
+    output.args = (tuple(map(kept, value_of(output.args[0]))),)
+    rename_outputs(program)
+    program.graph_module.recompile()
+
+
+def _copy_of(tensor: Node, before: Node) -> Node:
+    copy = Emitter(before)(aten.clone.default, tensor)
+    # Torch wants a module for each node, and the outermost one of any other node is the model.
+    stacks = (each.meta.get("nn_module_stack") for each in tensor.graph.nodes)
+    copy.meta["nn_module_stack"] = dict(list(next(filter(None, stacks), {}).items())[:1])
+    return copy
+
+
+def _lost_assignments(program: ExportedProgram, assigned: Collection[str]) -> Iterator[str]:
+    """Those of the assigned tensors that the program does not store, and keeps as its state."""
+    written = written_placeholders(program) if assigned else set()
+    for node, spec in zip(program.graph.nodes, program.graph_signature.input_specs, strict=False):
+        is_state = spec.kind == InputKind.BUFFER or bool(node.users)
+        if spec.target and spec.target in assigned and is_state and node not in written:
+            yield spec.target
+
+
+def _users_of_lost_tensors(export: Export, program: ExportedProgram) -> Iterator[Node]:
+    """The nodes that read a fake constant, in the program of a model that has no fake tensor."""
+    names = program.graph_signature.inputs_to_lifted_tensor_constants
+    lost = {node for node, name in names.items() if _compat.is_traced(program.constants.get(name))}
+    inputs = [leaf.value for leaf in export.call.leaves()]
+    if lost and subjects.have_values([*inputs, *tensors_in(export.model)]):
+        yield from (x for node in program.graph.nodes if node.name in lost for x in node.users)
+
+
+def _scattered_windows(program: ExportedProgram) -> list[Node]:
+    """The `unfold` calls that a functional export has turned a write through into a new base."""
+    nodes = list(nodes_of(program))
+    undone = {x.args[2:] for x in nodes if x.target is aten.unfold_backward.default}
+    return [x for x in nodes if x.target is aten.unfold.default and x.args[1:] in undone]
+
+
+def _add_writes_with_gaps(windows: list[Node], problems: Problems) -> None:
+    for node in dict.fromkeys(windows):
+        tensor, axis, size, step = _compat.arguments_of(node).values()
+        length = value_of(tensor).shape[axis]
+        if not (type(length) is type(size) is int and size == step and length % size == 0):
+            at = f", at {line_of(node)}" if line_of(node) else ""
+            problems.add(f"unfold{at}", "is written through, and may leave gaps; write to a slice")

@@ -1,0 +1,131 @@
+"""A model and a program as subjects of a trial, and the inputs to try them on."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.utils import _pytree as pytree
+
+from .. import _compat
+from .._arguments.tensors import resized
+from .._compat import Leaf
+from .._graph.aliasing import written_placeholders
+from .._program.inputs import traced_inputs
+from .._sizes.expressions import Shapes
+from .._sizes.shape_env import Symbols
+from . import running
+from .running import Subject
+
+_SMALL_WEIGHT = 2**16  # elements
+
+
+def of_model(model: torch.nn.Module, program: ExportedProgram) -> Subject:
+    """The model of a program. Its large weights are not copied, unless the program writes them."""
+    names = _written_names(program)
+    written = [each for name, each in model.named_parameters() if name in names]
+    held = [*running.tensors_in(model), *_compat.tensors_of(program).values()]
+    tensors = dict.fromkeys([*written, *filter(_is_copied, held)])
+    return running.of_modules(model, [model], tensors)
+
+
+def of_program(program: ExportedProgram) -> Subject:
+    """The graph of a program, which checks no call."""
+    state = _compat.tensors_of(program)
+    written = _written_names(program)
+    tensors = [each for name, each in state.items() if name in written or _is_copied(each)]
+    plain = {name: x for name, x in state.items() if type(x) in (torch.Tensor, torch.nn.Parameter)}
+    keep = functools.partial(running.tensors_preserved, tensors)
+    return Subject(functools.partial(_call_graph, program), plain.copy, keep)
+
+
+def have_values(values: Iterable[object]) -> bool:
+    """Whether the tensors among them can be computed with, as fake and meta ones cannot."""
+    return not any(x.is_meta or _compat.is_fake(x) for x in values if isinstance(x, torch.Tensor))
+
+
+def example_of(program: ExportedProgram) -> list[Leaf]:
+    """The leaves of a program's example. For a file that holds none, they are zeros."""
+    if program.example_inputs:
+        return pytree.tree_leaves(program.example_inputs)
+    inputs = traced_inputs(program)
+    leaves: list[Leaf] = []
+    for value, shape in zip(inputs, Symbols(inputs).example, strict=True):
+        if isinstance(value, torch.Tensor):
+            leaves.append(torch.zeros(shape, dtype=value.dtype, device=value.device))
+        else:
+            leaves.append(shape[0] if shape else value)
+    return leaves
+
+
+def inputs_at(example: Sequence[Leaf], shapes: Shapes, seed: int = 0) -> list[Leaf]:
+    """New leaves of these shapes. They have the example's values, or with a seed random ones."""
+    generator = torch.Generator().manual_seed(seed)
+    leaves = []
+    for leaf, shape in zip(example, shapes, strict=True):
+        if isinstance(leaf, torch.Tensor):
+            fresh = resized(leaf, dict(enumerate(shape))).detach()
+            leaves.append(fresh.copy_(_random_like(leaf, shape, generator)) if seed else fresh)
+        else:
+            leaves.append(leaf)
+    return leaves
+
+
+@contextmanager
+def as_when_traced() -> Iterator[None]:
+    """Run in eager, quietly, and let a library that asks take the way that it took in the trace."""
+    with _compat.without_tracers(), _compat.flagged_as_exporting(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
+
+
+def _random_like(
+    example: torch.Tensor, shape: Sequence[int], generator: torch.Generator
+) -> torch.Tensor:
+    """Random values. Integers may be indices, so they stay within the example's range."""
+    if example.is_floating_point() or example.is_complex():
+        return torch.randn(shape, generator=generator, device="cpu")
+    values = example.long()
+    least = int(values.min()) if values.numel() else 0
+    most = int(values.max()) if values.numel() else 0
+    if least == most:
+        least = min(least, 0)
+        most = max(most, 1)
+    return torch.randint(least, min(most, 2**62) + 1, shape, generator=generator, device="cpu")
+
+
+def _is_copied(tensor: torch.Tensor) -> bool:
+    return not isinstance(tensor, torch.nn.Parameter) or tensor.numel() <= _SMALL_WEIGHT
+
+
+def _written_names(program: ExportedProgram) -> set[str]:
+    written = {node.name for node in written_placeholders(program)}
+    specs = program.graph_signature.input_specs
+    return {spec.target for spec in specs if spec.target and spec.arg.name in written}
+
+
+def _call_graph(program: ExportedProgram, /, *args: object, **kwargs: object) -> object:
+    """Run a program's graph, and store what it returns for its state and its inputs."""
+    signature = program.graph_signature
+    held = program.state_dict | program.constants
+    leaves = iter(pytree.tree_leaves((args, kwargs)))
+    inputs = {}
+    for spec in signature.input_specs:
+        if spec.kind == InputKind.USER_INPUT:
+            inputs[spec.arg.name] = next(leaves)
+        else:
+            inputs[spec.arg.name] = held[spec.target] if spec.target else torch.empty(0)  # a token
+    results = []
+    outputs = program.graph_module(*inputs.values())
+    for output, value in zip(signature.output_specs, outputs, strict=True):
+        if output.kind == OutputKind.USER_OUTPUT:
+            results.append(value)
+        elif output.target:
+            holder = inputs if output.kind == OutputKind.USER_INPUT_MUTATION else held
+            holder[output.target].copy_(value)
+    return pytree.tree_unflatten(results, program.call_spec.out_spec)

@@ -29,13 +29,17 @@ def main(argv: list[str]) -> int:
             runpy.run_path(script, run_name="__main__")
             return 0
     options = _parse(argv)
-    if options.command == "explain":
-        return _explain(options.file, options.json)
-    if options.command == "link":
-        return _link(options)
-    if options.command == "compile":
-        return _compile(options)
-    return _show_status()
+    commands = {"explain": _explain, "link": _link, "compile": _compile}
+    if options.command not in commands:
+        return _show_status()
+    # Torch comes first, since our hook on its import loads some of the modules below.
+    importlib.import_module("torch")
+    try:
+        commands[options.command](options)
+    except (StructureError, RuntimeError, OSError, ImportError, CompileWarning) as error:
+        print(error, file=sys.stderr)
+        return 1
+    return 0
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:
@@ -92,48 +96,33 @@ def _run_matrix(argv: list[str]) -> int:
     return int(runner.main(argv, command="python -m shim matrix"))
 
 
-def _explain(file: str, as_json: bool) -> int:
+def _explain(options: argparse.Namespace) -> None:
     from . import explain
 
-    try:
-        report = explain(file)
-    except StructureError as error:
-        print(error, file=sys.stderr)
-        return 1
-    print(json.dumps(report.as_data(), indent=2) if as_json else report)
-    return 0
+    report = explain(options.file)
+    print(json.dumps(report.as_data(), indent=2) if options.json else report)
 
 
-def _link(options: argparse.Namespace) -> int:
+def _link(options: argparse.Namespace) -> None:
     import torch
 
+    from ._files.commands import check_paths
     from ._parallel.link.linking import link
     from ._parallel.link.splits import ByPath
 
-    try:
-        program = link(
-            options.files,
-            placements=ByPath.parse(options.shard),
-            output_placements=ByPath.parse(options.shard_output),
-        )
-        torch.export.save(program, options.output)
-    except (StructureError, OSError) as error:
-        print(error, file=sys.stderr)
-        return 1
-    return 0
+    check_paths(options.files, [options.output])
+    program = link(
+        options.files,
+        placements=ByPath.parse(options.shard),
+        output_placements=ByPath.parse(options.shard_output),
+    )
+    torch.export.save(program, options.output)
 
 
-def _compile(options: argparse.Namespace) -> int:
-    # Torch comes first, since our hook on its import loads some of the modules below.
-    importlib.import_module("torch")
+def _compile(options: argparse.Namespace) -> None:
     from ._iree import command
 
-    try:
-        command.run(options.files, options.output, options.weights, options.flag)
-    except (StructureError, RuntimeError, OSError, CompileWarning) as error:
-        print(error, file=sys.stderr)
-        return 1
-    return 0
+    command.run(options.files, options.output, options.weights, options.flag)
 
 
 def _show_status() -> int:

@@ -51,6 +51,7 @@ SAVES_BOOL_INPUTS = RELEASE >= (2, 4)
 SAVES_POWERS = RELEASE >= (2, 5)
 SAVES_NEGATION = RELEASE >= (2, 6)
 SAVES_FLOAT_SIZES = RELEASE >= (2, 6)
+PARSES_COMMON_SIZES = RELEASE >= (2, 6)
 LOADS_TRUNCATION = RELEASE >= (2, 8)
 
 NamedDim: type = dynamic_shapes.Dim if RELEASE >= (2, 8) else dynamic_shapes._Dim

@@ -100,7 +100,7 @@ def with_torchs_words(ours: Exception, torch_check: Callable[[], object]) -> Exc
 def joined(ours: Exception, theirs: Exception) -> Exception:
     """Make an error of both classes with both messages, since users catch and match torch's."""
     classes: list[type] = [type(ours), type(theirs)]
-    cls = _both(*classes)
+    cls = both_classes(*classes)
     error = cls.__new__(cls)
     error.args = (f"{ours}\nTorch says: {theirs}",)
     vars(error).update(vars(theirs))
@@ -108,12 +108,12 @@ def joined(ours: Exception, theirs: Exception) -> Exception:
 
 
 @functools.cache
-def _both(ours: type[Exception], theirs: type[Exception]) -> type[Exception]:
+def both_classes(ours: type[Exception], theirs: type[Exception]) -> type[Exception]:
     if issubclass(ours, theirs):
         return ours
     members = {
         "__module__": ours.__module__,
-        "__str__": Exception.__str__,
+        "__str__": ours.__str__,
         "__reduce__": lambda self: (ours, self.args),  # pickle finds a class by its name
     }
     return type(ours.__name__, (ours, theirs), members)

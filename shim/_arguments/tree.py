@@ -116,9 +116,11 @@ def refuse_too_large(value: object, title: str) -> None:
 
 
 def _count_nodes(value: object, known: dict[int, int], depth: int) -> int:
-    """Count the nodes of plain containers, and visit each once. Depth is refused elsewhere."""
-    if not isinstance(value, list | tuple | dict) or depth > MAX_DEPTH:
+    """Count the nodes of plain containers, and visit each once."""
+    if not isinstance(value, list | tuple | dict):
         return 1
+    if depth > MAX_DEPTH + 2:
+        raise StructureError(f"an argument or a spec nests deeper than {MAX_DEPTH}")
     if id(value) not in known:
         known[id(value)] = 1  # for one that holds itself
         children = value.values() if isinstance(value, dict) else value

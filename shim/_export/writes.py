@@ -64,6 +64,10 @@ def keep_old_values(program: ExportedProgram, assigned: Collection[str] = ()) ->
         node = node.prev
     in_place = {base_of(each) for node in program.graph.nodes for each in written_by(node)}
     overwritten = written_placeholders(program) - in_place | {x.args[0] for x in stores}
+    specs = program.graph_signature.output_specs
+    # Some releases store a buffer that is only read, such as the statistics of a norm, to itself.
+    unchanged = {x.arg.name for x in specs if x.target and buffers.get(x.arg.name) == x.target}
+    overwritten = {each for each in overwritten if str(each) not in unchanged}
     if not overwritten:
         return
     first = stores[0] if stores else output

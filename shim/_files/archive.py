@@ -32,6 +32,8 @@ from . import (
     weights,
 )
 from .container import MAIN, Archive, File
+from .vetting import libraries
+from .vetting.loading import TRUST, Loading, Unsafe, vetted
 
 Programs = Mapping[str, ExportedProgram]
 _Result = TypeVar("_Result")
@@ -70,14 +72,24 @@ def load(read: Original, f: File, **options: Any) -> ExportedProgram:
         program: ExportedProgram = read(f, **options)
         return program
 
-    return _load(read_or_migrate, f, lambda program: {MAIN: program})
+    return _load(read_or_migrate, f, lambda program: {MAIN: program}, Loading())
 
 
 def load_package(read: Original, f: File, **options: object) -> object:
-    """Load a package, with the record of each of its programs."""
+    """Load a package, with the record of each of its programs, and none of its libraries yet."""
     if _is_nested.get():
         return read(f, **options)
-    return _load(functools.partial(read, f, **options), f, lambda each: each.exported_programs)
+
+    def load_libraries() -> Mapping[str, object]:
+        with _nested(), vetted(Loading(state.has_contracts, hides_libraries=False)):
+            runners: Mapping[str, object] = read(f, **options).aoti_runners
+        return runners
+
+    state = Loading()
+    contents = _load(functools.partial(read, f, **options), f, lambda x: x.exported_programs, state)
+    if state.libraries:
+        contents.aoti_runners = libraries.Runners(state.libraries, load_libraries)
+    return contents
 
 
 def _save(write: Callable[[File, Programs], object], f: File, programs: Programs) -> None:
@@ -95,6 +107,7 @@ def _save(write: Callable[[File, Programs], object], f: File, programs: Programs
             with graphs.lock, _nested():
                 write(target, programs)
         except Exception as error:
+            targets.raise_if_full(target)
             if not mends("unheld-programs"):
                 raise
             for program in programs.values():
@@ -114,6 +127,8 @@ def _storable(program: ExportedProgram) -> ExportedProgram:
     """The program, or a copy that this release can write and read back."""
     if mends("saved-arithmetic"):
         program = arithmetic.storable(program)
+    if mends("saved-record"):
+        program = devices.without_traits(program)
     if mends("saved-views"):
         program = weights.with_plain_values(program)
     if mends("unheld-programs") and not refusals.is_ordinary(program):
@@ -151,7 +166,7 @@ def _record_of(program: ExportedProgram, shared: weights.Shared) -> bytes:
 
 
 def _load(
-    read: Callable[[], _Result], f: File, programs_in: Callable[[_Result], Programs]
+    read: Callable[[], _Result], f: File, programs_in: Callable[[_Result], Programs], state: Loading
 ) -> _Result:
     """Read a file through torch's `read`, and restore the record of each program in it."""
     patcher.run_probes()
@@ -162,13 +177,19 @@ def _load(
         texts = {name: archive.record_of(name) for name in archive.graphs()} if archive else {}
         for text in texts.values():
             devices.register_operators(text)
+        state.has_contracts = bool(texts) and all(map(_replaces_guards, texts.values()))
         if archive and texts and mends("damaged-files"):
             stack.enter_context(archive.checksums_checked(meanwhile=is_path))
         if not isinstance(f, str | os.PathLike) and archive:
             f.seek(archive.position)
         try:
-            with _nested(), patcher.hooked("slow-loading"):
+            with _nested(), patcher.hooked("slow-loading"), vetted(state):
                 result = read()
+        except Unsafe as error:
+            raise LoadError(
+                f"{container.name_of(f)} is refused, since {error}. For a file that you trust, "
+                f"{TRUST}=1 switches these checks off."
+            ) from None
         except Exception as error:
             reason = _why_unreadable(f, archive, error)
             if reason:
@@ -177,6 +198,7 @@ def _load(
             raise
     programs = programs_in(result)
     for name, program in programs.items():
+        graphs.restore_deques(program)
         graphs.restore_bools(program)
         text = texts.get(name)
         if text is not None and mends("saved-record"):
@@ -185,6 +207,11 @@ def _load(
         records = {name: json.loads(text) for name, text in texts.items() if text}
         weights.share(programs, {name: x.get("weights") or {} for name, x in records.items()})
     return result
+
+
+def _replaces_guards(text: bytes | None) -> bool:
+    """Whether a record leaves no work for torch's guards. A damaged one is refused later."""
+    return bool(text and b'"needs_torch_guards": false' in text and mends("size-contract"))
 
 
 def _why_unreadable(f: File, archive: Archive | None, error: Exception) -> str | None:

@@ -112,6 +112,11 @@ def why_it_is_no_program(f: File) -> str | None:
         return f"is no file, but {with_article(f)}. Give a path, or an open binary file."
     if isinstance(f, io.TextIOBase):
         return 'is open as text. Open it with "rb".'
+    if isinstance(f, str | os.PathLike):
+        try:
+            open(f, "rb").close()
+        except OSError as error:
+            return f"cannot be read: {error.strerror}"
     with opened(f) as archive:
         names = []
         start = b""
@@ -119,6 +124,7 @@ def why_it_is_no_program(f: File) -> str | None:
             names = archive.names
         else:
             start = _start_of(f)
+        has_graphs = bool(archive and archive.graphs())
         if archive and FLAT_GRAPH in names and is_from_before_2_3(_head_of(archive)):
             return "was saved by a torch before 2.3. Export the model again with 2.3 or later."
     if "constants.pkl" in names:
@@ -128,10 +134,16 @@ def why_it_is_no_program(f: File) -> str | None:
             "was written by torch.save, and is no exported program. Load it with torch.load, "
             "and export the model."
         )
-    if start == b"PK":
+    if any(each.startswith("data/aotinductor/") for each in names) and not has_graphs:
+        return "is a package of AOTInductor's. Load it with torch._inductor.aoti_load_package."
+    if b"IREE" in start or "module.fb" in names or start.startswith(b"IRPA"):
+        return "is a file of IREE's, and no exported program. Run it with iree-run-module."
+    if start.startswith(b"PK"):
         return "is damaged: its end is missing. Get another copy."
     if not archive:
-        return "is no zip archive, and so no saved program. Is it a Git LFS pointer?"
+        is_pointer = start.startswith(b"version https://git-lfs")
+        advice = " It is a Git LFS pointer: run `git lfs pull`." if is_pointer else ""
+        return f"is no zip archive, and so no saved program.{advice}"
     return None
 
 
@@ -153,7 +165,7 @@ def _start_of(f: File) -> bytes:
     with contextlib.suppress(OSError, AttributeError, ValueError):
         if isinstance(f, str | os.PathLike):
             with open(f, "rb") as file:
-                return file.read(2)
+                return file.read(128)
         f.seek(0)
-        return f.read(2)
+        return f.read(128)
     return b""

@@ -6,7 +6,6 @@ Saved programs depend on every name in this file. docs/files.md describes them.
 from __future__ import annotations
 
 import enum
-import inspect
 import sys
 from typing import Any
 
@@ -14,6 +13,7 @@ import torch
 
 from .. import _compat
 from .._errors import StructureError, with_article
+from .vetting.classes import look_up
 
 PREFIX = "shim.v1:"
 ANY_VERSION = "shim.v"
@@ -24,7 +24,7 @@ _COLLECTIONS = {"tuple": tuple, "set": set, "frozenset": frozenset, "size": torc
 def name_of(cls: type) -> str:
     """The name by which another process finds a class. Raises a `ValueError` if it could not."""
     name = f"{cls.__module__}:{cls.__qualname__}"
-    if _look_up(name) is not cls:
+    if look_up(cls.__module__, cls.__qualname__) is not cls:
         raise ValueError(
             f"another process could not find {cls.__qualname__}; "
             "define it under that name at the top level of a module"
@@ -35,7 +35,7 @@ def name_of(cls: type) -> str:
 def class_named(name: str) -> Any:
     """Find a class among those that are imported. A file never makes the shim import anything."""
     module, _, qualname = name.partition(":")
-    cls = _look_up(name)
+    cls = look_up(module, qualname)
     if not isinstance(cls, type):
         advice = (
             f"{module} does not define it" if module in sys.modules else f"import {module} first"
@@ -74,39 +74,37 @@ def encode(value: Any) -> Any:
     )
 
 
-def decode(data: object) -> Any:
-    """Read a context that `encode` has written."""
+def decode(data: object, classes: list[type]) -> Any:
+    """Read a context that `encode` has written, and note each class that is a value in it."""
     if isinstance(data, list):
-        return list(map(decode, data))
+        return [decode(each, classes) for each in data]
     if not isinstance(data, dict):
         return data
     match list(data.items()):
-        case [(tag, items)] if tag in _COLLECTIONS:
-            return _COLLECTIONS[tag](decode(items))
-        case [("dict", items)]:
-            return dict(decode(items))
-        case [("dtype", name)] if isinstance(vars(torch).get(name), torch.dtype):
+        case [(tag, list(items))] if tag in _COLLECTIONS:
+            return _COLLECTIONS[tag](decode(items, classes))
+        case [("dict", list(items))]:
+            return dict(decode(items, classes))
+        case [("dtype", str(name))] if isinstance(vars(torch).get(name), torch.dtype):
             return vars(torch)[name]
-        case [("device", name)]:
+        case [("device", str(name))]:
             return torch.device(name)
-        case [("enum", [name, member])] if issubclass(class_named(name), enum.Enum):
+        case [("enum", [str(name), str(member)])] if issubclass(class_named(name), enum.Enum):
             return class_named(name)[member]
-        case [("namedtuple", [name, items])] if is_namedtuple(class_named(name)):
-            return class_named(name)._make(decode(items))
+        case [("namedtuple", [str(name), list(items)])] if is_namedtuple(class_named(name)):
+            return tuple.__new__(class_named(name), decode(items, classes))
         case [("constant", value)] if _compat.CONSTANT_NODE:
-            return _compat.CONSTANT_NODE(decode(value))
-        case [("class", name)]:
-            return class_named(name)
-    raise StructureError(f"the saved program holds a context that cannot be read: {data!r}")
+            return _compat.CONSTANT_NODE(decode(value, classes))
+        case [("class", str(name))]:
+            classes.append(class_named(name))
+            return classes[-1]
+    raise StructureError(f"the saved program holds a context that cannot be read: {data!r:.200}")
 
 
-def is_namedtuple(cls: type) -> bool:
-    return issubclass(cls, tuple) and hasattr(cls, "_fields") and hasattr(cls, "_make")
-
-
-def _look_up(name: str) -> Any:
-    module, _, qualname = name.partition(":")
-    found = sys.modules.get(module)
-    for part in qualname.split("."):
-        found = inspect.getattr_static(found, part, None)  # a module's __getattr__ may import
-    return found
+def is_namedtuple(cls: object) -> bool:
+    return (
+        isinstance(cls, type)
+        and issubclass(cls, tuple)
+        and hasattr(cls, "_fields")
+        and hasattr(cls, "_make")
+    )

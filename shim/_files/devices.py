@@ -12,18 +12,35 @@ import torch
 from torch.export import ExportedProgram
 
 from .. import _compat
-from .._graph.programs import nodes_of
+from .._graph.programs import nodes_of, with_tensors
+from . import weights
 from .container import Archive
+
+_TRAIT = "_turbine_device_tensor_trait"
 
 
 def describe(program: ExportedProgram) -> dict[str, int] | None:
-    """The device of each weight that has one. None if the graph has no operator of turbine's."""
-    if not any(getattr(node.target, "namespace", None) == "iree" for node in nodes_of(program)):
+    """The device of each weight that has one. None if the program has nothing of turbine's."""
+    has_operator = any(getattr(x.target, "namespace", None) == "iree" for x in nodes_of(program))
+    if not (has_operator or any(_TRAIT in vars(x) for x in _compat.tensors_of(program).values())):
         return None
     from iree.turbine.aot import DeviceTensorTrait
 
     traits = {name: DeviceTensorTrait.get(x) for name, x in _compat.tensors_of(program).items()}
     return {name: int(trait.ordinal) for name, trait in traits.items() if trait}
+
+
+def without_traits(program: ExportedProgram) -> ExportedProgram:
+    """A copy whose weights lack turbine's mark of their device, which the record holds."""
+
+    def unmarked(tensor: torch.Tensor) -> torch.Tensor:
+        if _TRAIT not in vars(tensor):
+            return tensor
+        plain = weights.like(tensor, tensor.detach())
+        vars(plain).update({name: each for name, each in vars(tensor).items() if name != _TRAIT})
+        return plain
+
+    return with_tensors(program, unmarked)
 
 
 def missing_in(archive: Archive) -> str | None:
@@ -43,6 +60,7 @@ def register_operators(record: bytes | None) -> None:
             return
         try:
             importlib.import_module("iree.turbine.ops")
+            importlib.import_module("iree.turbine.aot")  # for the traits in a file of format 4
         except ImportError as error:
             raise ImportError(
                 f"the program spans devices, and needs iree-turbine: {error}"

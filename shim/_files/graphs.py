@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import enum
 import functools
 import json
-import logging
 import os
 import re
 import threading
-from collections import namedtuple
-from collections.abc import Iterator
+from collections import deque
 from typing import Any
 
 import torch
@@ -20,11 +17,13 @@ from torch.export.graph_signature import ConstantArgument, InputKind
 from torch.utils import _pytree as pytree
 from torch.utils._pytree import TreeSpec
 
-from .._compat import Original, child_specs
+from .._compat import Original, child_specs, set_example_inputs
 from .._patches import mends
-from . import contexts, structures
+from . import structures
+from .vetting import classes, loading
 
-_EXACT_STACK = "shim.v3:nn_module_stack"
+EXACT_STACK = "shim.v3:nn_module_stack"
+_USER_INPUTS = ("user_input", "constant_input")
 
 # Torch keeps what it writes and reads in globals, and `save` may do both.
 lock = threading.RLock()
@@ -39,14 +38,11 @@ def read(
     *args: object,
     **kwargs: object,
 ) -> object:
-    """Read a graph as torch does, with its classes allowed, and repair what torch gets wrong."""
-    # Ask for a missing class before torch unpickles the example inputs, which would import it.
-    classes = {cls for spec in _structures(serialized_graph_module) for cls in _classes_in(spec)}
-    with lock, contextlib.ExitStack() as stack:
-        if mends("loaded-classes"):
-            # On leaving, torch forgets these even if the user had allowed them before.
-            new = classes.difference(torch.serialization.get_safe_globals())
-            stack.enter_context(torch.serialization.safe_globals(list(new)))
+    """Read a graph as torch does, and repair what torch gets wrong."""
+    state = loading.current.get()
+    if state:
+        state.classes.update(_classes_of_the_example(serialized_graph_module))
+    with lock:
         result = deserialize(self, serialized_graph_module, *args, **kwargs)
     if mends("loaded-derived-dims"):
         ranges = self.shape_env.var_to_range
@@ -69,26 +65,6 @@ def know_functions(deserialize: Original, self: Any, serialized_graph: object) -
     return deserialize(self, serialized_graph)
 
 
-def complete_warning(load: Original, /, *args: object, **kwargs: object) -> object:
-    """Supply the missing argument of a warning.
-
-    Torch's warning about pickled example inputs has two `%s` and one argument.
-    """
-
-    def add_the_error(record: logging.LogRecord) -> bool:
-        if record.exc_info and isinstance(record.args, tuple):
-            missing = str(record.msg).count("%s") - len(record.args)
-            record.args += (record.exc_info[1],) * missing
-        return True
-
-    log = logging.getLogger(load.__module__)
-    log.addFilter(add_the_error)
-    try:
-        return load(*args, **kwargs)
-    finally:
-        log.removeFilter(add_the_error)
-
-
 def restore_bools(loaded: ExportedProgram) -> None:
     """Turn inputs back into bools, which files up to 2.5 hold as ints outside the example."""
     specs = loaded.graph_signature.input_specs
@@ -108,29 +84,49 @@ def _give_loops_tuples(root: torch.fx.GraphModule) -> None:
                 module.recompile()
 
 
-def _structures(graph: Any) -> Iterator[TreeSpec]:
-    for entry in graph.module_call_graph:
-        if not entry.signature:
-            continue
-        for text in entry.signature.in_spec, entry.signature.out_spec:
-            if not structures.needs_shim(text):
-                with contextlib.suppress(Exception):  # torch will report it, or register the class
-                    yield pytree.treespec_loads(text)
-            elif mends("saved-types"):
-                yield structures.loads(text)
+def _classes_of_the_example(module: Any) -> set[type]:
+    """The classes that the pickled example may hold: those that its nodes' own functions build."""
+    signature = module.module_call_graph[0].signature if module.module_call_graph else None
+    if signature is None:
+        return set()
+    is_ours = structures.needs_shim(signature.in_spec) and mends("saved-types")
+    spec = structures.loads(signature.in_spec) if is_ours else None
+    built: list[object] = []
+    with contextlib.suppress(Exception):  # torch reports a bad structure, and a class is refused
+        spec = spec or pytree.treespec_loads(signature.in_spec)
+        built += _contexts_in(spec)
+        if built:
+            specs = [x for x in module.signature.input_specs if str(x.type) in _USER_INPUTS]
+            built.append(spec.unflatten([_stand_in(each, module.graph) for each in specs]))
+    return classes.of_libraries_in(built)
 
 
-def _classes_in(spec: TreeSpec) -> Iterator[type]:
-    """The classes of a spec's nodes and of their contexts, which unpickling may have to call."""
-    if spec.type is namedtuple:
-        yield spec.context
-    elif not spec.is_leaf():
-        if spec.type not in (list, tuple, dict):
-            yield spec.type
-        values = pytree.tree_leaves(spec.context, is_leaf=lambda v: contexts.is_namedtuple(type(v)))
-        yield from (type(each) for each in values if isinstance(each, enum.Enum | tuple))
-    for child in child_specs(spec):
-        yield from _classes_in(child)
+def _contexts_in(spec: TreeSpec) -> list[object]:
+    """The context of each registered node, in a list of its own so that None counts too."""
+    is_registered = not spec.is_leaf() and spec.type not in pytree.BUILTIN_TYPES
+    below = [each for child in child_specs(spec) for each in _contexts_in(child)]
+    return [[spec.context], *below] if is_registered else below
+
+
+def _stand_in(spec: Any, graph: Any) -> object:
+    """A value like the example's for one input, which takes no memory."""
+    if str(spec.type) == "constant_input" or spec.value.arg.type != "as_tensor":
+        return 1
+    sizes = graph.tensor_values[spec.value.arg.value.name].sizes
+    shape = [x.value if x.type == "as_int" else x.value.hint.value for x in sizes]
+    return torch.empty(shape, device="meta")
+
+
+def restore_deques(loaded: ExportedProgram) -> None:
+    """Give the example its deques back, which the restricted unpickler has read as lists."""
+    spec = loaded.call_spec.in_spec
+    if loaded.example_inputs and spec is not None and _has_deque(spec):
+        leaves = pytree.tree_leaves(loaded.example_inputs)
+        set_example_inputs(loaded, spec.unflatten(leaves))
+
+
+def _has_deque(spec: TreeSpec) -> bool:
+    return spec.type is deque or any(map(_has_deque, child_specs(spec)))
 
 
 def write_module_stack(serialize: Original, self: object, node: torch.fx.Node) -> object:
@@ -147,14 +143,14 @@ def write_module_stack(serialize: Original, self: object, node: torch.fx.Node) -
         ]
         plain = ([re.sub(r"[^\w.]", "_", name) for name in names] for names in stack)
         metadata["nn_module_stack"] = ";".join(map(",".join, plain))  # for stock torch
-        metadata[_EXACT_STACK] = json.dumps(stack)
+        metadata[EXACT_STACK] = json.dumps(stack)
     return metadata
 
 
 def read_module_stack(deserialize: Original, self: object, metadata: dict[str, str]) -> object:
     """Read a node's modules from the exact copy, where `write_module_stack` has left one."""
     meta = deserialize(self, metadata)
-    text = metadata.get(_EXACT_STACK)
+    text = metadata.get(EXACT_STACK)
     if text:
         meta["nn_module_stack"] = {key: (path, cls) for key, path, cls in json.loads(text)}
     return meta

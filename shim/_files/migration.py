@@ -26,6 +26,7 @@ from .. import _compat
 from .._compat import Json
 from .._errors import LoadError
 from . import internals
+from .vetting.loading import Unsafe
 
 _GRAPH = "serialized_exported_program.json"
 _PICKLES = ("state_dict", "constants", "example_inputs")
@@ -73,7 +74,7 @@ def load(
         weights, constants, examples = (archive.read(n) if n in names else b"" for n in entries)
         graph = json.dumps(program).encode()
         loaded = internals.deserialize(graph, weights, constants, examples, expected_opset_version)
-    except zipfile.BadZipFile:
+    except (zipfile.BadZipFile, Unsafe):
         raise
     except Exception as error:
         raise LoadError(

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import torch
 from torch.export import ExportedProgram
@@ -17,11 +19,18 @@ from .._graph.arithmetic import is_arithmetic
 from .._graph.programs import nodes_of
 from .._program.inputs import exported_call, has_call
 from .._program.record import record_of
+from .._sizes.internals import own_expr
 from .._sizes.lines import line_of
+from .._sizes.shape_env import sizes_of
 from . import internals
+
+if TYPE_CHECKING:
+    import sympy
 
 _HEADLINE = f"the files of torch {torch.__version__} cannot hold this program"
 _DEPENDS_ON_DATA = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+_POLYNOMIAL = ("Add", "Mul", "Pow")
+_COMMON = ("FloorDiv", "Mod", "PythonMod", "Max", "Min")
 _HELD = (int, float, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
 
 
@@ -34,10 +43,25 @@ def is_ordinary(program: ExportedProgram) -> bool:
 
 
 def _is_ordinary_node(node: torch.fx.Node) -> bool:
+    if not all(map(_is_ordinary_size, _sizes_in(node))):
+        return False
     if node.op != "call_function" or node.target is operator.getitem or is_arithmetic(node):
         return True
     is_atens = getattr(node.target, "namespace", None) == "aten"
     return is_atens and _DEPENDS_ON_DATA.isdisjoint(_compat.target_of(node).tags)
+
+
+def _sizes_in(node: torch.fx.Node) -> Iterator[sympy.Expr]:
+    for value in pytree.tree_leaves(node.meta.get("val")):
+        yield from (own_expr(x) for x in sizes_of(value) if isinstance(x, torch.SymInt))
+
+
+@functools.lru_cache(4096)
+def _is_ordinary_size(size: sympy.Expr) -> bool:
+    """Whether it has only the operations that this release is known to parse again."""
+    name = type(size).__name__
+    is_known = name in _POLYNOMIAL or (name in _COMMON and _compat.PARSES_COMMON_SIZES)
+    return not size.args or (is_known and all(map(_is_ordinary_size, size.args)))
 
 
 def for_writing(program: ExportedProgram, error: Exception) -> Exception:

@@ -18,6 +18,7 @@ from torch.utils._pytree import TreeSpec
 from .._compat import Json, Original, child_specs
 from .._errors import StructureError
 from . import contexts
+from .vetting import classes, loading
 
 Entry = Json  # a node in torch's JSON
 
@@ -110,14 +111,14 @@ def _load(entry: Entry) -> TreeSpec:
         return _LEAF
     if not name.startswith(contexts.ANY_VERSION):
         alone = pytree.treespec_loads(json.dumps([_PROTOCOL, entry | {"children_spec": []}]))
-        exact = _EXACT_CONTEXT in entry
-        context = contexts.decode(entry[_EXACT_CONTEXT]) if exact else alone.context
-        return TreeSpec(alone.type, context, children)
+        if _EXACT_CONTEXT not in entry:
+            return TreeSpec(alone.type, alone.context, children)
+        return TreeSpec(alone.type, _vetted(entry[_EXACT_CONTEXT], alone.type), children)
     if not name.startswith(contexts.PREFIX):
         raise StructureError(f"{name} was saved by a later torch-export-shim; upgrade it")
 
     cls = contexts.class_named(name.removeprefix(contexts.PREFIX))
-    context = contexts.decode(json.loads(entry["context"]))
+    context = _vetted(json.loads(entry["context"]), cls)
     if contexts.is_namedtuple(cls):
         if cls._fields != context:
             raise StructureError(f"{name} was saved with the fields {context}, not {cls._fields}")
@@ -128,6 +129,22 @@ def _load(entry: Entry) -> TreeSpec:
         )
     codec = _own_codec(cls)
     return TreeSpec(cls, codec.from_dumpable_context(context) if codec else context, children)
+
+
+def _vetted(data: object, node: type) -> Any:
+    """Decode a node's context. Its functions may call a class in it, so that must be allowed."""
+    found: list[type] = []
+    context = contexts.decode(data, found)
+    state = loading.current.get()
+    if state:
+        # The author of a node vouches for the classes beside it.
+        if classes.is_of_a_library(node):
+            state.classes.update(each for each in found if each.__module__ == node.__module__)
+        for each in found:
+            classes.require(each.__module__, each.__qualname__)
+        if node is namedtuple and not contexts.is_namedtuple(context):
+            raise StructureError(f"the saved program has {context!r:.200} for a namedtuple")
+    return context
 
 
 def _own_codec(cls: type) -> Any:

@@ -1,26 +1,49 @@
-"""Choose where `save` writes, so that a failure or a race leaves the old file or a new one."""
+"""The one way to write a file: a draft beside it, flushed to the disk, and then renamed.
+
+So a signal, a full disk or a second writer leaves the old file or a new one, and a reader never
+sees half of one.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import errno
 import io
 import os
 import shutil
-import sys
+import stat
 import tempfile
-import warnings
+import uuid
 from collections.abc import Iterator
 from typing import IO
 
-from .. import _compat
+from .._errors import both_classes
 from .container import File
+
+_DISK_IS_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_IN_PLACE = "To write over it in place, at the risk of losing it, pass an open file"
 
 
 def written_whole(f: File) -> contextlib.AbstractContextManager[File]:
     """Yield a file that can be read and updated, and have it end up as `f`."""
     if isinstance(f, str | os.PathLike):
-        return _over_old_file(os.fspath(f)) if os.path.lexists(f) else _as_new_file(os.fspath(f))
+        return drafted(f)
     return _into_empty_stream(f) if _is_empty_stream(f) else _into_stream(f)
+
+
+def drafted(path: str | os.PathLike[str]) -> contextlib.AbstractContextManager[str]:
+    """Yield the path to write to, and have that end up as `path` if the block succeeds."""
+    path = os.fspath(path)
+    place = os.path.realpath(path)
+    if not os.path.exists(path):
+        return _replacing(path, place)
+    # An open file that has lost its name can still be reached, as `/dev/fd/3`.
+    if not (os.path.isfile(path) and os.path.isfile(place)):
+        return _into_device(path)
+    if not os.access(path, os.W_OK):  # a rename would not ask
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), path)
+    # Whoever has made an empty file may hold it open, as with a `NamedTemporaryFile`.
+    return _replacing(path, place) if os.path.getsize(path) else _into_empty_file(path)
 
 
 def opened_for_update(f: File) -> contextlib.AbstractContextManager[IO[bytes]]:
@@ -28,105 +51,93 @@ def opened_for_update(f: File) -> contextlib.AbstractContextManager[IO[bytes]]:
     return open(f, "r+b") if isinstance(f, str | os.PathLike) else contextlib.nullcontext(f)
 
 
-@contextlib.contextmanager
-def _as_new_file(path: str) -> Iterator[str]:
-    if not os.access(os.path.dirname(path) or ".", os.W_OK):
-        yield path  # so that torch raises its own error
-        return
-    with _draft_for(path) as draft:
-        yield draft
+def raise_if_full(draft: File) -> None:
+    """After a failed write, raise the system's error for a full disk, which torch does not tell."""
+    if isinstance(draft, str | os.PathLike):
         try:
-            os.replace(draft, path)
-        except OSError:  # the draft is on another file system, or this one renames nothing
-            with _removed_on_failure(path):
-                shutil.copyfile(draft, path)
+            with open(draft, "ab") as file:
+                file.write(bytes(2**20))
+        except OSError as error:
+            if error.errno in _DISK_IS_FULL:
+                raise error from None
 
 
 @contextlib.contextmanager
-def _over_old_file(path: str) -> Iterator[str]:
-    """Write into the file itself. A renamed draft would lose its links, owner and open handles."""
-    with _locked(path):
-        if os.path.isfile(path) and not os.path.getsize(path) and _can_update(path):
-            try:
-                yield path
-            except BaseException:
-                os.truncate(path, 0)
-                raise
-        else:
-            with _draft_for(path) as draft:
-                yield draft
-                _copy_or_move(draft, path)
-
-
-def _copy_or_move(draft: str, path: str) -> None:
-    """Copy the draft. If that fails once the old file is gone, move the draft into its place."""
-    target = open(path, "wb")  # noqa: SIM115  (if this fails, the old file is still whole)
+def _replacing(path: str, place: str) -> Iterator[str]:
+    # Torch writes a file's name into its archive, so the draft has the same, in a folder.
+    folder = os.path.join(os.path.dirname(place), f".draft-{uuid.uuid4().hex[:12]}")
+    draft = os.path.join(folder, os.path.basename(path))
     try:
-        with target, open(draft, "rb") as source:
-            shutil.copyfileobj(source, target)
-    except BaseException as error:
-        place = os.path.realpath(path)
-        if not os.path.isfile(place):
-            raise
-        shutil.copymode(place, draft)
-        os.replace(draft, place)
-        if not isinstance(error, OSError):
-            raise
-        warnings.warn(
-            f"{path} could not be written in place ({error}), so it was replaced. Its hard links "
-            "and open handles do not have the program.",
-            RuntimeWarning,
-            stacklevel=_compat.frames_to_caller(),
-        )
+        with _naming(path, is_replaced=True):
+            os.mkdir(folder)  # on Windows, a file from `mkdtemp` would stay its owner's alone
+        if os.path.exists(place):  # nobody may read the draft who may not read the file
+            os.chmod(folder, 0o700)
+        with _naming(path, only=_DISK_IS_FULL):
+            yield draft
+            _flush(draft)
+        with _naming(path, is_replaced=True):
+            _keep_mode_and_owner(place, draft)
+            os.replace(draft, place)
+        with contextlib.suppress(OSError):  # not every system can open a folder
+            _flush(os.path.dirname(place), os.O_RDONLY)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextlib.contextmanager
-def _draft_for(path: str) -> Iterator[str]:
-    """A path beside the file, from where it can be renamed, or else among the temporary files."""
-    # Torch writes the file's name into the archive, so the draft has the same.
-    name = os.path.basename(path)
-    with contextlib.ExitStack() as stack:
-        try:
-            beside = os.path.dirname(os.path.realpath(path))
-            folder = stack.enter_context(tempfile.TemporaryDirectory(dir=beside))
-            trial = os.path.join(folder, name)
-            open(trial, "wb").close()
-            # A folder that is mounted from an object store cannot open a file for update.
-            open(trial, "r+b").close()
-            os.remove(trial)  # ext4 flushes a file that is written over, which takes a while
-        except OSError:
-            folder = stack.enter_context(tempfile.TemporaryDirectory())
-        yield os.path.join(folder, name)
-
-
-@contextlib.contextmanager
-def _locked(path: str) -> Iterator[None]:
-    """Wait for any other process that saves to this file, where the system has such locks."""
-    with contextlib.ExitStack() as stack:
-        if sys.platform != "win32" and os.path.isfile(path):
-            import fcntl
-
-            with contextlib.suppress(OSError):
-                fcntl.flock(stack.enter_context(open(path, "rb")), fcntl.LOCK_EX)
-        yield
-
-
-def _can_update(path: str) -> bool:
-    try:
-        open(path, "r+b").close()
-    except OSError:
-        return False
-    return True
-
-
-@contextlib.contextmanager
-def _removed_on_failure(path: str) -> Iterator[None]:
+def _naming(path: str, only: tuple[int, ...] = (), *, is_replaced: bool = False) -> Iterator[None]:
+    """Raise an error of the system again, for the user's path and not for the draft's."""
     try:
         yield
+    except OSError as error:
+        if error.errno is None or (only and error.errno not in only):
+            raise
+        reason = os.strerror(error.errno)
+        if is_replaced and os.path.exists(path):
+            reason += f", so no draft beside the file can replace it. {_IN_PLACE}"
+        named = OSError(error.errno, reason, path)
+        # Torch raises a `RuntimeError` for most of these, and users catch that.
+        raise both_classes(type(named), RuntimeError)(error.errno, reason, path) from None
+
+
+def _flush(path: str, mode: int = os.O_WRONLY) -> None:
+    descriptor = os.open(path, mode)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _keep_mode_and_owner(old: str, new: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        before = os.stat(old)
+        with contextlib.suppress(PermissionError, AttributeError):  # it takes root, and POSIX
+            os.chown(new, before.st_uid, before.st_gid)
+        os.chmod(new, stat.S_IMODE(before.st_mode))
+
+
+@contextlib.contextmanager
+def _into_empty_file(path: str) -> Iterator[str]:
+    try:
+        with _naming(path, only=_DISK_IS_FULL):
+            yield path
+            _flush(path)
     except BaseException:
-        with contextlib.suppress(OSError):
-            os.remove(path)
+        os.truncate(path, 0)
         raise
+
+
+@contextlib.contextmanager
+def _into_device(path: str) -> Iterator[str]:
+    """Copy into a device or a pipe, which can be neither replaced nor updated."""
+    if os.path.isdir(path):
+        with _naming(path):
+            raise OSError(errno.EISDIR, "")
+    with tempfile.TemporaryDirectory() as folder:
+        draft = os.path.join(folder, os.path.basename(path))
+        yield draft
+        with _naming(path), open(draft, "rb") as source, open(path, "wb") as device:
+            shutil.copyfileobj(source, device)
 
 
 def _is_empty_stream(f: IO[bytes]) -> bool:

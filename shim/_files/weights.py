@@ -22,7 +22,7 @@ def with_plain_values(program: ExportedProgram) -> ExportedProgram:
     def resolved(tensor: torch.Tensor) -> torch.Tensor:
         if not (tensor.is_conj() or tensor.is_neg()):
             return tensor
-        return _like(tensor, tensor.detach().resolve_conj().resolve_neg())
+        return like(tensor, tensor.detach().resolve_conj().resolve_neg())
 
     return with_tensors(program, resolved)
 
@@ -34,7 +34,7 @@ def without_values(program: ExportedProgram) -> ExportedProgram:
         is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_nested
         if not (is_plain and tensor.layout is torch.strided and tensor.numel() > 1):
             return tensor
-        return _like(tensor, tensor.detach()[(0,) * tensor.dim()].clone().expand(tensor.shape))
+        return like(tensor, tensor.detach()[(0,) * tensor.dim()].clone().expand(tensor.shape))
 
     return with_tensors(program, shrunk)
 
@@ -110,7 +110,8 @@ def make_parameters(load: Original, archive_reader: object, model_name: str) -> 
     return weights
 
 
-def _like(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+def like(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+    """Make `new` a parameter if `old` is one, and as trainable."""
     if isinstance(old, torch.nn.Parameter):
         return torch.nn.Parameter(new, old.requires_grad)
     return new.requires_grad_(old.requires_grad)

@@ -6,8 +6,6 @@ import contextlib
 import logging
 import os
 import shlex
-import shutil
-import tempfile
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -20,6 +18,8 @@ from torch.export import ExportedProgram
 from .. import _compat
 from .._errors import CompileWarning, StructureError
 from .._explain.explain import explain
+from .._files import commands
+from .._files.targets import drafted, raise_if_full
 from . import pipeline, programs
 from .run.archives import Archives
 from .run.compiler import PORTABLE, Compiler, names_a_target, require_one_release
@@ -34,12 +34,14 @@ def run(files: Sequence[str], output: str, weights: str | None, flags: Sequence[
     flags = flags if names_a_target(flags) else [*PORTABLE, *flags]
     if weights and not weights.endswith(".irpa"):
         raise StructureError(f"{weights}: IREE knows an archive by the suffix .irpa")
+    by_name = _by_entry_point(files)
+    commands.check_paths(by_name.values(), [output, weights] if weights else [output])
     with _progress_shown(), warnings.catch_warnings(), contextlib.ExitStack() as drafts:
         warnings.filterwarnings("error", "the compiled", CompileWarning)
-        binary = drafts.enter_context(_drafted(output))
-        archive = drafts.enter_context(_drafted(weights)) if weights else None
+        binary = Path(drafts.enter_context(drafted(output)))
+        archive = Path(drafts.enter_context(drafted(weights))) if weights else None
         with phase("loading"):
-            loaded = programs.loaded(_by_entry_point(files))
+            loaded = programs.loaded(by_name)
         if archive:
             _externalize(loaded, archive)
         with phase("importing"):
@@ -84,7 +86,11 @@ def _externalize(loaded: Mapping[str, ExportedProgram], archive: Path) -> None:
             if aot.ExternalTensorTrait.get(tensor) is None and tensor.dtype != torch.bool:
                 aot.ExternalTensorTrait(external_scope="model", external_name=name).set(tensor)
                 builder.add_tensor(name, tensor)
-    builder.save(archive)
+    try:
+        builder.save(archive)
+    except Exception:
+        raise_if_full(archive)
+        raise
 
 
 def _command_for(entry: Entry, output: str, weights: str | None, devices: int) -> Iterator[str]:
@@ -101,20 +107,6 @@ def _command_for(entry: Entry, output: str, weights: str | None, devices: int) -
             yield f"--input={'x'.join([*map(str, shape), _ASM[traced.dtype]])}=0"
         else:
             yield f"--input={shape[0]}"
-
-
-@contextlib.contextmanager
-def _drafted(path: str) -> Iterator[Path]:
-    """Yield a draft beside the file, and move it there if the block succeeds."""
-    place = Path(path).resolve()
-    if not place.parent.is_dir() or (place.exists() and not place.is_file()):
-        raise StructureError(f"{path}: is no file in a folder that exists")
-    with tempfile.TemporaryDirectory(dir=place.parent) as folder:
-        draft = Path(folder, Path(path).name)
-        yield draft
-        if place.exists():
-            shutil.copymode(place, draft)
-        os.replace(draft, place)
 
 
 @contextlib.contextmanager

@@ -5,6 +5,8 @@ from .shared import SUPPORTED
 
 _SERDE = "torch._export.serde.serialize"
 _PACKAGE = "torch.export.pt2_archive._package"
+_UNPICKLER = "torch._weights_only_unpickler"
+_VET = "_files.vetting"
 _WRITER = f"{_SERDE}:GraphModuleSerializer"
 _READER = f"{_SERDE}:GraphModuleDeserializer"
 _SAVE = Redirect("torch.export:save", "_files.archive:save")
@@ -161,16 +163,47 @@ PATCHES = (
         (_READ_GRAPH,),
     ),
     Patch(
-        "loaded-classes",
-        Releases("2.10"),
-        "For an input of a user's class, `load` logs tracebacks and unpickles without restriction.",
-        (_READ_GRAPH,),
+        "inert-files",
+        SUPPORTED,
+        "A file can run any code: by its pickles, its names, its sizes, its guards or a library.",
+        (
+            _LOAD,
+            Hook(
+                f"{_SERDE}:ExportedProgramDeserializer.deserialize", f"{_VET}.program:deserialize"
+            ),
+            Hook("torch:load", f"{_VET}.pickles:load"),
+            Hook(
+                f"{_UNPICKLER}:_get_allowed_globals",
+                f"{_VET}.pickles:allowed_globals",
+                Releases("2.3", "2.3"),
+            ),
+            Hook(
+                f"{_UNPICKLER}:_get_user_allowed_globals",
+                f"{_VET}.pickles:allowed_globals",
+                Releases("2.4"),
+            ),
+            Hook(
+                f"{_UNPICKLER}:Unpickler._check_set_item_target",
+                f"{_VET}.pickles:check_dict",
+                Releases("2.10"),
+            ),
+            Hook(
+                f"{_PACKAGE}:_load_payload_config",
+                f"{_VET}.pickles:refuse_objects",
+                Releases("2.9"),
+            ),
+            Hook(
+                f"{_PACKAGE}:PT2ArchiveReader.get_file_names",
+                f"{_VET}.libraries:hide",
+                Releases("2.8"),
+            ),
+        ),
+        if_skipped="`load` refuses every file, unless TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1",
     ),
     Patch(
-        "load-warning",
-        Releases("2.10", "2.14"),
-        "The warning that `load` unpickles without restriction is malformed, and fails in pytest.",
-        (Wrap(f"{_SERDE}:deserialize_torch_artifact", "_files.graphs:complete_warning"),),
-        upstream="https://github.com/pytorch/pytorch/pull/189679",
+        "quoted-guards",
+        Releases("2.9"),
+        "A string or a key with a quote in it becomes code in the guards of `module()`.",
+        (Wrap("torch.export._unlift:_get_input_guards_for_graph", f"{_VET}.guards:without_code"),),
     ),
 )

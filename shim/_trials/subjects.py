@@ -121,7 +121,7 @@ def _call_graph(program: ExportedProgram, /, *args: object, **kwargs: object) ->
         else:
             inputs[spec.arg.name] = held[spec.target] if spec.target else torch.empty(0)  # a token
     results = []
-    outputs = program.graph_module(*inputs.values())
+    outputs = program.graph_module.forward(*inputs.values())  # a call would print each failure
     for output, value in zip(signature.output_specs, outputs, strict=True):
         if output.kind == OutputKind.USER_OUTPUT:
             results.append(value)

@@ -119,6 +119,42 @@ class Clipped(nn.Module):
         return (wave(2, size),)
 
 
+class Shortcut(nn.Module):
+    """Takes a shortcut for one row, at which format version 4 and earlier ones gave a warning."""
+
+    shapes = ({0: "n"},)
+
+    def forward(self, x):
+        return x * 1 if x.shape[0] == 1 else x.cumsum(0)
+
+    @staticmethod
+    def args(size):
+        return (wave(size, 3),)
+
+
+class Rank(nn.Module):
+    """One of two ranks, whose products add up to `whole`."""
+
+    shapes = ({0: "n"},)
+
+    def __init__(self, rank):
+        super().__init__()
+        self.weight = nn.Parameter(wave(3, 2, phase=rank))
+
+    def forward(self, x):
+        product = x @ self.weight
+        torch.distributed.all_reduce(product)
+        return product
+
+    @staticmethod
+    def args(size):
+        return (wave(size, 3),)
+
+    @staticmethod
+    def whole(x):
+        return x @ (wave(3, 2, phase=0) + wave(3, 2, phase=1))
+
+
 MODELS = {model.__name__: model for model in (Net, Cond, Blocks, Masked, Even)}
 
 

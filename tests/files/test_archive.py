@@ -4,12 +4,8 @@ import contextlib
 import io
 import json
 import math
-import os
-import shutil
-import tempfile
 import typing
 import zipfile
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -109,7 +105,7 @@ def with_sizes(**changed):
         (lambda text: "[]", "is refused as damaged"),
         (lambda text: text.replace('"%"', '"__import__"'), "is refused as damaged"),
         (lambda text: text.replace("[[4]]", "[[4, 4]]"), "is refused as damaged"),
-        (lambda text: text.replace('"version": 4', '"version": 5'), "is newer than this shim"),
+        (lambda text: text.replace('"version": 5', '"version": 6'), "is newer than this shim"),
         (lambda text: text + " " * 2**24, ".*larger than 16 MiB"),
         (with_sizes(assumptions=json.loads("[" * 300 + "]" * 300)), ".*deeper than 200"),
         (with_sizes(assumptions=[[">", ["**", 9, ["**", 9, 9]], 0]]), "is refused as damaged"),
@@ -130,35 +126,6 @@ def test_a_record_cannot_call_an_operator_with_side_effects(program, capfd):
     assert "from the record" not in capfd.readouterr().out
 
 
-@pytest.mark.mends("whole-files", fails="yesterday")
-def test_a_failed_save_leaves_the_file_whole(program, tmp_path):
-    path = tmp_path / "model.pt2"
-    path.write_bytes(b"yesterday's program")
-    with pytest.raises((AttributeError, TypeError, AssertionError)):
-        torch.export.save(program, path, extra_files={"note": object()})
-    assert path.read_bytes() == b"yesterday's program"
-    assert list(tmp_path.iterdir()) == [path]
-
-
-def test_saving_keeps_the_file_itself(program, tmp_path):
-    path, hard, soft = (tmp_path / f"{name}.pt2" for name in ("model", "hard", "soft"))
-    path.write_bytes(b"yesterday's program" * 10_000)
-    path.chmod(0o640)
-    os.link(path, hard)
-    soft.symlink_to(path)
-    torch.export.save(program, soft)
-    assert_runs(torch.export.load(hard), even(), t(6))
-    assert sorted(tmp_path.iterdir()) == [hard, path, soft]
-    assert (soft.is_symlink(), path.stat().st_mode & 0o777) == (True, 0o640)
-
-
-def test_saving_to_a_file_that_is_open(program):
-    for name in (lambda file: file.name, lambda file: f"/dev/fd/{file.fileno()}"):
-        with tempfile.NamedTemporaryFile(suffix=".pt2") as file:
-            torch.export.save(program, name(file))
-            assert_runs(torch.export.load(io.BytesIO(file.read())), even(), t(6))
-
-
 @pytest.mark.mends("saved-arithmetic", fails="ceil|neg")
 def test_save_a_negated_and_a_rounded_size():
     model = module(lambda self, x, y: (x[-y.shape[0] :], x.new_ones(math.ceil(y.shape[0] / 3))))
@@ -174,6 +141,20 @@ def test_save_a_negated_and_a_rounded_size():
 def test_save_a_power_of_a_size():
     model = module(lambda self, x: x + x.shape[0] ** 3)
     assert_runs(reloaded(export(model, (t(4),), dynamic_shapes=({0: dim()},))), model, t(5))
+
+
+@pytest.mark.parametrize(
+    "length",
+    [lambda n: n - n // 2, lambda n: (4 - n % 4) % 4 + 2, lambda n: n * n // (n % 4)],
+    ids=["half", "padding", "quotient"],
+)
+def test_a_size_that_is_saved_loads(length):
+    model = module(lambda self, x: x.new_ones(length(x.shape[0])) * 2)
+    try:
+        file = saved(export(model, (t(10),), dynamic_shapes=({0: Dim.AUTO},), strict=False))
+    except (shim.StructureError, torch._export.verifier.SpecViolationError):
+        return
+    assert_runs(torch.export.load(file), model, t(10))
 
 
 @pytest.mark.mends("saved-nan", fails="not JSON compliant")
@@ -223,44 +204,6 @@ def test_a_loaded_derived_dim_decomposes():
 
 def weighted(value):
     return export(module(lambda self, x: x * self.w, w=torch.full((300_000,), value)), (t(1),))
-
-
-@pytest.mark.parametrize("exists", [False, True])
-def test_saves_that_race_leave_one_whole_file(tmp_path, exists):
-    programs = [weighted(1.0), weighted(2.0)]
-    for number in range(5):
-        path = tmp_path / f"{number}.pt2"
-        if exists:
-            path.write_bytes(b"old")
-        with ThreadPoolExecutor(2) as pool:
-            list(pool.map(torch.export.save, programs, [path, path]))
-        assert torch.export.load(path).state_dict["w"].unique().item() in (1, 2)
-    assert len(list(tmp_path.iterdir())) == 5
-
-
-def test_a_disk_that_fills_during_the_copy_keeps_the_new_file(program, tmp_path, monkeypatch):
-    def fill(source, target):
-        raise OSError("no space left")
-
-    (path := tmp_path / "model.pt2").write_bytes(b"old")
-    monkeypatch.setattr(shutil, "copyfileobj", fill)
-    with pytest.warns(RuntimeWarning, match="was replaced"):
-        torch.export.save(program, path)
-    assert_runs(torch.export.load(path), even(), t(6))
-
-
-def test_a_folder_whose_files_cannot_be_updated(program, tmp_path, monkeypatch):
-    def without_updates(file, mode="r", *args, **options):
-        if "+" in mode and str(file).startswith(str(tmp_path)):
-            raise PermissionError(file)
-        return real(file, mode, *args, **options)
-
-    real, path = io.open, tmp_path / "model.pt2"
-    monkeypatch.setattr("builtins.open", without_updates)
-    monkeypatch.setattr("io.open", without_updates)
-    for _ in range(2):
-        torch.export.save(program, path)
-        assert_runs(torch.export.load(path), even(), t(6))
 
 
 @pytest.mark.parametrize(

@@ -9,10 +9,11 @@ from iree.turbine import aot
 import shim
 from shim._patching.changes import release_of
 
-from ..support import RELEASE, assert_same, reloaded
-from .programs import Clipped, Even, Shards
+from ..support import RELEASE, assert_same, only_on, reloaded, saved
+from .programs import Clipped, Even, Rank, Shards, Shortcut
 
-FORMAT_1, FORMAT_2, FORMAT_3 = "8d15156", "128483a", "8c5bbe9"
+FORMAT_1, FORMAT_2, FORMAT_3, FORMAT_4 = "8d15156", "128483a", "8c5bbe9", "848b2b3"
+NAMES = "Rank0", "Rank1", "Linked"
 
 
 def stored(commit, model):
@@ -52,3 +53,28 @@ def test_format_2_refuses_outside_its_assumptions_also_when_decomposed_and_saved
 @stored(FORMAT_3, Even)
 def test_format_3_still_checks_and_compiles(path):
     assert_checks_and_compiles(torch.export.load(path), "n % 2 == 0")
+
+
+@stored(FORMAT_4, Even)
+def test_format_4_still_checks_and_compiles(path):
+    assert_checks_and_compiles(torch.export.load(path), "n % 2 == 0")
+
+
+@stored(FORMAT_4, Shortcut)
+def test_a_size_that_only_warned_is_refused_until_it_is_vouched_for(path):
+    program, (x,) = torch.export.load(path), Shortcut.args(1)
+    with pytest.raises(shim.StructureError, match=r"shim.vouch\(program, {'n': 1}\)"):
+        program.module()(x)
+    vouched = reloaded(shim.vouch(program, {"n": 1}))
+    assert_same(vouched.module()(x), x)
+
+
+@only_on("2.9", because="linking")
+def test_ranks_and_a_linked_program_of_format_4(caplog):
+    files = [Path(__file__).with_name("stored") / f"{FORMAT_4}-2.9.1-{x}.pt2" for x in NAMES]
+    stored_whole, (x,) = torch.export.load(files[2]), Rank.args(5)
+    assert not [each for each in caplog.records if each.exc_info]
+    for linked in stored_whole, reloaded(stored_whole), shim.link(files[:2]):
+        assert aot.DeviceTensorTrait.get(linked.state_dict["rank1.weight"]).ordinal == 1
+        assert_same(shim.compile_iree(linked).main(x), Rank.whole(x))
+        assert b"DeviceTensorTrait" not in saved(linked).getvalue()

@@ -99,7 +99,7 @@ USES = [
     lambda x, y: x + 8 if x[::2].is_contiguous() else x - 8,
     lambda x, y: x * x.repeat(2, 1)[:, :7].contiguous().stride(0),
     lambda x, y: x + 9 if y.shape[0] > 0 else x - 9,
-    lambda x, y: x + 1 / max(y.shape[0], 1),
+    lambda x, y: x / max(y.shape[0], 1),
     lambda x, y: x * 1 if y.shape[0] == 1 else x + 0 * y.sum(),
     lambda x, y: x + 10 if x.dtype == torch.float32 else x - 10,
     lambda x, y: x + torch.finfo(y.dtype).bits,

@@ -91,9 +91,12 @@ def test_says_whether_a_size_of_one_matters():
         return shim.verify(model, export(model, (t(6),), dynamic_shapes=({0: "n"},)), (t(6),))
 
     shortcut = verified(lambda self, x: x * 1 if x.shape[0] == 1 else x.cumsum(0))
-    assert [sizes for sizes, _ in shortcut.warned] == [{"x.shape[0]": 1}]
+    assert {"x.shape[0]": 1} in shortcut
+    model = module(lambda self, x: x + 1 if x.shape[0] == 1 else x.cumsum(0))
+    assert [sizes for sizes, _ in verified(type(model).forward).refused] == [{"x.shape[0]": 1}]
+    program = shim.vouch(export(model, (t(6),), dynamic_shapes=({0: "n"},)), {"n": 1})
     with pytest.raises(AssertionError, match=r"differs from the model at x.shape\[0\] = 1"):
-        verified(lambda self, x: x + 1 if x.shape[0] == 1 else x.cumsum(0))
+        shim.verify(model, program, (t(6),))
 
 
 def test_a_bound_that_is_too_large_is_reported():

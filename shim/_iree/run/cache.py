@@ -5,10 +5,8 @@ from __future__ import annotations
 import functools
 import hashlib
 import json
-import os
 import platform
 import subprocess
-import tempfile
 import zipfile
 import zlib
 from collections.abc import Sequence
@@ -19,6 +17,7 @@ from typing import NamedTuple
 import torch
 from iree import _runtime_libs
 
+from ..._files.targets import drafted
 from ..._patches import VERSION
 from ..._patching.changes import installed
 from .archives import Archives, File
@@ -69,12 +68,9 @@ def write(path: Path, built: Built) -> None:
     about = {"target": built.target, "cannot_run": built.cannot_run}
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder, path.name)
-            with zipfile.ZipFile(draft, "w") as entry:
-                entry.writestr("about.json", json.dumps(about))
-                entry.writestr("model.vmfb", built.binary)
-            os.replace(draft, path)
+        with drafted(path) as draft, zipfile.ZipFile(draft, "w") as entry:
+            entry.writestr("about.json", json.dumps(about))
+            entry.writestr("model.vmfb", built.binary)
     except OSError as error:
         log.warning("compile_iree cannot write to its cache: %s", error)
 

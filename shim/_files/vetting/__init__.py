@@ -1,0 +1,1 @@
+"""Check all that torch would run, import or evaluate of a file, before torch sees it."""

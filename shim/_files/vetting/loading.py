@@ -1,0 +1,50 @@
+"""The state of a `load` in progress, through which the hooks of this folder find their work."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+from ..._errors import StructureError
+from ..._patches import patcher
+
+TRUST = "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"
+
+
+class Unsafe(StructureError):
+    """Something in a file that could run code. It is no `RuntimeError`, which torch would catch."""
+
+
+@dataclass
+class Loading:
+    """One call of `load` on a file that is not trusted."""
+
+    has_contracts: bool = False  # so that nothing needs torch's guards
+    classes: set[type] = field(default_factory=set)  # that its registered nodes are made of
+    libraries: set[str] = field(default_factory=set)  # the models that AOTInductor has compiled
+    hides_libraries: bool = True
+
+
+current: ContextVar[Loading | None] = ContextVar("loading", default=None)
+
+
+def is_trusted() -> bool:
+    """Whether the user has switched the checks off, by the variable that `torch.load` reads."""
+    return os.environ.get(TRUST, "").lower() in ("1", "y", "yes", "true")
+
+
+@contextmanager
+def vetted(loading: Loading) -> Iterator[None]:
+    """Check what torch reads within the block, in this thread."""
+    token = current.set(None if is_trusted() else loading)
+    try:
+        with patcher.hooked("inert-files"):
+            reason = patcher.why_skipped("inert-files")
+            if reason and not is_trusted():
+                raise Unsafe(f"the shim cannot check files on this torch ({reason})")
+            yield
+    finally:
+        current.reset(token)

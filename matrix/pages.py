@@ -27,7 +27,6 @@ ADDITIONS = frozenset(
     a result of an unregistered class is refused by its path
     a string names a dim
     a tensor parallel model exports saves and loads
-    a test for one token runs and warns each time
     a wrong operator is named with its line
     adapter written for any release
     an example smaller than the mesh keeps its axis

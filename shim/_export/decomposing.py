@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
+import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
 from .. import _compat
 from .._compat import Original
-from .._graph.editing import aten
+from .._graph.editing import Emitter, aten, value_of
 from .._graph.programs import calls_in, editable, rename_outputs
 from .._parallel.alone import alone
 from .._patches import mends
@@ -32,6 +34,8 @@ def decompose(run: Original, self: ExportedProgram, /, *args: object, **options:
         if mends("lost-writes"):
             writes.refuse_gaps(self)
         source = _without_idle_writes(_with_one_input_for_each_buffer(self))
+        if mends("masked-decomposition") and not (args or options):  # the default table
+            source = _with_masks_of_floats(source)
         capture = Capture()
         with capture.active() if record.contract else nullcontext():
             program: ExportedProgram = run(source, *args, **options)
@@ -115,6 +119,27 @@ def _without_idle_writes(program: ExportedProgram) -> ExportedProgram:
     copy = editable(program)
     for node in filter(is_idle, copy.graph.nodes):
         node.target = aten.batch_norm.default
+    copy.graph_module.recompile()
+    return copy
+
+
+def _with_masks_of_floats(program: ExportedProgram) -> ExportedProgram:
+    """Give each attention its mask as floats. Torch would make them by a write, and then fail."""
+    copy = editable(program)
+    for node in calls_in(copy):
+        if node.target is not aten.scaled_dot_product_attention.default:
+            continue
+        emit = Emitter(node)
+        query, key, value, mask, dropout, is_causal, *_ = _compat.arguments_of(node).values()
+        like = {"dtype": value_of(query).dtype, "device": value_of(query).device}
+        if is_causal:
+            sizes = [emit.size(each, -2) for each in (query, key)]
+            ones = emit(aten.ones.default, sizes, dtype=torch.bool, device=like["device"])
+            mask = emit(aten.tril.default, ones)
+        if mask is not None and value_of(mask).dtype is torch.bool:
+            mask = emit.where(mask, emit(aten.scalar_tensor.default, 0.0, **like), -math.inf)
+            node.args = (query, key, value, mask, dropout, False)
+            node.kwargs = {name: each for name, each in node.kwargs.items() if name == "scale"}
     copy.graph_module.recompile()
     return copy
 

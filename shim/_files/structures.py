@@ -50,7 +50,14 @@ def dumps(spec: TreeSpec, side: str) -> str:
 
 
 def loads(text: str) -> TreeSpec:
-    return _load(json.loads(text)[1])
+    try:
+        return _load(json.loads(text)[1])
+    except (StructureError, NotImplementedError):  # torch's, for a class that is not registered
+        raise
+    except (ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
+        raise StructureError(
+            f"the saved program has a damaged structure: {error!r:.200}"
+        ) from error
 
 
 def needs_shim(text: str) -> bool:

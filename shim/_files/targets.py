@@ -95,9 +95,9 @@ def _naming(path: str, only: tuple[int, ...] = (), *, is_replaced: bool = False)
         reason = os.strerror(error.errno)
         if is_replaced and os.path.exists(path):
             reason += f", so no draft beside the file can replace it. {_IN_PLACE}"
-        named = OSError(error.errno, reason, path)
         # Torch raises a `RuntimeError` for most of these, and users catch that.
-        raise both_classes(type(named), RuntimeError)(error.errno, reason, path) from None
+        classes: list[type] = [type(OSError(error.errno, reason)), RuntimeError]
+        raise both_classes(*classes)(error.errno, reason, path) from None
 
 
 def _flush(path: str, mode: int = os.O_WRONLY) -> None:

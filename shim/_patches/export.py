@@ -124,7 +124,7 @@ PATCHES = (
     ),
     Patch(
         "old-values",
-        Releases("2.5"),
+        Releases("2.4"),
         "A buffer's old value turns into its new one, as a result or on its way to another buffer.",
         (*EXPORT, DECOMPOSE),
     ),
@@ -132,6 +132,12 @@ PATCHES = (
         "decomposed-source",
         SUPPORTED,
         "A decomposition that fixes a size fixes it in the original program too.",
+        (DECOMPOSE,),
+    ),
+    Patch(
+        "masked-decomposition",
+        Releases("2.4", "2.4"),
+        "`run_decompositions` fails on attention that is causal, or has a mask of bools.",
         (DECOMPOSE,),
     ),
     Patch(

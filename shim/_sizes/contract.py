@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from .._compat import Json
-from .expressions import Expr, Place, evaluator, size, validate
+from .expressions import Expr, Place, evaluator, places, size, validate
 
 
 class Axis(NamedTuple):
@@ -145,6 +145,7 @@ class Contract(NamedTuple):
 
     def validate(self) -> None:
         """Raise unless a contract from a file is plain arithmetic that takes its own example."""
+        self._validate_types()
         conditions = list(self.conditions())
         findings = [at for each in self.guards for at, _ in each.findings]
         for expr in [*self.assumptions, *findings, *(each.holds for each in conditions)]:
@@ -154,6 +155,20 @@ class Contract(NamedTuple):
         for each in conditions:
             if not (evaluator(each.holds)(self.example) or each.is_excusable):
                 raise ValueError("it refuses its own example")
+
+    def _validate_types(self) -> None:
+        known = {(leaf, at) for leaf, shape in enumerate(self.example) for at in range(len(shape))}
+        read = [*(axis.place for axis in self.axes), *places(tuple(self))]
+        numbers = [size for shape in self.example for size in shape]
+        numbers += [each for place in read for each in place]
+        numbers += [each for axis in self.axes for each in (axis.lower, axis.upper or 0)]
+        texts = [x.line for part in (self.axes, self.guards, self.dropped) for x in part]
+        texts += [axis.name for axis in self.axes if axis.name is not None]
+        texts += [each.operator for each in self.dropped]
+        if not (set(map(type, numbers)) <= {int} and set(map(type, texts)) <= {str}):
+            raise ValueError("it has a value of the wrong type")
+        if not known.issuperset(read):
+            raise ValueError("it reads an axis that no input has")
 
 
 def _guard(

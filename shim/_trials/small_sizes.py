@@ -7,6 +7,7 @@ models only take a shortcut there, and some compute another result.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 
 import torch
 from torch.export import ExportedProgram
@@ -21,6 +22,7 @@ from .._sizes.replay import Replay
 from .._sizes.shape_env import Symbols
 from . import subjects
 from .comparison import Comparison
+from .empty import WithoutEmptyKernels
 from .samples import Samples
 
 # The operators whose result has another shape than was traced, at a size of 0 or 1.
@@ -81,7 +83,8 @@ def _trials(
             trials.insert(0, (own, 0))
         elif sizes and not is_costly:
             trials.insert(0, (sizes[0], 0))
-        found = _finding(comparison, example, trials)
+        with WithoutEmptyKernels() if 0 in pattern else nullcontext():
+            found = _finding(comparison, example, trials)
         for guard in dict.fromkeys(x for shapes, _ in trials for x in samples.broken_at(shapes)):
             yield guard, samples.condition(pattern), found
 

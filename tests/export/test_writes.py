@@ -59,7 +59,7 @@ def test_an_assignment_to_data_is_refused_by_name():
 
 
 @pytest.mark.mends("old-values", fails="not close")
-@only_on("2.5", because="tracers that record an assignment to a buffer")
+@only_on("2.4", because="tracers that record an assignment to a buffer")
 def test_the_old_value_of_a_buffer_is_a_result():
     assert_right(returns_the_old_value, strict=False)
 
@@ -144,3 +144,11 @@ def test_shared_lists_that_nest_deep_are_refused_quickly(shared):
     with pytest.raises(shim.StructureError, match="unfolds into more than 1,000,000"):
         export(module(lambda self, xs: xs[0]), args, dynamic_shapes=spec)
     assert time.process_time() - start < 2
+
+
+@pytest.mark.mends("masked-decomposition", fails="n=copy_")
+def test_causal_attention_decomposes():
+    attend = torch.nn.functional.scaled_dot_product_attention
+    model = module(lambda self, x: attend(x, x, x, is_causal=True))
+    program = export(model, (t(2, 2, 5, 8),), dynamic_shapes=({2: "seq"},))
+    assert_same(program.run_decompositions().module()(x := t(2, 2, 3, 8)), model(x))

@@ -261,3 +261,10 @@ def test_a_single_hit_is_refused_where_the_rank_was_traced_for_several():
             assert_same(run(x := torch.eye(4)[0]), model(x))
         except RuntimeError as refusal:
             assert "squeeze(1)" in str(refusal) or "assertion" in str(refusal)  # noqa: PT017
+
+
+def test_attention_is_tried_at_zero_and_one(strict):
+    attend = nn.functional.scaled_dot_product_attention
+    model = module(lambda self, x: attend(x, x, x, is_causal=True) if x.shape[2] > 1 else x * 1)
+    run = export(model, (t(2, 2, 5, 8),), dynamic_shapes={2: "seq"}, strict=strict).module()
+    assert_same(run(x := t(2, 2, 1, 8)), x)

@@ -34,7 +34,7 @@ def look_up(module: str, qualname: str) -> object:
 
 def is_allowed(value: object) -> bool:
     """Whether a file may have it built or called, with arguments of the file's choice."""
-    users = getattr(torch.serialization, "get_safe_globals", list)()
+    users: list[object] = getattr(torch.serialization, "get_safe_globals", list)()
     if any(value is (each[0] if isinstance(each, tuple) else each) for each in users):
         return True
     if not isinstance(value, type):

@@ -13,8 +13,6 @@ from collections.abc import Callable
 import torch
 from torch.utils import _pytree as pytree
 
-from .. import _compat
-
 _HEAVY = re.compile(
     "attention|transformer|conv(?!ert)|pool|norm$|rnn|lstm|gru|_bag|sample|interpolate|shuffle|fft"
 )
@@ -46,4 +44,4 @@ class WithoutEmptyKernels(torch.overrides.TorchFunctionMode):
 
 @functools.cache
 def _is_heavy(name: str) -> bool:
-    return bool(_HEAVY.search(_compat.name_of_function(name)))
+    return bool(_HEAVY.search(name.partition(".")[0]))

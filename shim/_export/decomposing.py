@@ -26,6 +26,11 @@ from .._trials.comparison import Comparison, Side
 from . import internals, leaks, symbols, writes
 from .state import one_at_a_time
 
+_ATTENTIONS = (
+    aten.scaled_dot_product_attention.default,
+    aten._scaled_dot_product_flash_attention_for_cpu.default,
+)
+
 
 def decompose(run: Original, self: ExportedProgram, /, *args: object, **options: object) -> object:
     """Decompose a program, and add to its record what the new trace has assumed."""
@@ -127,19 +132,20 @@ def _with_masks_of_floats(program: ExportedProgram) -> ExportedProgram:
     """Give each attention its mask as floats. Torch would make them by a write, and then fail."""
     copy = editable(program)
     for node in calls_in(copy):
-        if node.target is not aten.scaled_dot_product_attention.default:
+        if node.target not in _ATTENTIONS:
             continue
         emit = Emitter(node)
-        query, key, value, mask, dropout, is_causal, *_ = _compat.arguments_of(node).values()
+        arguments = _compat.arguments_of(node)
+        query, key, mask = (arguments[name] for name in ("query", "key", "attn_mask"))
         like = {"dtype": value_of(query).dtype, "device": value_of(query).device}
-        if is_causal:
+        if arguments["is_causal"]:
             sizes = [emit.size(each, -2) for each in (query, key)]
             ones = emit(aten.ones.default, sizes, dtype=torch.bool, device=like["device"])
             mask = emit(aten.tril.default, ones)
         if mask is not None and value_of(mask).dtype is torch.bool:
             mask = emit.where(mask, emit(aten.scalar_tensor.default, 0.0, **like), -math.inf)
-            node.args = (query, key, value, mask, dropout, False)
-            node.kwargs = {name: each for name, each in node.kwargs.items() if name == "scale"}
+            node.args = ()
+            node.kwargs = {**arguments, "attn_mask": mask, "is_causal": False}
     copy.graph_module.recompile()
     return copy
 

@@ -136,7 +136,7 @@ PATCHES = (
     ),
     Patch(
         "masked-decomposition",
-        Releases("2.4", "2.4"),
+        Releases("2.3", "2.4"),
         "`run_decompositions` fails on attention that is causal, or has a mask of bools.",
         (DECOMPOSE,),
     ),

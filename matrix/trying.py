@@ -21,10 +21,10 @@ from shim._iree.lower import measured
 from shim._iree.lower.measured import FAILS, RIGHT, WRONG
 from shim._iree.run.compiler import PORTABLE, Compiler
 from shim._iree.run.entry import Entry
-from shim._iree.run.machine import Array, Invocation, Machine, Setup
-from shim._iree.run.module import Module
+from shim._iree.run.machine import Array, Invocation, Machine, Refusal, Setup
 from shim._trials.tolerance import outline
 
+from . import awkward
 from .samples import Case
 
 _SECONDS = 15  # on a few cases the compiler never ends
@@ -105,9 +105,7 @@ def _in_a_fork(work: Callable[[], list[Verdict]]) -> list[Verdict]:
 
 def _try_together(batch: Sequence[ExportedProgram], operator: str | None) -> list[Verdict]:
     try:
-        module = Module.of(
-            programs.exported({f"case{at}": x for at, x in enumerate(batch)}, PORTABLE)
-        )
+        module = programs.imported({f"case{at}": x for at, x in enumerate(batch)}, PORTABLE)
         compiler = Compiler(module.mlir, module.programs, ["--mlir-disable-threading"])
         binary = compiler.compile(PORTABLE, timeout=_SECONDS)
         machine = Machine(Setup(binary, 1, 1, {}))
@@ -128,11 +126,15 @@ def _verdict(entry: Entry, machine: Machine, is_undefined: bool) -> Verdict:
             continue
         try:
             returned, written = entry.results(machine.run(entry.invocation(leaves)))
+        except Refusal:
+            continue
         except Exception as error:
             return _failure(error)
         outlines = [list(map(outline, x)) for x in (returned, expected.results.values())]
         if outlines[0] != outlines[1][: len(returned)]:
             return WRONG, f"it gives {outlines[0]} for {outlines[1]}"
+        if awkward.is_beyond_the_limits(leaves, expected.results.values()):
+            continue
         is_settled = is_undefined or all(map(_is_near, returned, expected.results.values()))
         finding = None if is_settled and not written else expected.compare(returned, written, None)
         if finding and blame.explain(
@@ -156,9 +158,10 @@ def _compile_and_run(program: ExportedProgram, invocation: Invocation) -> list[A
 
 
 def _calls(entry: Entry) -> Iterator[list[torch.Tensor]]:
-    """The example, and one call at other sizes."""
+    """The example, one call at other sizes, and then awkward values and sizes."""
     example = pytree.tree_leaves(entry.program.example_inputs)
     yield example
     if entry.program.range_constraints:
         with contextlib.suppress(Exception):
             yield from list(varying.second_calls(entry, example))[-1:]
+    yield from awkward.calls(entry, example)

@@ -10,7 +10,7 @@ import runpy
 import sys
 from contextlib import suppress
 
-from . import CompileWarning, StructureError, _patches, status
+from . import StructureError, _patches, status
 
 
 def main(argv: list[str]) -> int:
@@ -36,7 +36,7 @@ def main(argv: list[str]) -> int:
     importlib.import_module("torch")
     try:
         commands[options.command](options)
-    except (StructureError, RuntimeError, OSError, ImportError, CompileWarning) as error:
+    except (StructureError, RuntimeError, OSError, ImportError) as error:
         print(error, file=sys.stderr)
         return 1
     return 0

@@ -45,7 +45,7 @@ class SizeWarning(RuntimeWarning):
 
 
 class CompileWarning(RuntimeWarning):
-    """Compiled code may differ from its program, or does not run on the weights it was given."""
+    """A program has an operator that IREE has not been measured right for."""
 
     __module__ = StructureError.__module__
 

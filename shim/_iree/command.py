@@ -6,7 +6,6 @@ import contextlib
 import logging
 import os
 import shlex
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -16,28 +15,27 @@ from iree.turbine.support.conversions import TORCH_DTYPE_TO_IREE_TYPE_ASM as _AS
 from torch.export import ExportedProgram
 
 from .. import _compat
-from .._errors import CompileWarning, StructureError
+from .._errors import StructureError
 from .._explain.explain import explain
 from .._files import commands
 from .._files.targets import drafted, raise_if_full
 from . import pipeline, programs
 from .run.archives import Archives
-from .run.compiler import PORTABLE, Compiler, names_a_target, require_one_release
+from .run.compiler import PORTABLE, Compiler, expanded, names_a_target, require_one_release
 from .run.entry import Entry
-from .run.module import Module
 from .run.progress import log, phase
 
 
 def run(files: Sequence[str], output: str, weights: str | None, flags: Sequence[str]) -> None:
     """Compile and check. Nothing is written unless the code is right, or cannot be run here."""
     require_one_release()
+    flags = expanded(flags)
     flags = flags if names_a_target(flags) else [*PORTABLE, *flags]
     if weights and not weights.endswith(".irpa"):
         raise StructureError(f"{weights}: IREE knows an archive by the suffix .irpa")
     by_name = _by_entry_point(files)
     commands.check_paths(by_name.values(), [output, weights] if weights else [output])
-    with _progress_shown(), warnings.catch_warnings(), contextlib.ExitStack() as drafts:
-        warnings.filterwarnings("error", "the compiled", CompileWarning)
+    with _progress_shown(), contextlib.ExitStack() as drafts:
         binary = Path(drafts.enter_context(drafted(output)))
         archive = Path(drafts.enter_context(drafted(weights))) if weights else None
         with phase("loading"):
@@ -45,7 +43,7 @@ def run(files: Sequence[str], output: str, weights: str | None, flags: Sequence[
         if archive:
             _externalize(loaded, archive)
         with phase("importing"):
-            module = Module.of(programs.exported(loaded, flags))
+            module = programs.imported(loaded, flags)
         is_read = archive and any(each.external for each in module.globals)
         archives = Archives(archive if archive and is_read else (), module.globals)
         # Only a module with accessors shows its state, so such a one is checked first.

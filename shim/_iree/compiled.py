@@ -12,17 +12,18 @@ from iree.turbine import aot
 from torch.utils import _pytree as pytree
 
 from .. import _compat
+from .._errors import SizeError
 from .._trials.running import Copies
-from .._verify.comparing import CompiledFunction, Judgement
+from .._verify.comparing import CompiledFunction
+from .._verify.verdict import Verdict
 from . import pipeline, programs
 from .check.checking import Checker
-from .check.comparing import CannotCheck
 from .pipeline import Job
 from .programs import Program
 from .run.archives import Archives, File, Parameters
-from .run.compiler import PORTABLE, Compiler, names_a_target, require_one_release
+from .run.compiler import PORTABLE, Compiler, expanded, names_a_target, require_one_release
 from .run.entry import Entry
-from .run.machine import Array, CannotRun, Invocation, Machine
+from .run.machine import Array, CannotRun, Invocation, Machine, Refusal
 from .run.module import Module, State, by_name
 
 
@@ -39,17 +40,19 @@ def compile_iree(
     A mapping gives each of its programs or files an entry point of that name, and they share the
     weights and buffers that have one name. `flags` go to the compiler, and replace a default of the
     same name. `parameters` are archives for the scope "model", or by scope. With `check`, each
-    entry point runs on its example and on a second call, and issues a `CompileWarning` if it
-    differs from its program. `cache` is a folder that keeps what has been compiled and checked.
+    entry point runs on its example and on a second call, and must give what its program
+    does. `cache` is a folder that keeps what has been compiled and checked.
 
     Raises:
-        RuntimeError: IREE cannot compile it, or the compiled code crashes in the check.
+        RuntimeError: IREE cannot compile it, or the compiled code is wrong or crashes in the check.
         StructureError: the archives do not fit the program, or programs differ in a weight.
     """
     require_one_release()
-    if not isinstance(output, aot.ExportOutput):
-        output = programs.exported(programs.loaded(output), flags)
-    module = Module.of(output).with_accessors()
+    flags = expanded(flags)
+    if isinstance(output, aot.ExportOutput):
+        module = Module.of(output).with_accessors()
+    else:
+        module = programs.imported(programs.loaded(output), flags).with_accessors()
     archives = Archives(parameters, module.globals)
     compiler = Compiler(module.mlir, module.programs, flags)
     return Compiled(Job(module, compiler, archives, check, cache))
@@ -95,7 +98,11 @@ class Function(CompiledFunction):
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
         entry = self._entry
         leaves = entry.leaves_of(args, kwargs)
-        outputs, written = entry.results(self._run(entry.invocation(leaves)))
+        try:
+            *_, arrays = map(self._run, [*entry.seeding(), entry.invocation(leaves)])
+        except Refusal as refusal:
+            raise SizeError(f"{entry.name} refuses the call: {refusal}") from refusal
+        outputs, written = entry.results(arrays)
         with torch.no_grad():
             for number, value in written.items():
                 leaves[number].copy_(value)
@@ -114,15 +121,9 @@ class Function(CompiledFunction):
             for each in self._module.writing_state(before):
                 self._run(each)
 
-    def _judge(self, args: tuple[object, ...], kwargs: dict[str, object]) -> Judgement:
+    def _judge(self, args: tuple[object, ...], kwargs: dict[str, object]) -> Verdict:
         leaves = self._entry.leaves_of(args, kwargs)
-        state = self._globals()
-        try:
-            expected = self._checker.expectation(self._entry, leaves, state)
-        except CannotCheck:
-            return Judgement(None, {})
-        fault = self._checker.fault_in(self._entry, leaves, state, expected, "")
-        return Judgement(fault.reason, {}) if fault else Judgement(None, expected.results)
+        return self._checker.verdict_at(self._entry, leaves, self._globals())
 
     def _globals(self) -> State:
         return self._module.state_in(list(map(self._run, self._module.reading_state())))

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import torch
 
-from .. import _compat
-from .._errors import CompileWarning
-from .check import failures
-from .check.checking import Checker, Fault
+from .._verify.verdict import Unchecked, Wrong
+from .check.checking import Checker
+from .check.failures import explained
 from .run import cache
 from .run.archives import Archives, File
 from .run.cache import Built
@@ -38,75 +36,76 @@ class Job(NamedTuple):
         return Checker(self.module, self.archives, setup, built.target, self.compiler.flags)
 
 
-class _Attempt(NamedTuple):
-    """The outcome of compiling and checking for one target."""
-
-    built: Built | None  # None if it does not compile, or crashes
-    faults: Sequence[Fault] = ()
-    failure: CompileError | Crash | None = None
-
-    def complaint(self) -> str:
-        """What went wrong, without the figures that differ between targets."""
-        reasons = [each.reason.partition(": the largest")[0] for each in self.faults]
-        return "\n".join(str(self.failure).splitlines()[:2] if self.failure else reasons)
+_Failure = Wrong | CompileError | Crash
 
 
 def build(job: Job, targets: Sequence[Target]) -> Built:
-    """Build for the first target that is right. If none is, warn of the first that runs."""
+    """Build for the first target that is not wrong. Raise if there is none."""
     path = None
     if job.cache is not None:
-        path = cache.path_of(job.cache, job.compiler, targets, job.archives, job.check)
-        cached = cache.read(path)
-        if cached:
-            return cached
+        given = [entry.given for entry in job.module.entries]
+        path = cache.path_of(job.cache, job.compiler, given, targets, job.archives)
+    cached = cache.read(path) if path else None
+    if cached and (cached.is_right or not job.check):
+        return cached
 
-    attempts: list[_Attempt] = []
+    failures: list[_Failure] = []
     for target in targets:
-        attempt = _try(job, target)
-        if attempt.built and not attempt.faults:
+        outcome = _try(job, target, cached)
+        if isinstance(outcome, Built):
             if path:
-                cache.write(path, attempt.built)
-            return attempt.built
-        log.info("compile_iree cannot use %s: %s", target[-1], attempt.complaint())
-        is_repeated = any(each.complaint() == attempt.complaint() for each in attempts)
-        attempts.append(attempt)
-        if is_repeated or _fails_in_the_front_end(attempt):
+                cache.write(path, outcome)
+            return outcome
+        log.info("compile_iree cannot use %s: %s", target[-1], outcome)
+        is_repeated = _gist(outcome) in map(_gist, failures)
+        failures.append(outcome)
+        if is_repeated or (isinstance(outcome, CompileError) and outcome.operators):
             break
+    _raise_for(failures, job, target)
 
-    return _best_of(attempts, job, target)
+
+def _try(job: Job, target: Target, cached: Built | None) -> Built | _Failure:
+    """Compile for one target, unless the cache has that binary, and check it."""
+    try:
+        with phase("compiling"):
+            is_cached = cached and cached.target == target
+            built = cached if cached and is_cached else Built(target, job.compiler.compile(target))
+        return _checked(job, built) if job.check else built
+    except CannotRun as failure:
+        if not names_a_target(job.compiler.flags):
+            return failure
+        log.warning("compile_iree has not checked the code: %s", failure)
+        return built._replace(cannot_run=str(failure))
+    except (CompileError, Crash) as failure:
+        return failure
 
 
-def _best_of(attempts: Sequence[_Attempt], job: Job, last_target: Target) -> Built:
-    """Warn of the faults of the first attempt that runs, and return it. Raise if none runs."""
-    for built, faults, _ in attempts:
-        for fault in faults:
-            warnings.warn(str(fault), CompileWarning, stacklevel=_compat.frames_to_caller())
-        if built:
-            return built
-    failure = attempts[-1].failure
-    assert failure
+def _checked(job: Job, built: Built) -> Built | Wrong:
+    is_right = True
+    for entry in job.module.entries:
+        match job.checker(built).verdict_on(entry):
+            case Wrong() as wrong:
+                return wrong
+            case Unchecked(reason):
+                log.warning("compile_iree has not checked %s: %s", entry.name, reason)
+                is_right = False
+    return built._replace(is_right=is_right)
+
+
+def _gist(failure: _Failure) -> object:
+    """What went wrong, without the figures that differ between targets."""
+    if isinstance(failure, Wrong):
+        return failure.culprit or failure.reason
+    return failure.errors[:1] if isinstance(failure, CompileError) else failure.args
+
+
+def _raise_for(failures: Sequence[_Failure], job: Job, last_target: Target) -> NoReturn:
+    """Raise for the first code that was wrong, or else for the last failure."""
+    failure = next((each for each in failures if isinstance(each, Wrong)), failures[-1])
+    if isinstance(failure, Wrong):
+        raise RuntimeError(f"{failure}\n  `check=False` takes the code as it is.")
     if isinstance(failure, Crash):
         raise failure
     with phase("looking for the operator that fails"):
-        error = failures.explained(failure, job.module.programs, last_target, job.compiler.flags)
+        error = explained(failure, job.module.programs, last_target, job.compiler.flags)
     raise error from failure.__cause__
-
-
-def _try(job: Job, target: Target) -> _Attempt:
-    try:
-        with phase("compiling"):
-            built = Built(target, job.compiler.compile(target))
-    except CompileError as failure:
-        return _Attempt(None, failure=failure)
-    try:
-        return _Attempt(built, list(job.checker(built).faults()) if job.check else [])
-    except Crash as failure:
-        if not (isinstance(failure, CannotRun) and names_a_target(job.compiler.flags)):
-            return _Attempt(None, failure=failure)
-        log.warning("compile_iree has not checked the code: %s", failure)
-        return _Attempt(built._replace(cannot_run=str(failure)))
-
-
-def _fails_in_the_front_end(attempt: _Attempt) -> bool:
-    failure = attempt.failure
-    return isinstance(failure, CompileError) and "'torch." in str(failure)

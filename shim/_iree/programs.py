@@ -15,14 +15,11 @@ from .._errors import Problems, with_article
 from .._graph.programs import with_tensors
 from .._parallel.link.parts import same_values
 from .._trials.tolerance import outline
-from .lower import attention, lowering
-from .lower.spellings import windows
 from .run.archives import File
-from .run.compiler import is_tiled_for_avx2
+from .run.module import Module
+from .tuning import tuned
 
 Program = ExportedProgram | File
-# With AVX2, IREE's own causal attention and convolution are far slower than its tiled products.
-_FOR_AVX2 = attention.if_causal, windows.convolution_as_a_product
 _HEADLINE = "cannot compile these programs as one module"
 
 
@@ -42,15 +39,11 @@ def loaded(programs: Program | Mapping[str, Program]) -> dict[str, ExportedProgr
     return _sharing({name: _load(each) for name, each in named.items()})
 
 
-def exported(
-    programs: Mapping[str, ExportedProgram], flags: Sequence[str] = ()
-) -> aot.ExportOutput:
+def imported(programs: Mapping[str, ExportedProgram], flags: Sequence[str] = ()) -> Module:
     """Import programs into one module, spelt as is quickest on the target that the flags name."""
     holder = aot.FxPrograms()
-    holder.programs = {name: ExportTargetDef(each) for name, each in programs.items()}
-    quicker = _FOR_AVX2 if is_tiled_for_avx2(flags) else ()
-    with lowering.with_first(*quicker):
-        return aot.export(holder)
+    holder.programs = {name: ExportTargetDef(tuned(x, flags)) for name, x in programs.items()}
+    return Module.of(aot.export(holder), programs)
 
 
 def _can_be_an_attribute(name: object) -> bool:

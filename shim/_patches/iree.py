@@ -77,6 +77,36 @@ PATCHES = (
         (_IMPORT_PROGRAM,),
     ),
     Patch(
+        "compiled-values",
+        SUPPORTED,
+        "An index out of range touches stray memory, and `_assert_async` is dropped.",
+        (_IMPORT_PROGRAM,),
+    ),
+    Patch(
+        "awkward-values",
+        SUPPORTED,
+        "`123456789 // 10` is 12345679, `clamp` drops NaN, and `sin(1e9)` is 2e12.",
+        (_IMPORT_PROGRAM,),
+    ),
+    Patch(
+        "random-seeds",
+        SUPPORTED,
+        "Random operators give one fixed stream, which no host can seed.",
+        (_IMPORT_PROGRAM,),
+    ),
+    Patch(
+        "stored-state",
+        SUPPORTED,
+        "`buffer.copy_(x)` stores nothing, and a buffer that holds bools or is never read fails.",
+        (_IMPORT_PROGRAM,),
+    ),
+    Patch(
+        "kept-doubles",
+        SUPPORTED,
+        "`ExportOutput.compile` computes doubles as floats.",
+        (Wrap(f"{_AOT}.exporter:ExportOutput.compile", "_iree.lower.doubles:compile_output"),),
+    ),
+    Patch(
         "iree-branches",
         SUPPORTED,
         "Turbine cannot import `cond`, and `while_loop` fails without its line.",
@@ -227,7 +257,7 @@ PATCHES = (
     Patch(
         "bfloat16-weights",
         SUPPORTED,
-        "Turbine takes a large weight in bfloat16 only if it is external.",
+        "A weight in bfloat16 does not compile if it is very small, or large and not external.",
         (_CREATE_GLOBAL,),
         upstream="https://github.com/iree-org/iree-turbine/issues/1127",
     ),

@@ -67,6 +67,10 @@ def _memory_of(leaf: object) -> int:
     return id(leaf)
 
 
+def share_elements(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return _memory_of(one) == _memory_of(other) and _overlap(one, other)
+
+
 def _overlap(one: torch.Tensor, other: torch.Tensor) -> bool:
     """Whether two views of one storage have an element in common. Their rows may interleave."""
     if one is other:

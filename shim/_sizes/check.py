@@ -72,6 +72,12 @@ class SizeCheck:
         if refusal:
             raise SizeError(refusal)
 
+    def has_traced_shapes(self, shapes: Shapes) -> bool:
+        """Whether each operator gives the shape that it was traced to give, as a compiler needs."""
+        problems = Problems()
+        self._check_operators(shapes, problems, is_excused=False)
+        return not problems
+
     def standalone(self) -> Contract:
         """The contract with every operator in it, so that it can be checked without the graph."""
         return self.contract._replace(dropped=tuple(self._replay.operations))

@@ -64,7 +64,7 @@ class Wording:
         what = "the int" if leaf in self._ints else f"axis {index}"
         at = f" at {guard.line}" if guard.line else ""
         if guard in self._contract.guards:
-            return f"{self._paths[leaf]}: the program was traced for {self.show(guard.holds)}{at}"
+            return self.traced_for(guard.holds) + at
         test, _, allowed = guard.holds  # type: ignore[misc]
         name = self._axes[leaf, index].name
         what += f" ({name!r})" if name else ""
@@ -72,6 +72,10 @@ class Wording:
         source = next(places(allowed), None)
         of = f" of {self._paths[source[0]]}" if source and source != (leaf, index) else ""
         return f"{self._paths[leaf]}: {what} must be {words}{self.show(allowed)}{of}{at}"
+
+    def traced_for(self, condition: Expr) -> str:
+        leaf, _ = next(places(condition))
+        return f"{self._paths[leaf]}: the program was traced for {self.show(condition)}"
 
     def sizes(self, involved: Sequence[Place], shapes: Shapes) -> tuple[str, str]:
         """The first argument's path, and the sizes in words."""

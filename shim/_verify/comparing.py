@@ -8,7 +8,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from types import ModuleType
-from typing import NamedTuple
 
 import torch
 
@@ -20,13 +19,7 @@ from .._program.calls import CallCheck
 from .._sizes.internals import is_users
 from .._trials import running
 from .._trials.running import Copies, Outcome, Subject
-
-
-class Judgement(NamedTuple):
-    """Why compiled code differs from its program in one call."""
-
-    fault: str | None  # the first operator that is wrong
-    results: dict[str, Leaf]  # the program's in eager, if compiled code only rounds them otherwise
+from .verdict import Verdict
 
 
 class CompiledFunction(ABC):
@@ -41,7 +34,7 @@ class CompiledFunction(ABC):
     def _state_preserved(self) -> AbstractContextManager[Copies]: ...
 
     @abstractmethod
-    def _judge(self, args: tuple[object, ...], kwargs: dict[str, object]) -> Judgement:
+    def _judge(self, args: tuple[object, ...], kwargs: dict[str, object]) -> Verdict:
         """Compare this call with the program, as the check of `compile_iree` does."""
 
 

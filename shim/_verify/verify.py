@@ -21,6 +21,7 @@ from .._trials.running import Outcome
 from .._trials.tolerance import Tolerance, differences, widened
 from .comparing import CompiledFunction, run
 from .trials import Trial, Trials
+from .verdict import Right, Verdict, Wrong
 
 Sizes = dict[str, int]
 Runnable = ExportedProgram | Callable[..., object]
@@ -129,41 +130,44 @@ class _Comparison:
             report.refused.append((sizes, str(error)))
             return False
         warned = [str(each.message) for each in caught[:1]]
-        found = self._differences(actual, expected, call, inputs)
-        if found:
-            headline = f"the program differs from the model at {where}{label}"
-            raise AssertionError("\n  ".join([headline, *found]))
+        headline = f"the program differs from the model at {where}{label}"
+        verdict = self._judge(actual, expected, call, inputs, headline)
+        if isinstance(verdict, Wrong):
+            raise AssertionError(str(verdict))
         report.warned += [(sizes, each) for each in warned]
         if sizes not in report:
             report.append(sizes)
         return True
 
-    def _differences(
+    def _judge(
         self,
         actual: Outcome,
         expected: Outcome,
         call: Call,
         inputs: Callable[[], dict[TreeNode, Leaf]],
-    ) -> list[str]:
+        headline: str,
+    ) -> Verdict:
         def run_widened() -> dict[str, Leaf]:
             wide = {node: widened(each) for node, each in inputs().items()}
             return run(self.model, call, wide).compared(actual)
 
-        def compare(ours: dict[str, Leaf]) -> list[str]:
-            found = differences(ours, expected.compared(actual), self.tolerance, run_widened)
-            return [": ".join(each) for each in found][:10]
+        def compare(ours: dict[str, Leaf]) -> Verdict:
+            theirs = expected.compared(actual)
+            found = [": ".join(x) for x in differences(ours, theirs, self.tolerance, run_widened)]
+            return Wrong(headline, found[:10]) if found else Right(theirs)
 
         ours = actual.compared(expected)
-        found = compare(ours)
-        if not (found and isinstance(self.function, CompiledFunction)):
-            return found
-        fault, in_eager = self.function._judge(*call.rebuilt(inputs()))
-        if fault:
-            return [*found, fault]
-        if self.tolerance != Tolerance():  # the user's own limits hold for rounding too
-            return found
-        in_eager = {path.removeprefix("root."): each for path, each in in_eager.items()}
-        return compare({path: in_eager.get(path, each) for path, each in ours.items()})
+        verdict = compare(ours)
+        if not (isinstance(verdict, Wrong) and isinstance(self.function, CompiledFunction)):
+            return verdict
+        match self.function._judge(*call.rebuilt(inputs())):
+            case Wrong(reason=reason):
+                return verdict._replace(reason=reason)
+            # The user's own limits hold for rounding too.
+            case Right(in_eager) if self.tolerance == Tolerance():
+                by_path = {path.removeprefix("root."): each for path, each in in_eager.items()}
+                return compare({path: by_path.get(path, each) for path, each in ours.items()})
+        return verdict
 
 
 def _own_example(*sides: object) -> tuple[Any, Any]:

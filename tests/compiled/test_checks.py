@@ -1,5 +1,6 @@
 """`compile_iree` checks what it made, and what it is given."""
 
+import contextlib
 import copy
 
 import pytest
@@ -9,7 +10,8 @@ from torch import nn
 from torch.export import export
 
 import shim
-from shim._iree.lower import lowering, rules, writes
+from shim._iree.check import blame, exposing
+from shim._iree.lower import lowering, registry, rules
 from shim._iree.run import compiler
 from shim._iree.run.entry import Entry, as_array
 from shim._iree.run.machine import Invocation
@@ -27,7 +29,7 @@ def sine_is_wrong(monkeypatch):
     def cosine(emit, node):
         return emit(torch.ops.aten.cos.default, *node.args)
 
-    monkeypatch.setattr(lowering, "RULES", (cosine, *lowering.RULES))
+    monkeypatch.setattr(registry, "RULES", (cosine, *registry.RULES))
 
 
 def compile_once(program):
@@ -43,7 +45,7 @@ def with_a_sine():
 @pytest.mark.usefixtures("sine_is_wrong")
 def test_a_wrong_operator_is_named_with_its_line():
     words = r"aten\.sin\.default at .*test_checks.py:\d+, given float32\[2, 3\]: the largest error"
-    with pytest.raises(shim.CompileWarning, match=words):
+    with pytest.raises(RuntimeError, match=words):
         compile_once(export(with_a_sine(), (t(2, 3),), strict=False))
 
 
@@ -62,8 +64,12 @@ def accumulator():
 
 @pytest.mark.usefixtures("sine_is_wrong")
 def test_wrong_state_is_found():
-    with pytest.raises(shim.CompileWarning, match="total after the call"):
+    with pytest.raises(RuntimeError, match="total after the call"):
         shim.compile_iree(export(accumulator(), (t(3),)))
+
+
+def with_a_last_pass(monkeypatch, change):
+    monkeypatch.setattr(lowering, "PASSES", (*lowering.PASSES, lowering._Pass(None, change)))
 
 
 def test_a_fault_that_vanishes_when_it_is_looked_at(monkeypatch):
@@ -72,8 +78,8 @@ def test_a_fault_that_vanishes_when_it_is_looked_at(monkeypatch):
             if node.target is torch.ops.aten.add.Tensor:
                 node.update_arg(1, 2)
 
-    monkeypatch.setattr(writes, "keep_copies", add_to_the_write)
-    with pytest.raises(shim.CompileWarning, match=r"(?s)x after the call.*vanishes"):
+    with_a_last_pass(monkeypatch, add_to_the_write)
+    with pytest.raises(RuntimeError, match=r"(?s)x after the call.*vanishes"):
         compile_once(export(module(lambda self, x: x.add_(1) * 2), (t(3),)))
 
 
@@ -84,8 +90,8 @@ def test_state_that_is_not_stored_is_found(monkeypatch):
             del signature.output_specs[0]
             output.args = (output.args[0][1:],)
 
-    monkeypatch.setattr(writes, "keep_copies", drop_the_writes)
-    with pytest.raises(shim.CompileWarning, match="total after the call: only the program"):
+    with_a_last_pass(monkeypatch, drop_the_writes)
+    with pytest.raises(RuntimeError, match="total after the call: only the program"):
         compile_once(export(accumulator(), (t(3),)))
 
 
@@ -118,9 +124,63 @@ def test_a_crash_is_an_error(monkeypatch):
     program = export(
         module(lambda self, x, at: x.gather(0, at.abs())), (t(9), torch.tensor([1, 2]))
     )
+    unguarded = [each for each in lowering.PASSES if each.patch != "compiled-values"]
+    monkeypatch.setattr(lowering, "PASSES", unguarded)
     monkeypatch.setattr(Entry, "invocation", lambda *_: Invocation("main", far_outside))
     with pytest.raises(RuntimeError, match=r"the compiled code (crashes|fails)"):
         compile_once(program)
+
+
+@pytest.mark.usefixtures("sine_is_wrong")
+def test_unchecked_code_is_not_cached_as_checked(tmp_path):
+    program, without_example = (export(module(lambda self, x: x.sin()), (t(3),)) for _ in range(2))
+    without_example._example_inputs = None
+    shim.compile_iree(without_example, flags=compiler.PORTABLE, cache=tmp_path)
+    shim.compile_iree(program, flags=compiler.PORTABLE, cache=tmp_path, check=False)
+    with pytest.raises(RuntimeError, match="check=False"):
+        shim.compile_iree(program, flags=compiler.PORTABLE, cache=tmp_path)
+
+
+def test_flags_in_a_file_count_by_their_contents(tmp_path):
+    program, flags = export(nn.ReLU(), (t(3),)), tmp_path / "flags"
+    for level in "true", "false":
+        flags.write_text(f"{compiler.PORTABLE[0]}\n--iree-opt-const-eval={level}")
+        shim.compile_iree(program, flags=[f"@{flags}"], cache=tmp_path / "cache", check=False)
+    assert len(list((tmp_path / "cache").iterdir())) == 2
+
+
+def test_the_users_own_decomposition_is_used_and_checked():
+    program = export(module(lambda self, x: x.exp()), (t(3),))
+    with aot.decompositions.extend_aot_decompositions(from_current=True) as table:
+        table[torch.ops.aten.exp.default] = torch.tanh
+        with pytest.raises(RuntimeError, match=r"goes wrong is aten\.exp"):
+            compile_once(program)
+
+
+@only_on("2.6", because="releases that export a write as it is")
+def test_it_compares_with_the_program_that_was_given(monkeypatch):
+    program = export(module(lambda self, x: (x + 1).mul_(2)), (t(3),))
+    other = export(module(lambda self, x: (x + 1) * 3), (t(3),))
+    monkeypatch.setattr(lowering, "functional", lambda _: other)
+    with pytest.raises(RuntimeError, match="when it makes it functional"):
+        compile_once(program)
+
+
+@pytest.mark.parametrize(
+    ("indices", "is_a_tie"),
+    [([[[1, 2]]], True), ([[[0, 3]]], False), ([[[2, 2]]], False), ([[[0, 9]]], False)],
+    ids=["equal value", "smaller value", "other window", "outside"],
+)
+def test_a_tie_of_a_max_pool_is_shown_by_its_values(indices, is_a_tie):
+    x = torch.tensor([[[5.0, 5, 5, 1], [0, 0, 0, 0]]])
+    program = export(nn.MaxPool2d(2, return_indices=True), (x,)).run_decompositions()
+    *_, values, places = exposing.tensor_nodes(program)
+    steps = blame._Steps(
+        program, {values: torch.full((1, 1, 2), 5.0), places: torch.tensor(indices)}
+    )
+    with contextlib.suppress(ArithmeticError):
+        steps.results([x])
+    assert (steps.fault is None) == is_a_tie
 
 
 def test_it_logs_why_it_cannot_run(caplog):
@@ -164,7 +224,7 @@ def test_an_archive_that_nothing_reads_and_the_way_out(tmp_path):
     program, tuned = reloaded(export(model, (x,))), copy.deepcopy(model)
     nn.init.ones_(tuned.weight)
     aot.save_module_parameters(path, tuned)
-    with pytest.raises(shim.CompileWarning, match="externalize_module_parameters"):
+    with pytest.raises(RuntimeError, match="externalize_module_parameters"):
         shim.compile_iree(program, parameters=path)
     aot.externalize_module_parameters(program.module())
     assert_same(shim.compile_iree(program, parameters=path).main(x), tuned(x))
@@ -175,9 +235,9 @@ def test_a_second_call_has_other_sizes_and_values(monkeypatch):
     def mean(emit, node):
         return emit(torch.ops.aten.mean.dim, *node.args)
 
-    monkeypatch.setattr(lowering, "RULES", (mean, *lowering.RULES))
+    monkeypatch.setattr(registry, "RULES", (mean, *registry.RULES))
     model, example = module(lambda self, x: x.sum(0)), (torch.zeros(1, 3),)
-    with pytest.raises(shim.CompileWarning, match=r"(?s)on a call with float32\[2, 4\].*aten.sum"):
+    with pytest.raises(RuntimeError, match=r"(?s)on a call with float32\[2, 4\].*aten.sum"):
         compile_once(export(model, example, dynamic_shapes={0: "batch", 1: "seq"}))
 
 

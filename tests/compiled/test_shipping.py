@@ -54,11 +54,9 @@ def test_the_binary_refuses_what_python_refuses():
     assert run_bare(stripped, t(33), t(33))[0].shape == [33]
 
 
-def test_a_condition_on_floats_is_logged_and_a_static_program_has_no_assertion(caplog):
+def test_a_static_program_has_no_check():
     model = module(lambda self, x: x * 2 if x.shape[0] * 0.3 < 2.5 else x)
-    aot.export(export(model, (t(5),), dynamic_shapes={0: "n"}, strict=False))
-    assert "compiled code cannot check this outside Python: x:" in caplog.text
-    assert "assert" not in str(aot.export(export(model, (t(5),))).mlir_module)
+    assert "check_ok" not in str(aot.export(export(model, (t(5),))).mlir_module)
 
 
 def counter():

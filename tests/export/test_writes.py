@@ -146,7 +146,7 @@ def test_shared_lists_that_nest_deep_are_refused_quickly(shared):
     assert time.process_time() - start < 2
 
 
-@pytest.mark.mends("masked-decomposition", fails="n=copy_|^$")
+@pytest.mark.mends("masked-decomposition", fails="n=copy_|AssertionError")
 def test_causal_attention_decomposes():
     attend = torch.nn.functional.scaled_dot_product_attention
     model = module(lambda self, x: attend(x, x, x, is_causal=True))

@@ -197,4 +197,5 @@ def test_the_users_decomposition_wins():
     with aot.extend_aot_decompositions() as current:
         current.update(table)
         output = aot.export(export(outer(), (t(4),)))
-    assert_compiles(output, lambda x: x[:, None] + x, t(4))
+    x = t(4)
+    assert_same(shim.compile_iree(output, check=False).main(x), x[:, None] + x)

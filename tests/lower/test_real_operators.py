@@ -173,34 +173,40 @@ def test_two_sorts_of_one_length():
         places = x.argsort().argsort()
         return places, *x.topk(2), *y.topk(2, largest=False), *y.sort(descending=True)
 
+    assert_right(forward, torch.randperm(15).view(3, 5), torch.randperm(15).view(3, 5))
     assert_right(forward, torch.randn(3, 5), torch.randn(3, 5))
 
 
 @pytest.mark.mends("lost-transfers", fails="silently wrong")
-def test_gathered_shards_are_right_or_warned_of(recwarn):
+def test_gathered_shards_are_right_or_refused():
     def forward(self, x, y):
         x, y, move = x.sin(), y.cos(), ops.iree.transfer_to_logical_device
         return torch.cat([x, move("0", y)], 1) * 2, torch.cat([move("1", x), y], 1) * 2
 
     model, args = module(forward), (t(3, 40), t(3, 40))
-    output = aot.export(model, args=args, arg_device={"x": 0, "y": 1})
+    try:
+        output = aot.export(model, args=args, arg_device={"x": 0, "y": 1})
+    except shim.StructureError as refusal:
+        if IREE == (3, 2) and "Use IREE 3.3" in str(refusal):
+            return
+        raise
     results = shim.compile_iree(output, flags=PORTABLE, check=False).main(*args)
-    is_right = torch.allclose(torch.cat(results), torch.cat(model(*args)), atol=1e-4)
-    is_warned_of = any(each.category is shim.CompileWarning for each in recwarn)
-    assert is_right or is_warned_of, "silently wrong"
-    assert is_right != is_warned_of
+    assert torch.allclose(torch.cat(results), torch.cat(model(*args)), atol=1e-4), "silently wrong"
 
 
-def test_a_hidden_row_across_devices_is_right_or_warned_of(recwarn):
+def test_a_hidden_row_across_devices_is_right_or_refused():
     def forward(self, x, mask):
         x = ops.iree.transfer_to_logical_device("0", x)
         return functional.scaled_dot_product_attention(x, x, x, mask)
 
     model, args = module(forward), (t(1, 2, 4, 8), torch.ones(1, 2, 4, 4).bool().tril(-1))
-    output = aot.export(model, args=args, arg_device={"x": 1, "mask": 0})
-    if not any("mask hides every key" in str(each.message) for each in recwarn):
-        result = shim.compile_iree(output, flags=PORTABLE, check=False).main(*args)
-        assert not result.isnan().any(), "silently wrong"
+    exported = functools.partial(aot.export, model, args=args, arg_device={"x": 1, "mask": 0})
+    if IREE < (3, 9):
+        with pytest.raises(shim.StructureError, match="Use IREE"):
+            exported()
+    else:
+        result = shim.compile_iree(exported(), flags=PORTABLE, check=False).main(*args)
+        assert not result.isnan().any()
 
 
 @pytest.mark.mends("written-integers", fails=FAILS)

@@ -8,8 +8,8 @@ from torch.export import export
 from torch.nn import functional
 
 import shim
-from shim._iree.lower import lowering, measured, rules
-from shim._iree.lower.spellings import SPELLINGS, windows
+from shim._iree import tuning
+from shim._iree.lower import measured, registry, rules
 from shim._iree.run.compiler import PORTABLE
 
 from ..support import assert_same, module, only_on, slow, t
@@ -156,12 +156,12 @@ def test_a_bag_with_a_padding_index_from_the_end():
 
 
 @only_on("2.5", because="releases that leave `conv2d` whole")
-def test_convolutions_as_products():
+def test_convolutions_as_products(monkeypatch):
+    monkeypatch.setattr(tuning, "is_tiled_for_avx2", lambda flags: True)
     layers = nn.Conv2d(3, 4, (3, 2), stride=2, padding=(1, 0)), nn.Conv2d(4, 4, 1, bias=False)
     model = nn.Sequential(*layers, nn.Conv2d(4, 4, 3, padding=1, groups=2))
     program = export(model, (t(1, 3, 8, 10),), dynamic_shapes=IMAGE)
-    with lowering.with_first(windows.convolution_as_a_product):
-        output = aot.export(program)
+    output = aot.export(tuning.tuned(program, PORTABLE))
     assert str(output.mlir_module).count("torch.aten.conv") == 1
     run, x = shim.compile_iree(output, flags=PORTABLE, check=False).main, t(3, 3, 9, 7)
     assert_same(run(x), model(x), rtol=1e-4, atol=1e-4)
@@ -221,15 +221,15 @@ def test_a_loop_is_refused_with_its_line():
 
 def test_what_the_sweep_found_decides(monkeypatch):
     def mlir(*outcomes):
-        for name in "aten.sin.default", "aten.silu.default":
+        for name in "aten.erf.default", "aten.silu.default":
             monkeypatch.setitem(measured.table(), (name, "static"), measured.Measured(outcomes))
         return str(aot.export(program).mlir_module)
 
     program = export(nn.SiLU(), (t(3),))
     assert "silu" in mlir("right", "right")
     assert "silu" not in mlir("right", "fails")
-    program = export(module(lambda self, x: x.sin()), (t(3),))
-    with pytest.raises(RuntimeError, match=r"computes aten.sin.default, at .*:\d+ wrongly"):
+    program = export(module(lambda self, x: x.erf()), (t(3),))
+    with pytest.raises(RuntimeError, match=r"computes aten.erf.default, at .*:\d+ wrongly"):
         mlir("wrong", "wrong")
     with pytest.raises(shim.CompileWarning, match="not been measured right"):
         mlir("", "")
@@ -240,7 +240,7 @@ def test_a_mistyped_id_is_an_error():
         rules.rule("no-such-patch")
     with pytest.raises(KeyError, match="no-such-patch"):
         shim._patches.mends("no-such-patch")
-    assert all(each.overloads != frozenset() for each in (*lowering.RULES, *SPELLINGS))
+    assert all(each.overloads != frozenset() for each in registry.RULES)
 
 
 def test_numbers_that_iree_alone_gets_wrong():

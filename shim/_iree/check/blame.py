@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch.export import ExportedProgram
@@ -29,16 +30,26 @@ from .comparing import SIDES, TOLERANCE, Finding, Reference, descendants
 _PICKS_AMONG_TIES = overloads_of(
     "argmax argmin argsort sort topk max min median kthvalue mode cummax cummin"
 )
-_POOLS = overloads_of("max_pool1d_with_indices max_pool2d_with_indices max_pool3d_with_indices")
+# Each, with the number of axes that it pools.
+_POOLS: dict[object, int] = {
+    each: rank for rank in (1, 2, 3) for each in overloads_of(f"max_pool{rank}d_with_indices")
+}
 _TAKEN = torch.Tensor | torch.SymInt  # a constant is no argument of the compiled function
 _UNDEFINED = overloads_of("empty empty_like empty_strided empty_permuted new_empty")
+
+
+class Cause(NamedTuple):
+    """Why results differ."""
+
+    reason: str
+    culprit: str = ""  # the name of the first node that is wrong, if one is
 
 
 def explain(
     program: ExportedProgram,
     finding: Finding,
     run: Callable[[ExportedProgram, Invocation], list[Array]],
-) -> str | None:
+) -> Cause | None:
     """Say why the results differ. None if it is rounding or a tie. `run` compiles and calls."""
     nodes = exposing.tensor_nodes(program)
     placeholders = zip(program.graph.nodes, finding.inputs, strict=False)
@@ -47,17 +58,17 @@ def explain(
         invocation = Invocation("main", list(map(as_array, taken)))
         arrays = run(exposing.giving(program, nodes), invocation)
     except Exception as error:
-        return f"The operator could not be looked for: {str(error).strip()[:300]}"
+        return Cause(f"The operator could not be looked for: {str(error).strip()[:300]}")
     values = {x: as_tensor(each, value_of(x).dtype) for x, each in zip(nodes, arrays, strict=True)}
     steps = _Steps(program, values)
     try:
         steps.results(finding.inputs)
     except Exception as error:
-        return steps.fault or f"The operator could not be looked for: {error}"
+        return steps.fault or Cause(f"The operator could not be looked for: {error}")
     by_ties = descendants(steps.unsteady)
     for path, node in finding.producers.items():
         if node not in by_ties and _has_vanished(finding, path, values.get(node)):
-            return (
+            return Cause(
                 "The fault vanishes when the result of each operator is looked at, so it lies in "
                 "how IREE fuses them, or in how it stores a weight or a write."
             )
@@ -82,7 +93,7 @@ class _Steps(Reference):
         self.garbage_collect_values = False
         self.values = values
         self.unsteady: set[Node] = set()  # whose results a tie or a rounding may change
-        self.fault = ""
+        self.fault: Cause | None = None
 
     def run_node(self, n: Node) -> Leaf:
         expected = super().run_node(n)
@@ -103,9 +114,10 @@ class _Steps(Reference):
                 given = [x for x in pytree.tree_leaves(inputs) if torch.is_tensor(x)]
                 line = line_of(call)
                 at = f" at {line}" if line else ""
-                self.fault = (
+                self.fault = Cause(
                     f"The first operator that goes wrong is {call.target}{at}, given "
-                    f"{', '.join(map(tolerance.outline, given)) or 'no tensor'}: {text}"
+                    f"{', '.join(map(tolerance.outline, given)) or 'no tensor'}: {text}",
+                    call.name,
                 )
                 raise ArithmeticError(self.fault)
         return self.values[n]
@@ -130,8 +142,8 @@ class _Steps(Reference):
 
     def _is_a_tie(self, call: Node, actual: torch.Tensor, expected: torch.Tensor) -> bool:
         """Whether both pick equal values, where torch leaves open which or in what order."""
-        if call.target in _POOLS:  # whose values are judged beside their indices
-            return actual.dtype == torch.int64
+        if call.target in _POOLS:
+            return actual.dtype == torch.int64 and self._pools_alike(call, actual, expected)
         if call.target not in _PICKS_AMONG_TIES:
             return False
         arguments = _compat.arguments_of(call)
@@ -148,7 +160,29 @@ class _Steps(Reference):
             picks = [values.gather(axis, each) for each in picks]
         if not arguments.get("sorted", True):
             picks = [each.sort(axis).values for each in picks]
-        return torch.equal(*picks)
+        return _are_equal(*picks)
+
+    def _pools_alike(self, call: Node, actual: torch.Tensor, expected: torch.Tensor) -> bool:
+        """Whether the indices of a max pool point at equal values, within each one's window."""
+        image, *options = self.fetch_args_kwargs_from_env(call)[0]
+        first = image.dim() - _POOLS[call.target]
+        values = image.flatten(first)
+        ours, theirs = (each.flatten(first) for each in (actual, expected))
+        if ((ours < 0) | (ours >= values.shape[-1])).any():
+            return False
+        if not _are_equal(values.gather(-1, ours), values.gather(-1, theirs)):
+            return False
+        # A pool of the coordinates along an axis gives the ends of each window.
+        axes = torch.meshgrid(*map(torch.arange, image.shape[first:]), indexing="ij")
+        for signed in (sign * axis.double() for axis in axes for sign in (1, -1)):
+            ends = _compat.target_of(call)(signed[None], *options, **call.kwargs)[0]
+            if (signed.flatten()[actual] > ends[0]).any():
+                return False
+        return True
+
+
+def _are_equal(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return one.shape == other.shape and bool(((one == other) | one.isnan() & other.isnan()).all())
 
 
 def _nudged(again: Original) -> Iterator[torch.Tensor]:

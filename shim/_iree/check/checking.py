@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -15,25 +15,15 @@ from ... import _compat
 from ..._compat import Leaf
 from ..._errors import StructureError
 from ..._trials.tolerance import outline
+from ..._verify.verdict import Right, Unchecked, Verdict, Wrong
 from ..run.archives import Archives
 from ..run.compiler import Compiler, Target
 from ..run.entry import Entry
-from ..run.machine import Array, Invocation, Setup, run_apart
+from ..run.machine import Array, Invocation, Refusal, Setup, run_apart
 from ..run.module import Module, State, by_name
 from ..run.progress import log, phase
 from . import blame, varying
 from .comparing import CannotCheck, Expectation
-
-
-class Fault(NamedTuple):
-    """A call in which compiled code differs from its program."""
-
-    headline: str
-    differences: Sequence[str]
-    reason: str
-
-    def __str__(self) -> str:
-        return "\n  ".join([self.headline, *self.differences, self.reason])
 
 
 class Checker(NamedTuple):
@@ -45,29 +35,51 @@ class Checker(NamedTuple):
     target: Target
     flags: Sequence[str]
 
-    def faults(self) -> Iterator[Fault]:
-        """The first fault of each entry point: on its example, or else on a second call."""
-        for entry in self.module.entries:
+    def verdict_on(self, entry: Entry) -> Verdict:
+        """Judge an entry point on its example, and if that is right, on a second call."""
+        try:
+            example = _example_of(entry)
+            expected = self._expectation(entry, example, {})
+        except CannotCheck as reason:
+            return Unchecked(str(reason))
+        verdict = self._compare(entry, example, {}, expected, "on the example")
+        if isinstance(verdict, Wrong):
+            return verdict
+        for leaves in varying.second_calls(entry, example):
+            tensors = ", ".join(outline(each) for each in leaves if torch.is_tensor(each))
+            call = f"on a call with {tensors:.200}"
             try:
-                fault = self._check(entry)
-            except CannotCheck as reason:
-                log.warning("compile_iree has not checked %s: %s", entry.name, reason)
-                continue
-            if fault:
-                yield fault
+                entry.leaves_of(*pytree.tree_unflatten(leaves, entry.program.call_spec.in_spec))
+                second = self._expectation(entry, leaves, {})
+                if _has_nan(expected.results) or not _has_nan(second.results):
+                    return self._compare(entry, leaves, {}, second, call)
+            except (CannotCheck, StructureError, Refusal) as reason:
+                log.info("compile_iree passes over a second call of %s: %s", entry.name, reason)
+        return verdict
 
-    def expectation(self, entry: Entry, leaves: Sequence[Leaf], state: State) -> Expectation:
+    def verdict_at(self, entry: Entry, leaves: Sequence[Leaf], state: State) -> Verdict:
+        """Judge one call, which starts from `state` if there is any."""
+        try:
+            expected = self._expectation(entry, leaves, state)
+        except CannotCheck as reason:
+            return Unchecked(str(reason))
+        return self._compare(entry, leaves, state, expected, "on this call")
+
+    def _expectation(self, entry: Entry, leaves: Sequence[Leaf], state: State) -> Expectation:
         """What the program gives, on the archives' weights and from `state` if there is any."""
         changed = self.archives.changed_file()
         if changed:
             raise CannotCheck(f"{changed} has changed or is gone")
-        own = _compat.tensors_of(entry.program)
+        own = _compat.tensors_of(entry.given) | _compat.tensors_of(entry.program)
         return Expectation(entry, leaves, own | by_name(entry, {**self.archives.values(), **state}))
 
-    def fault_in(
+    def _compare(
         self, entry: Entry, leaves: Sequence[Leaf], state: State, expected: Expectation, call: str
-    ) -> Fault | None:
-        """Check one call, which `call` describes. It starts from `state`, if there is any."""
+    ) -> Right | Wrong:
+        headline = f"the compiled {entry.name} differs from its program, {call}"
+        lost = expected.lost_in_copying()
+        if lost:
+            return Wrong(headline, _listed(lost), "Torch changes this when it makes it functional.")
         module = self.module
         restore = module.writing_state(state)
         invocations = [*restore, entry.invocation(leaves), *module.reading_state()]
@@ -77,33 +89,14 @@ class Checker(NamedTuple):
             stored = None if is_hidden else by_name(entry, module.state_in(after))
             finding = expected.compare(*entry.results(arrays), stored)
         if finding is None:
-            return None
+            return Right(expected.results)
         with phase("looking for the operator that is wrong"):
-            reason = blame.explain(entry.program, finding, self._compile_and_run)
-        differences = [f"{path}: {text}" for path, text in finding.texts.items()][:5]
-        if reason is None:
+            cause = blame.explain(entry.program, finding, self._compile_and_run)
+        differences = _listed(finding.texts)
+        if cause is None:
             log.info("compile_iree takes this for rounding or a tie: %s", "; ".join(differences))
-            return None
-        headline = f"the compiled {entry.name} differs from its program, {call}"
-        return Fault(headline, differences, reason)
-
-    def _check(self, entry: Entry) -> Fault | None:
-        example = _example_of(entry)
-        expected = self.expectation(entry, example, {})
-        fault = self.fault_in(entry, example, {}, expected, "on the example")
-        if fault:
-            return fault
-        for leaves in varying.second_calls(entry, example):
-            try:
-                entry.leaves_of(*pytree.tree_unflatten(leaves, entry.program.call_spec.in_spec))
-                second = self.expectation(entry, leaves, {})
-            except (CannotCheck, StructureError) as reason:
-                log.info("compile_iree passes over a second call of %s: %s", entry.name, reason)
-                continue
-            if _has_nan(expected.results) or not _has_nan(second.results):
-                tensors = ", ".join(outline(each) for each in leaves if torch.is_tensor(each))
-                return self.fault_in(entry, leaves, {}, second, f"on a call with {tensors:.200}")
-        return None
+            return Right(expected.results)
+        return Wrong(headline, differences, *cause)
 
     def _compile_and_run(self, program: ExportedProgram, invocation: Invocation) -> list[Array]:
         with warnings.catch_warnings():
@@ -112,6 +105,10 @@ class Checker(NamedTuple):
             compiler = Compiler(aot.export(program).mlir_module, [program], self.flags)
         setup = Setup(compiler.compile(self.target), compiler.devices, self.setup.threads, {})
         return run_apart(setup, [invocation])[0]
+
+
+def _listed(texts: Mapping[str, str]) -> list[str]:
+    return [f"{path}: {text}" for path, text in texts.items()][:5]
 
 
 def _example_of(entry: Entry) -> list[Leaf]:

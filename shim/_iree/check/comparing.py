@@ -14,9 +14,9 @@ from ... import _compat
 from ..._arguments.tree import leaf_paths
 from ..._compat import Leaf
 from ..._graph.editing import value_of
-from ..._graph.programs import output_of
+from ..._graph.programs import calls_in, output_of
 from ..._program.inputs import user_inputs
-from ..._trials.tolerance import Tolerance, differences, run_noting_chance, widened
+from ..._trials.tolerance import Tolerance, differences, largest_error, run_noting_chance, widened
 from ..run.entry import Entry
 from ..run.progress import log
 
@@ -67,13 +67,34 @@ class Expectation:
     ) -> None:
         """Run the program. `weights` has its weights and its state before the call."""
         self._entry = entry
-        self._places = _places(entry)
+        self._places = _places(entry.program, entry)
+        self._call = leaves, weights
         self._inputs = _graph_inputs(entry.program, leaves, weights)
         self._reference = Reference(entry.program)
         try:
             self.results = self._run(self._inputs)  # by path
         except Exception as error:
             raise CannotCheck(f"the program fails in eager: {error}") from error
+
+    def lost_in_copying(self) -> dict[str, str]:
+        """How the results of the program that the user gave differ from its copy's, by path."""
+        entry = self._entry
+        if _calls(entry.given) == _calls(entry.program):
+            return {}
+        leaves, weights = self._call
+        try:
+            given = _in_place(entry, leaves, weights)
+        except Exception as error:
+            return {"output": f"the program that was given fails in eager: {error}"}
+
+        def run_widened() -> dict[str, Leaf]:
+            wide = {name: widened(each) for name, each in weights.items()}
+            return _in_place(entry, list(map(widened, leaves)), wide)
+
+        if self._reference.random:
+            given = {path: given[path] for path in self._steady_producers() if path in given}
+        ours = {path: self.results[path] for path in given if path in self.results}
+        return dict(differences(ours, given, TOLERANCE, run_widened, SIDES))
 
     def compare(
         self,
@@ -127,13 +148,39 @@ def descendants(nodes: Iterable[Node]) -> set[Node]:
     return found
 
 
+def _calls(program: ExportedProgram) -> list[object]:
+    return [node.target for node in calls_in(program)]
+
+
+def _in_place(
+    entry: Entry, leaves: Sequence[Leaf], weights: Mapping[str, torch.Tensor]
+) -> dict[str, Leaf]:
+    """Run the user's program on copies. Give its results, and each copy that it has changed."""
+    program = entry.given
+    specs = program.graph_signature.input_specs
+    before = _graph_inputs(program, leaves, weights)
+    written = _places(entry.program, entry)
+    paths = iter(leaf.path for leaf in entry.check.leaves)
+    names = [_after(x.target or next(paths)) for x in specs]
+    after = list(before)
+    for at, (spec, name) in enumerate(zip(specs, names, strict=True)):
+        if torch.is_tensor(before[at]) and (spec.kind != InputKind.PARAMETER or name in written):
+            after[at] = before[at].clone()
+    outputs = Reference(program).results(after)
+    changed = {
+        name: new
+        for name, old, new in zip(names, before, after, strict=True)
+        if new is not old and largest_error(new, old) != 0
+    }
+    return changed | {path: outputs[at] for path, at in _places(program, entry).items()}
+
+
 def _after(name: str) -> str:
     return f"{name} after the call"
 
 
-def _places(entry: Entry) -> dict[str, int]:
+def _places(program: ExportedProgram, entry: Entry) -> dict[str, int]:
     """Where the graph returns each leaf of the output, each written input and its state."""
-    program = entry.program
     places = {}
     returned = []
     paths = {

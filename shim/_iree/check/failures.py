@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import bisect
 import operator
-import re
 import subprocess
 import time
 import warnings
@@ -26,9 +25,8 @@ _SECONDS = 60
 def named_in(error: CompileError, programs: Sequence[ExportedProgram]) -> Node | None:
     """The call that IREE's front end has named in its error. No other target would take it."""
     text = "\n".join(error.errors)
-    names = re.findall(r"'torch\.([\w.]+)'", text)
     calls = [node for each in programs for node in calls_in(each)]
-    named = [node for node in calls if str(node.target).removesuffix(".default") in names]
+    named = [node for node in calls if str(node.target).removesuffix(".default") in error.operators]
     at_the_line = [x for x in named if f"{described(x).partition(', at ')[2]}:" in text]
     return next(iter(at_the_line or named), None)
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-import logging
-from collections.abc import Mapping
+import itertools
+from collections.abc import Callable, Mapping
 
 from iree.compiler import ir
 from torch.export import ExportedProgram
@@ -12,23 +12,20 @@ from torch.export import ExportedProgram
 from ..._arguments.tree import Kind
 from ..._program.calls import CallCheck
 from ..._program.inputs import has_call, traced_inputs
-from ..._sizes.expressions import Expr, places
+from ..._sizes.expressions import COMPARISONS, Expr, Shapes, evaluator, passes, places, size
 from ..._sizes.shape_env import shape_env_of
-from .mlir import create, integer, operations_in
+from . import conditions
+from .mlir import create, integer, operations_in, require
 
-_log = logging.getLogger("shim")
 _INT = "!torch.int"
 _BOOL = "!torch.bool"
-_ON_INTS = {
-    "+": "aten.add.int",
-    "*": "aten.mul.int",
-    "//": "aten.floordiv.int",
-    "min": "prim.min.int",
-    "max": "prim.max.int",
-}
-_COMPARISONS = {"==": "eq", "!=": "ne", "<": "lt", "<=": "le", ">": "gt", ">=": "ge"}
+_ON_INTS = {"+": "aten.add.int", "min": "prim.min.int", "max": "prim.max.int"}
+_NAMES = {"==": "eq", "!=": "ne", "<": "lt", "<=": "le", ">": "gt", ">=": "ge"}
 _ON_BOOLS = {"&": "aten.__and__.bool", "|": "aten.__or__.bool"}
-_LARGEST = 2**31 - 1  # early releases of IREE compute sizes in 32 bits
+_OPPOSITES = COMPARISONS | {"&": "|", "|": "&"}
+_LARGEST = 2**56  # of any number or product, so that a sum of them fits into 64 bits
+_TABULATED = 2**16  # how many sizes on each side of the example's
+_MOST_RANGES = 64
 
 
 def add(function: ir.Operation, program: ExportedProgram) -> None:
@@ -38,27 +35,50 @@ def add(function: ir.Operation, program: ExportedProgram) -> None:
     check = CallCheck(program, needs_contract=True)
     if check.sizes is None:
         return
-    contract = check.sizes.contract
-    dynamic = {axis.place for axis in contract.axes}
     block = function.regions[0].blocks[0]
     leaves = [at for at, leaf in enumerate(check.leaves) if leaf.kind is Kind.TENSOR]
+    arguments = dict(zip(leaves, block.arguments, strict=True))
     with function.location, ir.InsertionPoint.at_block_begin(block):
-        sizes = _Sizes(dict(zip(leaves, block.arguments, strict=True)))
-        for guard in contract.conditions():
-            if dynamic.isdisjoint(places(guard.holds)):
-                continue
-            demand = check.sizes.wording.demand(guard)
-            try:
-                holds = sizes.condition(guard.demanded())
-            except NotImplementedError:
-                _log.warning("compiled code cannot check this outside Python: %s", demand)
-                continue
-            message = ir.StringAttr.get(f"the exported program refuses these sizes: {demand}")
-            ir.Operation.create("torch.runtime.assert", [], [holds], {"message": message})
+        for condition, demand in conditions.of(check.sizes):
+            sizes = _Sizes(arguments, check.sizes.contract.example)
+            holds = sizes.soundly(condition)
+            if sizes.narrowed:
+                ranges = " and ".join(map(check.sizes.wording.show, sizes.narrowed))
+                demand += f", which compiled code can tell only for {ranges:.300}"
+            require(holds, f"the exported program refuses these sizes: {demand}")
     _read_written_arguments_first(function)
-    for each in contract.assumptions:
-        assumed = check.sizes.wording.show(each)
-        _log.info("compiled code does not check what its operators assumed: %s", assumed)
+
+
+def _negated(condition: Expr) -> Expr:
+    """The opposite, without `not`, which IREE may lack."""
+    match condition:
+        case "not", tuple(operand):
+            return operand
+        case ("&" | "|") as name, *operands:
+            return (_OPPOSITES[name], *map(_negated, operands))
+        case str(name), left, right if name in COMPARISONS:
+            return _OPPOSITES[name], left, right
+    raise NotImplementedError(condition)
+
+
+def _tabulated(condition: Expr, example: Shapes) -> Expr:
+    """Ranges of sizes in which a condition holds. All of its sizes but the last stay as traced."""
+    *pinned, (leaf, axis) = sorted(set(places(condition)))
+    traced = example[leaf][axis]
+    test = evaluator(condition)
+    shapes = list(map(list, example))
+
+    def holds(length: int) -> bool:
+        shapes[leaf][axis] = length
+        return passes(test, shapes)
+
+    lengths = range(max(0, traced - _TABULATED), traced + _TABULATED)
+    runs = [list(run) for is_taken, run in itertools.groupby(lengths, holds) if is_taken]
+    runs.sort(key=lambda run: max(run[0] - traced, traced - run[-1]))
+    here = size((leaf, axis))
+    ranges = [("&", (">=", here, x[0]), ("<=", here, x[-1])) for x in runs[:_MOST_RANGES]]
+    fixed = [("==", size(place), example[place[0]][place[1]]) for place in pinned]
+    return ("&", *fixed, ("|", *ranges)) if ranges else ("<", here, 0)
 
 
 def _read_written_arguments_first(function: ir.Operation) -> None:
@@ -72,47 +92,71 @@ def _read_written_arguments_first(function: ir.Operation) -> None:
 class _Sizes:
     """Computes expressions on the sizes of a function's arguments."""
 
-    def __init__(self, arguments: Mapping[int, ir.Value]) -> None:
+    def __init__(self, arguments: Mapping[int, ir.Value], example: Shapes) -> None:
         """Take the function's argument for each leaf of the call that is no constant."""
         self._arguments = arguments
-        self.number = functools.cache(self._number)
+        self._example = example
+        self._number = functools.cache(self._compute)
+        self._provisos: list[ir.Value] = []  # under which the arithmetic so far is exact
+        self.narrowed: list[Expr] = []  # what stands for the parts that it cannot compute
 
-    def condition(self, expr: Expr) -> ir.Value:
-        match expr:
-            case str(name), left, right if name in _COMPARISONS:
-                operation = f"torch.aten.{_COMPARISONS[name]}.int"
-                return create(operation, _BOOL, self.number(left), self.number(right))
-            case "not", operand:
-                return create("torch.aten.__not__", _BOOL, self.condition(operand))
-            case str(name), *operands if name in _ON_BOOLS:
-                combine = functools.partial(create, f"torch.{_ON_BOOLS[name]}", _BOOL)
-                return functools.reduce(combine, map(self.condition, operands))
-        raise NotImplementedError(expr)
+    def soundly(self, condition: Expr) -> ir.Value:
+        """Whether it holds. It does not if it would divide by 0 or overflow."""
+        holds = self._condition(condition)
+        return functools.reduce(_on_bools("&"), self._provisos, holds)
 
-    def _number(self, expr: Expr) -> ir.Value:
+    def _condition(self, expr: Expr) -> ir.Value:
+        try:
+            match expr:
+                case bool(value):
+                    return _compare("==", integer(value), integer(1))
+                case str(name), left, right if name in COMPARISONS:
+                    return _compare(name, self._number(left), self._number(right))
+                case "not", operand:
+                    return self._condition(_negated(operand))
+                case str(name), *operands if name in _ON_BOOLS:
+                    return functools.reduce(_on_bools(name), map(self._condition, operands))
+            raise NotImplementedError(expr)
+        except NotImplementedError:
+            self.narrowed.append(_tabulated(expr, self._example))
+            return self._condition(self.narrowed[-1])
+
+    def _compute(self, expr: Expr) -> ir.Value:
+        number = self._number
         match expr:
             case int(value) if abs(value) <= _LARGEST:
                 return integer(value)
             case "size", int(leaf), int(axis):
                 return self._size(self._arguments[leaf], axis)
             case "%", left, right:
-                return self.number(("+", left, ("*", -1, right, ("//", left, right))))
+                return number(("+", left, ("*", -1, right, ("//", left, right))))
             case "*", int(factor), *others if factor < 0:
                 # Early releases of IREE misjudge the range of a product with a negative number.
-                positive = self.number(("*", -factor, *others))
-                return create("torch.aten.sub.int", _INT, integer(0), positive)
+                return _minus(number(("*", -factor, *others)))
+            case "*", *factors:
+                return functools.reduce(self._product, map(number, factors))
+            case ("//", left, right) | ("floor", ("/", left, right)):
+                self._provisos.append(_compare(">", number(right), integer(0)))
+                return _quotient(number(left), number(right))
             case "**", base, int(exponent) if 0 < exponent <= 8:
-                return self.number(("*", *[base] * exponent))
+                return number(("*", *[base] * exponent))
             case "abs", operand:
-                return self.number(("max", operand, ("*", -1, operand)))
-            case "floor", ("/", left, right):
-                return self.number(("//", left, right))
+                return _magnitude(number(operand))
             case "ceil", ("/", left, right):
-                return self.number(("*", -1, ("//", ("*", -1, left), right)))
+                return number(("*", -1, ("//", ("*", -1, left), right)))
+            case (("floor" | "trunc"), ("*", float(factor), ("float", whole))) if _is_exact(factor):
+                self._provisos.append(_compare(">=", number(whole), integer(0)))
+                numerator, denominator = factor.as_integer_ratio()
+                return number(("//", ("*", numerator, whole), denominator))
             case str(name), *operands if name in _ON_INTS:
                 combine = functools.partial(create, f"torch.{_ON_INTS[name]}", _INT)
-                return functools.reduce(combine, map(self.number, operands))
+                return functools.reduce(combine, map(number, operands))
         raise NotImplementedError(expr)
+
+    def _product(self, left: ir.Value, right: ir.Value) -> ir.Value:
+        room = _quotient(integer(_LARGEST), _magnitude(right))
+        self._provisos.append(_compare("<=", _magnitude(left), room))
+        return create("torch.aten.mul.int", _INT, left, right)
 
     def _size(self, argument: ir.Value, axis: int) -> ir.Value:
         if str(argument.type) == _INT:
@@ -123,3 +167,30 @@ class _Sizes:
             read = next(each for each in users if each.name == "torch.copy.to_vtensor")
             argument = read.results[0]
         return create("torch.aten.size.int", _INT, argument, integer(axis))
+
+
+def _compare(name: str, left: ir.Value, right: ir.Value) -> ir.Value:
+    return create(f"torch.aten.{_NAMES[name]}.int", _BOOL, left, right)
+
+
+def _on_bools(name: str) -> Callable[[ir.Value, ir.Value], ir.Value]:
+    return functools.partial(create, f"torch.{_ON_BOOLS[name]}", _BOOL)
+
+
+def _minus(value: ir.Value) -> ir.Value:
+    return create("torch.aten.sub.int", _INT, integer(0), value)
+
+
+def _magnitude(value: ir.Value) -> ir.Value:
+    return create("torch.prim.max.int", _INT, value, _minus(value))
+
+
+def _quotient(left: ir.Value, right: ir.Value) -> ir.Value:
+    """Divide by at least 1. A division by 0 would kill the host."""
+    divisor = create("torch.prim.max.int", _INT, right, integer(1))
+    return create("torch.aten.floordiv.int", _INT, left, divisor)
+
+
+def _is_exact(factor: float) -> bool:
+    """Whether the product of a size and this factor, such as 1.5, is not rounded."""
+    return 0 < factor < 2**10 and (factor * 2**10).is_integer()

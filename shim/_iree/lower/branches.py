@@ -11,6 +11,7 @@ from ..._errors import LoweringError
 from ..._graph.editing import Emitter, Replacement, aten, value_of
 from ..._sizes.lines import described
 from .rules import rule
+from .value_checks import CHECK, only_if
 
 
 @rule("iree-branches", cond_op)
@@ -18,14 +19,22 @@ def cond(emit: Emitter, node: Node) -> Replacement:
     """Inline both branches, and select. Torch has made sure that they write to nothing."""
     predicate, *branches, operands = node.args
     assert isinstance(operands, tuple | list)
-    if_true, if_false = (emit.inline(_module_of(each), operands) for each in branches)
-    if list(map(_shape_of, if_true)) != list(map(_shape_of, if_false)):
-        raise LoweringError.of(f"the branches of {described(node)} give different shapes")
     if isinstance(predicate, Node) and torch.is_tensor(value_of(predicate)):
         flag = emit(aten.view.default, predicate, [])
     else:
         flag = emit(aten.scalar_tensor.default, predicate, dtype=torch.int64)
     flag = emit.cast(flag, torch.bool)
+
+    def inline(branch: object, is_taken: Node) -> list[Node]:
+        earlier = set(node.graph.nodes)
+        results = emit.inline(_module_of(branch), operands)
+        for check in [x for x in node.graph.nodes if x.target is CHECK and x not in earlier]:
+            only_if(check, is_taken)
+        return results
+
+    if_true, if_false = map(inline, branches, (flag, emit(aten.logical_not.default, flag)))
+    if list(map(_shape_of, if_true)) != list(map(_shape_of, if_false)):
+        raise LoweringError.of(f"the branches of {described(node)} give different shapes")
     return [emit(aten.where.self, flag, *pair) for pair in zip(if_true, if_false, strict=True)]
 
 

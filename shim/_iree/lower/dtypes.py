@@ -28,6 +28,7 @@ _CASTS = overloads_of("to type_as")
 _ORDER_OR_ADD = overloads_of(
     "amax amin aminmax max min maximum minimum clamp clamp_min clamp_max scatter_add sort argsort"
 )
+_COMPARE_WITH_A_NUMBER = [x.Scalar for x in (aten.lt, aten.le, aten.gt, aten.ge, aten.eq, aten.ne)]
 _REDUCTIONS = overloads_of(
     """sum nansum mean prod cumsum cumprod var std var_mean std_mean norm linalg_vector_norm
     linalg_norm softmax _softmax _safe_softmax log_softmax _log_softmax logsumexp layer_norm
@@ -47,11 +48,26 @@ def unsigned_bytes(emit: Emitter, node: Node) -> Replacement | None:
     return _widened(emit, node, _FROM_BYTES)
 
 
-@rule("iree-operators", *_ORDER_OR_ADD)
+@rule("iree-operators", *_ORDER_OR_ADD, aten.add.Tensor, aten.add.Scalar)
 def bools(emit: Emitter, node: Node) -> Replacement | None:
     """Order and add bools as int32. IREE takes `True` for -1, and adds bools without a carry."""
     takes_bools = getattr(value_of(node.args[0]), "dtype", None) == torch.bool
     return _widened(emit, node, {torch.bool: torch.int32}) if takes_bools else None
+
+
+@rule(
+    "awkward-values", *(getattr(aten, name).Scalar for name in ["lt", "le", "gt", "ge", "eq", "ne"])
+)
+def compare_in_one_dtype(emit: Emitter, node: Node) -> Node | None:
+    """Compare a tensor with a number of its own kind. IREE misreads a constant of another."""
+    tensor, number = node.args
+    if not (isinstance(tensor, Node) and isinstance(number, int | float)):
+        return None
+    dtype = torch.result_type(value_of(tensor), number)
+    alike = float(number) if dtype.is_floating_point else number
+    if dtype == value_of(tensor).dtype and type(alike) is type(number):
+        return None
+    return emit(_compat.target_of(node), emit.cast(tensor, dtype), alike)
 
 
 @rule("iree-operators", *overloads_of("arange"))
@@ -90,6 +106,8 @@ def _widened(
         return None
 
     def widened(argument: object) -> object:
+        if isinstance(argument, bool) and node.target in (aten.add.Tensor, aten.add.Scalar):
+            return int(argument)
         if isinstance(argument, torch.dtype):
             return wider.get(argument, argument)
         if not (isinstance(argument, Node) and torch.is_tensor(value_of(argument))):

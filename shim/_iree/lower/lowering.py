@@ -6,11 +6,8 @@ Every route ends in `import_exported_program`: a module, a program, a builder an
 from __future__ import annotations
 
 import traceback
-import warnings
 import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from iree.turbine.aot import compiled_module
@@ -20,9 +17,9 @@ from torch.fx import GraphModule, Node
 
 from ... import _compat
 from ..._compat import Original
-from ..._errors import CompileWarning, LoweringError, StructureError, joined
+from ..._errors import LoweringError, StructureError, joined
 from ..._export.decomposing import with_further_guards
-from ..._graph.programs import calls_in, editable, nodes_of, rename_outputs, spans_devices
+from ..._graph.programs import editable, nodes_of, rename_outputs, spans_devices
 from ..._patches import mends
 from ..._patches.iree import MASKS_ACROSS_DEVICES
 from ..._program.groups import collectives_in
@@ -31,49 +28,19 @@ from . import (
     assertions,
     attention,
     branches,
-    dtypes,
-    gathers,
     importer,
     operators,
     overwrites,
     pairs,
-    reshapes,
+    registry,
     rules,
-    sorts,
+    seeds,
+    state,
+    value_checks,
     weights,
     writes,
 )
 from .functional import functional
-from .spellings import formulas, indexing, resampling
-
-# The first rule that rewrites a node wins, and all of them then see the nodes that it has added.
-RULES = (
-    branches.cond,
-    branches.while_loop,
-    importer.bitwise,
-    attention.with_a_mask,
-    attention.with_a_scale,
-    attention.with_shared_keys,
-    attention.softmax,
-    weights.weight_norm,
-    pairs.read_as_pairs,
-    reshapes.reshape,
-    resampling.upsample_by_a_factor,
-    writes.select_from_the_start,
-    indexing.put_under_a_mask,
-    writes.put_from_the_start,
-    writes.shift_out_of_place,
-    dtypes.unsigned_bytes,
-    dtypes.bools,
-    dtypes.range_of_floats,
-    dtypes.half_reductions,
-    dtypes.half_products,
-    formulas.negated_minimum,
-    operators.decompose,
-    gathers.from_a_copy,
-    sorts.at_a_length_of_its_own,
-)
-_FIRST: ContextVar[Sequence[rules.Rule]] = ContextVar("first_rules", default=())
 
 
 class Lowered(NamedTuple):
@@ -88,6 +55,55 @@ _LOWERED: weakref.WeakKeyDictionary[compiled_module.CompiledModule, dict[Exporte
 _LOWERED = weakref.WeakKeyDictionary()
 
 
+def apply_rules(program: ExportedProgram, chosen: Sequence[rules.Rule] | None = None) -> None:
+    """Rewrite each graph of a program in place, by the registry unless other rules are chosen."""
+    table = rules.Table(registry.RULES if chosen is None else chosen)
+    for module in list(program.graph_module.modules()):
+        if isinstance(module, GraphModule) and module in program.graph_module.modules():
+            rules.apply(table, module.graph)
+            branches.erase_unused(module)
+            pairs.erase_unused(module.graph)
+    rename_outputs(program)
+
+
+def _refuse_across_devices(program: ExportedProgram) -> None:
+    """Refuse what an early IREE gets wrong in a program that spans devices."""
+    if not spans_devices(program):
+        return
+    if mends("lost-transfers"):
+        raise LoweringError.of(
+            "IREE 3.2 may lose a tensor that moves between devices. Use IREE 3.3 or later"
+        )
+    masked = next(filter(attention.is_masked, nodes_of(program)), None)
+    if masked and not MASKS_ACROSS_DEVICES.has_installed_iree():
+        raise LoweringError.of(
+            f"across devices, this IREE may get the mask wrong in {described(masked)}. "
+            "Use IREE 3.9 or later"
+        )
+
+
+class _Pass(NamedTuple):
+    """A change to a whole program, and the id of the patch that it belongs to."""
+
+    patch: str | None  # None if it asks for itself
+    run: Callable[[ExportedProgram], None]
+
+
+PASSES = (
+    _Pass(None, _refuse_across_devices),
+    _Pass("iree-spellings", importer.settle_sizes),
+    _Pass("compiled-values", value_checks.add),
+    _Pass(None, apply_rules),
+    _Pass("iree-operators", operators.judge),
+    _Pass("compiled-values", value_checks.gather),
+    _Pass("written-parameters", state.parameters_as_buffers),
+    _Pass("copied-inputs", writes.keep_copies),
+    _Pass("compiled-checks", importer.drop_size_assertions),
+    _Pass("iree-spellings", importer.respell_sizes),
+    _Pass("iree-spellings", importer.drop_constants),
+)
+
+
 def import_program(
     import_it: Original,
     module_builder: ModuleBuilder,
@@ -98,7 +114,9 @@ def import_program(
     """Import the rewritten copy of a program, and then mend and guard its MLIR function."""
     with module_builder.context:
         known = _lower_all_programs(module_builder)
-        reference, rewritten = known.get(exported_program) or _lower(exported_program)
+        if exported_program not in known:
+            known = _lower_together([exported_program], module_builder)
+    reference, rewritten = known[exported_program]
     try:
         imported = import_it(module_builder, rewritten, *args, **options)
     except Exception as error:
@@ -108,6 +126,7 @@ def import_program(
             raise joined(refusal, error) from error
         raise
     function = imported.entry_func_op
+    value_checks.emit_in(function)
     may_race = mends("copied-inputs") and writes.may_race(rewritten)
     if may_race and spans_devices(rewritten):
         overwrites.read_from_snapshots(function)
@@ -117,25 +136,14 @@ def import_program(
         overwrites.overwrite_last(function)
     if mends("compiled-sizes"):
         assertions.add(function, reference)
+    if mends("random-seeds") and seeds.is_random(rewritten):
+        seeds.add_function(module_builder.module_op)
     return imported
 
 
-@contextmanager
-def with_first(*first: rules.Rule) -> Iterator[None]:
-    """Within the block, apply these rules ahead of the others to each program for one device."""
-    token = _FIRST.set(first)
-    try:
-        yield
-    finally:
-        _FIRST.reset(token)
-
-
-def reference_of(
-    module: compiled_module.CompiledModule, program: ExportedProgram
-) -> ExportedProgram:
-    """What the compiled code of one of a module's programs is to be compared with."""
-    lowered = _LOWERED.get(module, {}).get(program)
-    return lowered.reference if lowered else program
+def lowered_in(module: compiled_module.CompiledModule, program: ExportedProgram) -> Lowered:
+    """What has been made of one of a module's programs."""
+    return _LOWERED.get(module, {}).get(program, Lowered(program, program))
 
 
 def _lower_all_programs(module_builder: ModuleBuilder) -> dict[ExportedProgram, Lowered]:
@@ -146,64 +154,52 @@ def _lower_all_programs(module_builder: ModuleBuilder) -> dict[ExportedProgram, 
             continue
         if module not in _LOWERED:
             programs = [each.exported_program for _, each in info.class_info.exported_programs]
-            _LOWERED[module] = {each: _lower(each) for each in programs}
-            if mends("shared-state"):
-                rewritten = [each.rewritten for each in _LOWERED[module].values()]
-                writes.declare_state(module_builder, rewritten)
+            _LOWERED[module] = _lower_together(programs, module_builder)
         return _LOWERED[module]
     return {}
 
 
+def _lower_together(
+    programs: Sequence[ExportedProgram], module_builder: ModuleBuilder
+) -> dict[ExportedProgram, Lowered]:
+    """Lower each program, and then settle the state and the weights that they share."""
+    references, copies = zip(*map(_lower, programs), strict=True)
+    rewritten = list(copies)
+    if mends("stored-state"):
+        state.refuse_views(rewritten, state.written_tensors(rewritten))
+        rewritten = state.with_bools_as_bytes(rewritten)
+        for each in rewritten:
+            state.store_last(each)
+    if mends("shared-state"):
+        for tensor, name in state.written_tensors(rewritten[1:]).items():
+            state.declare(module_builder, tensor, name)
+    if mends("bfloat16-weights"):
+        for name, tensor in (x for each in rewritten for x in _compat.tensors_of(each).items()):
+            if weights.is_small_bfloat16(tensor):
+                state.declare(module_builder, tensor, name)
+    return dict(zip(programs, map(Lowered, references, rewritten), strict=True))
+
+
 def _lower(program: ExportedProgram) -> Lowered:
-    """Apply the rules to a copy of a program, and then the passes over its whole graph."""
+    """Run the passes on a functional copy of a program."""
     if any(collectives_in(program.graph_module)):
         raise StructureError(
             "IREE takes no collectives, and this is one rank's program of a sharded model. "
             "Export it on each rank, and give IREE the result of shim.link(programs)."
         )
-    chosen = _rules_across_devices(program) if spans_devices(program) else (*_FIRST.get(), *RULES)
     if mends("iree-operators"):
-        program = functional(program)
+        try:
+            program = functional(program)
+        except RuntimeError:  # torch names no tensor if this is why
+            state.refuse_views([program], {x: name for name, x in program.named_buffers()})
+            raise
     reference = editable(program)
     copy = editable(program)  # the importer itself rewrites nodes, too
-    if mends("iree-spellings"):
-        importer.settle_sizes(copy)
     with with_further_guards(reference):
-        for module in list(copy.graph_module.modules()):
-            if isinstance(module, GraphModule) and module in copy.graph_module.modules():
-                rules.apply(chosen, module.graph)
-                branches.erase_unused(module)
-                pairs.erase_unused(module.graph)
-    rename_outputs(copy)
-    if mends("iree-operators"):
-        operators.judge(calls_in(copy))
-    if mends("written-parameters"):
-        writes.parameters_as_buffers(copy)
-    if mends("copied-inputs"):
-        writes.keep_copies(copy)
-    if mends("compiled-checks"):
-        importer.drop_size_assertions(copy)
-    if mends("iree-spellings"):
-        importer.respell_sizes(copy)
-        importer.drop_constants(copy)
+        for each in PASSES:
+            if each.patch is None or mends(each.patch):
+                each.run(copy)
     return Lowered(reference, copy)
-
-
-def _rules_across_devices(program: ExportedProgram) -> tuple[rules.Rule, ...]:
-    """The rules for a program that spans devices. Warn of what this IREE gets wrong there."""
-    if mends("lost-transfers"):
-        _warn(
-            "IREE 3.2 may lose a tensor that moves between devices, and compute wrong results. "
-            "Use IREE 3.3 or later."
-        )
-    if MASKS_ACROSS_DEVICES.has_installed_iree() or not mends("attention-masks"):
-        return RULES
-    if any(map(attention.is_masked, nodes_of(program))):
-        _warn(
-            "In a program that spans devices, this IREE's attention gives NaN where a row of "
-            "the mask hides every key. Use IREE 3.9 or later."
-        )
-    return tuple(each for each in RULES if each is not attention.with_a_mask)
 
 
 def _node_being_imported(error: Exception) -> Node | None:
@@ -211,7 +207,3 @@ def _node_being_imported(error: Exception) -> Node | None:
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     nodes = [frame.f_locals.get("node") for frame in frames]
     return next((x for x in nodes if isinstance(x, Node) and x.op == "call_function"), None)
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, CompileWarning, stacklevel=_compat.frames_to_caller())

@@ -4,23 +4,24 @@ from __future__ import annotations
 
 import logging
 import warnings
-from collections.abc import Sequence
 
 from iree.compiler import ir
 from iree.turbine import aot
+from torch.export import ExportedProgram
 from torch.fx import Node
 
 from ... import _compat
 from ..._compat import Operator, Original
 from ..._errors import CompileWarning, LoweringError
 from ..._graph.editing import Emitter, Replacement, aten, gives_tensors, value_of
+from ..._graph.programs import calls_in
 from ..._patches import mends
 from ..._sizes.lines import described
 from . import internals, measured
 from .measured import FAILS, RIGHT, UNTRIED, WRONG
-from .rules import overloads_of, rule
-from .spellings import SPELLINGS
+from .rules import Rule, overloads_of, rule
 from .spellings.indexing import as_slices
+from .value_checks import CHECK
 
 _log = logging.getLogger("shim")
 _SPLITS = overloads_of("chunk split split_with_sizes unbind")
@@ -28,23 +29,33 @@ _SPLITS = overloads_of("chunk split split_with_sizes unbind")
 _WITH_FAULTS_BEYOND_THE_SAMPLES = {aten.conv1d.padding, aten.log_softmax.int} | overloads_of(
     """adaptive_max_pool2d conv3d conv_transpose3d instance_norm poisson_nll_loss real
     reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d replication_pad3d
-    upsample_nearest1d upsample_nearest2d"""
+    upsample_nearest1d upsample_nearest2d binary_cross_entropy_with_logits cosine_similarity isclose
+    kl_div log_sigmoid logaddexp logaddexp2 celu elu selu"""
 )
 
 
+def unless_measured(always: Rule) -> Rule:
+    """Keep a rule for the calls that cannot go to IREE as they are."""
+
+    def rewrite(emit: Emitter, node: Node) -> Replacement | None:
+        is_needed = gives_tensors(node) and not goes_as_it_is(node)
+        return always.rewrite(emit, node) if is_needed else None
+
+    return always._replace(rewrite=rewrite)
+
+
 @rule("iree-operators")
-def decompose(emit: Emitter, node: Node) -> Replacement | None:
-    """Decompose an operator by the user's own table, by a spelling of ours, or as torch does."""
-    if not gives_tensors(node) or goes_as_it_is(node):
-        return None
+def by_the_users_table(emit: Emitter, node: Node) -> Replacement | None:
+    """Decompose an operator by what the user has put into turbine's table."""
+    function = aot.current_aot_decompositions().get(node.target)
+    is_users = function and not internals.is_torchs(function) and gives_tensors(node)
+    return emit.trace(function) if is_users else None
+
+
+@rule("iree-operators")
+def as_torch_does(emit: Emitter, node: Node) -> Replacement | None:
+    """Decompose an operator by its composite kernel, or by the decomposition that torch has."""
     operator = _compat.target_of(node)
-    in_table = aot.current_aot_decompositions().get(operator)
-    if in_table and not internals.is_torchs(in_table):
-        return emit.trace(in_table)
-    for each in SPELLINGS:
-        replacement = each.rewrite(emit, node) if each.applies_to(node) else None
-        if replacement is not None:
-            return replacement
     torchs = internals.composite_kernel(operator), internals.registered_decomposition(operator)
     for function in filter(None, torchs):
         try:
@@ -60,20 +71,24 @@ def goes_as_it_is(node: Node) -> bool:
     has_dynamic_sizes = len(node.all_input_nodes) > 1
     if node.target in _SPLITS and (has_dynamic_sizes or mends("split-tensors")):
         return False
+    if node.target is CHECK:
+        return True
     if node.target in _WITH_FAULTS_BEYOND_THE_SAMPLES:
         return False
     if node.target is aten.pad.default and _compat.arguments_of(node)["mode"] != "constant":
         return False  # each mode is an operator of its own
+    if node.target is aten.roll.default and not _compat.arguments_of(node)["dims"]:
+        return False
     if node.target is aten.matmul.default and value_of(node.args[0]).dim() == 1:
         return False  # IREE has no product of a vector and a batch
     return is_known(node) and measured.of(node).is_right_for(measured.use_of(node))
 
 
-def judge(nodes: Sequence[Node]) -> None:
+def judge(program: ExportedProgram) -> None:
     """Refuse or warn of each operator that is still there, and has not been measured right."""
     doubtful: dict[object, str] = {}
-    for node in filter(gives_tensors, nodes):
-        if _compat.target_of(node).namespace not in ("aten", "prims"):
+    for node in filter(gives_tensors, calls_in(program)):
+        if _compat.target_of(node).namespace not in ("aten", "prims") or node.target is CHECK:
             continue
         outcome = measured.of(node).on_installed_release()
         at_static_sizes = measured.of(node, "static").on_installed_release()

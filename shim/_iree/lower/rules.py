@@ -28,10 +28,19 @@ class Rule(NamedTuple):
     overloads: Collection[object] | None  # None for all of torch's own operators
     rewrite: Rewrite
 
-    def applies_to(self, node: Node) -> bool:
-        if self.overloads is None:
-            return getattr(node.target, "namespace", None) in ("aten", "prims")
-        return node.op == "call_function" and node.target in self.overloads
+
+class Table(dict[object, list[Rule]]):
+    """The rules that are in force for each operator, in order."""
+
+    def __init__(self, rules: Sequence[Rule]) -> None:
+        self._rules = [each for each in rules if patcher.mends(each.patch.id)]
+
+    def __missing__(self, target: object) -> list[Rule]:
+        is_torchs = getattr(target, "namespace", None) in ("aten", "prims")
+        self[target] = [
+            x for x in self._rules if (is_torchs if x.overloads is None else target in x.overloads)
+        ]
+        return self[target]
 
 
 def rule(id: str, *overloads: object) -> Callable[[Rewrite], Rule]:
@@ -65,15 +74,14 @@ def overloads_of(names: str) -> frozenset[Operator]:
     return frozenset(getattr(each, overload) for each in packets for overload in each.overloads())
 
 
-def apply(rules: Sequence[Rule], graph: torch.fx.Graph) -> None:
+def apply(table: Table, graph: torch.fx.Graph) -> None:
     """Rewrite each node by the first rule that will, and then the nodes that this has added."""
-    active = [each for each in rules if patcher.mends(each.patch.id)]
     traced_with = {node: _static_axes_of_inputs(node) for node in graph.nodes}
     for node, before in traced_with.items():
         # A rule may find a size static that torch could not, and IREE's types must then agree.
         if _static_axes_of_inputs(node) != before and _follows_from_shapes(node):
             Emitter(node).renew_value()
-        _rewrite(active, node, frozenset())
+        _rewrite(table, node, frozenset())
 
 
 def _static_axes_of_inputs(node: Node) -> list[list[bool]]:
@@ -91,14 +99,14 @@ def _follows_from_shapes(node: Node) -> bool:
     return gives_tensors(node) and not depends_on_data and not is_erased
 
 
-def _rewrite(rules: Sequence[Rule], node: Node, lineage: frozenset[object]) -> None:
+def _rewrite(table: Table, node: Node, lineage: frozenset[object]) -> None:
     """Rewrite one node, and then the nodes that this adds.
 
     `lineage` has the steps that led to the node. None is taken twice, so that rewriting ends.
     """
-    for each in rules:
+    for each in table[node.target]:
         step = each.rewrite, node.target
-        if not each.applies_to(node) or step in lineage:
+        if step in lineage:
             continue
         previous = node.prev
         replacement = each.rewrite(Emitter(node), node)
@@ -107,7 +115,7 @@ def _rewrite(rules: Sequence[Rule], node: Node, lineage: frozenset[object]) -> N
             replace(node, replacement)
             for new in added:
                 if isinstance(new.target, _compat.OpOverload | _compat.HigherOrderOperator):
-                    _rewrite(rules, new, lineage | {step})
+                    _rewrite(table, new, lineage | {step})
             return
 
 

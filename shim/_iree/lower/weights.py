@@ -13,6 +13,7 @@ from ..._graph.editing import Emitter, Replacement, aten, value_of
 from ..._patches import mends
 from .rules import rule
 
+_MOST_INLINED = 256  # bytes of a constant that IREE copies into a kernel
 _INTS = {1: torch.int8, 2: torch.int16}
 
 
@@ -43,6 +44,11 @@ class _Bits(torch.Tensor):
         return flat.view(_INTS.get(flat.element_size(), flat.dtype)).numpy().copy()
 
 
+def is_small_bfloat16(tensor: torch.Tensor) -> bool:
+    """Whether IREE would copy it into a kernel, and there fail to widen it as a resource."""
+    return tensor.dtype == torch.bfloat16 and 0 < tensor.nbytes <= _MOST_INLINED
+
+
 def create_global(
     create: Original, self: object, name: str, t: torch.Tensor, **options: object
 ) -> object:
@@ -57,7 +63,8 @@ def create_global(
     vars(bits).update(vars(t))  # turbine's marks
     created = create(self, name, bits, **options)
     _, operation, tensor_type = created
-    if is_scalar and str(operation.attributes["initial_value"]).startswith("dense_resource"):
+    is_spelt_out = is_scalar or is_small_bfloat16(t)
+    if is_spelt_out and str(operation.attributes["initial_value"]).startswith("dense_resource"):
         text = f'dense<"0x{bits.cpu().__array__().tobytes().hex()}"> : {tensor_type}'
         operation.attributes["initial_value"] = ir.Attribute.parse(text, operation.context)
     return created

@@ -2,20 +2,14 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from iree.turbine.aot.support.ir_utils import ModuleBuilder
-from iree.turbine.aot.support.procedural.exported_program import (
-    AutoGlobalTensorDef,
-    GlobalAttributes,
-)
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, OutputKind
+from torch.export.graph_signature import OutputKind
 from torch.fx import Node
 
 from ... import _compat
@@ -25,7 +19,7 @@ from ..._graph.editing import Emitter, aten, value_of
 from ..._graph.programs import output_of, rename_outputs
 from .rules import overloads_of, rule
 
-_SCATTERS = overloads_of(
+SCATTERS = overloads_of(
     """index_put _unsafe_index_put index_copy scatter select_scatter slice_scatter diagonal_scatter
     masked_scatter as_strided_scatter"""
 )
@@ -62,7 +56,7 @@ def put_from_the_start(emit: Emitter, node: Node) -> Node:
 def shift_out_of_place(emit: Emitter, node: Node) -> Node | None:
     """Concatenate for `x[:-1] = x[1:].clone()`, where IREE overwrites rows that it has to read."""
     base, source, axis, start, end, step = arguments_of(node).values()
-    reads = [each for each in _lineage(source) if each.target is aten.slice.Tensor]
+    reads = [each for each in lineage_of(source) if each.target is aten.slice.Tensor]
     if step != 1 or not any(x.args[0] is base and x.args[1:4] != node.args[2:5] for x in reads):
         return None
     parts = [emit(aten.slice.Tensor, base, axis, 0, start)] if start else []
@@ -87,15 +81,15 @@ def keep_copies(program: ExportedProgram) -> None:
     for place, spec in enumerate(signature.output_specs):
         is_write = spec.kind == OutputKind.USER_INPUT_MUTATION
         endangered = set(signature.user_inputs) - {spec.target} if is_write else written
-        lineage = list(_lineage(results[place]))
+        lineage = list(lineage_of(results[place]))
         is_a_copy = bool(lineage) and lineage[-1].name in endangered
         if is_a_copy or (is_write and is_delayed and lineage[-1].target in _OF_A_SLICE):
-            results[place] = _computed_copy(Emitter(output), results[place])
+            results[place] = computed_copy(Emitter(output), results[place])
     output.args = (tuple(results),)
     rename_outputs(program)
 
 
-def _lineage(node: object) -> Iterator[Node]:
+def lineage_of(node: object) -> Iterator[Node]:
     """A tensor, then the only one that it is made from, and so on. IREE may fold them into one."""
     while isinstance(node, Node) and torch.is_tensor(value_of(node)):
         yield node
@@ -108,7 +102,7 @@ def _lineage(node: object) -> Iterator[Node]:
             return
 
 
-def _computed_copy(emit: Emitter, tensor: Node) -> Node:
+def computed_copy(emit: Emitter, tensor: Node) -> Node:
     """The same values, by arithmetic that IREE does not see through."""
     dtype = value_of(tensor).dtype
     if dtype == torch.bool:
@@ -137,38 +131,9 @@ def _scatters_into(node: Any, written: Node) -> bool:
     """Whether it is `written` itself, after views and at least one scatter."""
     has_scatter = False
     while node is not written:
-        if node.target in _SCATTERS:
+        if node.target in SCATTERS:
             has_scatter = True
         elif not getattr(node.target, "is_view", False):
             return False
         node = node.args[0]
     return has_scatter
-
-
-def parameters_as_buffers(program: ExportedProgram) -> None:
-    """Declare written parameters as buffers, since the importer stores only to those."""
-    signature = program.graph_signature
-    written = set()
-    for place, spec in enumerate(signature.output_specs):
-        if spec.kind.name == "PARAMETER_MUTATION":
-            written.add(spec.target)
-            signature.output_specs[place] = dataclasses.replace(
-                spec, kind=OutputKind.BUFFER_MUTATION
-            )
-    signature.input_specs = [
-        dataclasses.replace(spec, kind=InputKind.BUFFER, persistent=True)
-        if spec.kind == InputKind.PARAMETER and spec.target in written
-        else spec
-        for spec in signature.input_specs
-    ]
-
-
-def declare_state(module_builder: ModuleBuilder, programs: Sequence[ExportedProgram]) -> None:
-    """Make a global of each written buffer now. An earlier program would inline a small one."""
-    for program in programs[1:]:
-        for name in program.graph_signature.buffers_to_mutate.values():
-            tensor = program.state_dict.get(name, program.constants.get(name))
-            if module_builder.global_ref_tracker.track(tensor).is_empty:
-                symbol = module_builder.unique_auto_symbol(name)
-                definition = AutoGlobalTensorDef(symbol, tensor, GlobalAttributes())
-                definition.track(module_builder, "_auto")

@@ -11,8 +11,7 @@ import torch
 from iree.turbine import aot
 from iree.turbine.aot.params import ParameterArchiveEntry
 
-from ... import _compat
-from ..._errors import CompileWarning, Problems, StructureError
+from ..._errors import Problems, StructureError
 from ..._trials.tolerance import outline
 from .module import Global
 
@@ -34,12 +33,10 @@ class Archives:
         self._refuse_misfits(_first_of_each(by_file))
         for (_, file), entries in by_file.items():
             if entries.keys().isdisjoint(self._wanted):
-                warnings.warn(
-                    f"nothing reads {file}, so the weights inside the program run. Call "
+                raise _ArchiveError(
+                    f"nothing reads {file}, since the program has its own weights. Call "
                     "aot.externalize_module_parameters before aot.export; `save` and `load` lose "
-                    "its marks, so for a loaded program call it on `program.module()`.",
-                    CompileWarning,
-                    stacklevel=_compat.frames_to_caller(),
+                    "its marks, so for a loaded program call it on `program.module()`."
                 )
 
     def changed_file(self) -> str | None:

@@ -1,4 +1,4 @@
-"""Keep compiled and checked code in a folder, under a digest of all that it depends on."""
+"""Keep compiled code in a folder, under a digest of all that it depends on."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import torch
 from iree import _runtime_libs
+from torch.export import ExportedProgram
 
 from ..._files.targets import drafted
 from ..._patches import VERSION
@@ -33,14 +34,21 @@ class Built(NamedTuple):
     target: Target
     binary: bytes
     cannot_run: str = ""  # why this machine cannot run it
+    is_right: bool = False  # whether the check has shown that, for every entry point
 
 
 def path_of(
-    folder: File, compiler: Compiler, targets: Sequence[Target], archives: Archives, check: bool
+    folder: File,
+    compiler: Compiler,
+    programs: Sequence[ExportedProgram],
+    targets: Sequence[Target],
+    archives: Archives,
 ) -> Path:
     """Where the entry for this build is, or is to be."""
     digest = hashlib.sha256()
     compiler.mlir.write_bytecode(SimpleNamespace(write=digest.update))
+    for program in programs:  # what the code is compared with
+        digest.update(str(program.graph).encode())
     for files in archives.files.values():
         for name in files:
             with open(name, "rb") as file:
@@ -48,7 +56,7 @@ def path_of(
                     digest.update(chunk)
     releases = VERSION, torch.__version__, installed("iree-base-compiler")
     flags = list(map(compiler.all_flags, targets))
-    digest.update(repr((releases, flags, list(archives.files), check, _processor())).encode())
+    digest.update(repr((releases, flags, list(archives.files), _processor())).encode())
     return Path(folder, f"{digest.hexdigest()}.zip")
 
 
@@ -57,7 +65,8 @@ def read(path: Path) -> Built | None:
     try:
         with zipfile.ZipFile(path) as entry:
             about = json.loads(entry.read("about.json"))
-            return Built(tuple(about["target"]), entry.read("model.vmfb"), about["cannot_run"])
+            binary = entry.read("model.vmfb")
+            return Built(tuple(about["target"]), binary, about["cannot_run"], about["is_right"])
     except _DAMAGE as error:
         log.info("compile_iree finds no whole entry in its cache: %s", error)
         return None
@@ -65,7 +74,7 @@ def read(path: Path) -> Built | None:
 
 def write(path: Path, built: Built) -> None:
     """Write an entry beside its place and rename it, so that a reader sees all of it or none."""
-    about = {"target": built.target, "cannot_run": built.cannot_run}
+    about = {"target": built.target, "cannot_run": built.cannot_run, "is_right": built.is_right}
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with drafted(path) as draft, zipfile.ZipFile(draft, "w") as entry:

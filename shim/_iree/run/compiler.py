@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import shlex
 import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -14,10 +15,12 @@ from iree.compiler.tools.binaries import find_tool
 from torch.export import ExportedProgram
 
 from ..._compat import arguments_of
-from ..._graph.editing import value_of
-from ..._graph.programs import calls_in, nodes_of
+from ..._errors import StructureError
+from ..._graph.programs import calls_in
 from ..._patches.iree import HAS_AFFINITY_SOLVER, HAS_LOCAL_DEVICE, TILES_RIGHT
 from ..._patching.changes import installed, release_of
+from ..lower import doubles
+from ..lower.mlir import FAILURE, operations_in
 
 Target = tuple[str, ...]  # flags
 
@@ -32,7 +35,8 @@ _UNFUSED = (
 )
 
 _AVX2 = ("x86-64-v3", "haswell", "broadwell", "skylake", "alderlake", "znver1", "znver2", "znver3")
-_DOUBLES = (torch.float64, torch.complex128)
+_STRIP_CHECKS = {f"--iree-opt-strip-assertions{value}" for value in ("", "=true", "=1")}
+_MOST_NESTED_FILES = 8
 _TARGET_FLAGS = ("--iree-llvmcpu-target-", "--iree-hal-target-", "--iree-hal-local-target-")
 # The compiler only warns of this, and the code then crashes.
 _LARGE_FRAME = re.compile(r"stack frame size.* exceeds")
@@ -44,6 +48,8 @@ class CompileError(RuntimeError):
     def __init__(self, errors: Sequence[str]) -> None:
         super().__init__("\n  ".join(["IREE cannot compile the program", *errors]))
         self.errors = errors
+        # Those of torch that IREE's front end has refused, as it would for any target.
+        self.operators = re.findall(r"'torch\.([\w.]+)'", "\n".join(errors))
 
     def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self.errors,)
@@ -58,6 +64,19 @@ def require_one_release() -> None:
             f"IREE's compiler is {compiler} and its runtime {runtime}, but both must be of one "
             f"release: install iree-base-runtime=={compiler}"
         )
+
+
+def expanded(flags: Sequence[str], depth: int = 0) -> list[str]:
+    """The flags, with each `@file` replaced by those that it holds."""
+    if depth > _MOST_NESTED_FILES:
+        raise StructureError(f"files of flags name each other more than {depth - 1} deep")
+    found = []
+    for flag in flags:
+        if flag.startswith("@"):
+            found += expanded(shlex.split(Path(flag[1:]).read_text("utf-8-sig")), depth + 1)
+        else:
+            found.append(flag)
+    return found
 
 
 def names_a_target(flags: Sequence[str]) -> bool:
@@ -89,7 +108,9 @@ class Compiler:
         self._programs = programs
         text = mlir.get_asm(large_elements_limit=8)
         self.devices = 1 + max(map(int, re.findall(r"@__device_(\d+)", text)), default=0)
-        self._takes_doubles = bool(re.search(r"func\.func .*f64", text))
+        self._has_doubles = doubles.are_in(mlir, programs)
+        if not _STRIP_CHECKS.isdisjoint(flags):
+            self.mlir = _without_checks(mlir)
 
     def targets(self) -> list[Target]:
         """The targets to try, fastest first. The last is the one that is shipped."""
@@ -135,14 +156,22 @@ class Compiler:
         device = "local" if HAS_LOCAL_DEVICE.has_installed_iree() else "llvm-cpu"
         yield from (f"--iree-hal-target-device={device}[{at}]" for at in range(self.devices))
         yield "--mlir-print-op-on-diagnostic=false"
+        yield "--iree-opt-strip-assertions=false"  # IREE's own, which `--iree-opt-level` strips
         if device == "local":
             yield "--iree-hal-local-target-device-backends=llvm-cpu"
         if self.devices > 1 and HAS_AFFINITY_SOLVER.has_installed_iree():
             # The default of 32 iterations suffices for only one layer of a transformer.
             yield "--iree-stream-affinity-solver-max-iterations=1024"
-        values = (value_of(node) for each in self._programs for node in nodes_of(each))
-        if self._takes_doubles or any(getattr(x, "dtype", None) in _DOUBLES for x in values):
-            yield "--iree-input-demote-f64-to-f32=false"
+        if self._has_doubles:
+            yield doubles.FLAG
+
+
+def _without_checks(mlir: ir.Operation) -> ir.Operation:
+    copy = mlir.clone()
+    for function in operations_in(copy, "func.func"):
+        for check in operations_in(function, FAILURE):
+            check.erase()
+    return copy
 
 
 def _errors_in(diagnostics: str, exit_code: int) -> list[str]:

@@ -11,8 +11,10 @@ from torch.export.graph_signature import ConstantArgument, OutputKind
 from ..._arguments.tree import Kind, build
 from ..._compat import Leaf
 from ..._errors import CallError, Problems
+from ..._patches import mends
 from ..._patches.iree import TAKES_LONG_INTS
 from ..._program.calls import CallCheck
+from ..lower import seeds
 from .indices import Indices
 from .machine import Array, Invocation, has_element_type
 
@@ -37,12 +39,15 @@ class Entry:
         self,
         name: str,
         program: ExportedProgram,
+        given: ExportedProgram,
         devices: Mapping[int, int],
         symbols: Mapping[str, str],
     ) -> None:
         """Take the device of each argument by its number, and each weight's symbol by its name."""
         self.name = name
-        self.program = program
+        self.program = program  # functional, with the sizes that the compiled code takes
+        self.given = given  # as the user gave it
+        self._is_random = mends("random-seeds") and seeds.is_random(program)
         self.symbols = symbols  # of the globals that hold its weights and buffers
         self.check = CallCheck(program, needs_contract=True)
         self.written = list(self.check.aliases.written)
@@ -75,6 +80,12 @@ class Entry:
         numbered = enumerate(self.taken)
         inputs = [as_array(leaves[at], self._devices.get(number, 0)) for number, at in numbered]
         return Invocation(self.name, inputs, list(map(self.taken.index, self.written)))
+
+    def seeding(self) -> list[Invocation]:
+        """The one invocation that seeds a call from torch's generator, or none if it draws none."""
+        if not self._is_random:
+            return []
+        return [Invocation(seeds.FUNCTION, [as_array(torch.randint(2**62, (), device="cpu"))])]
 
     def results(self, arrays: Sequence[Array]) -> tuple[list[Leaf], dict[int, torch.Tensor]]:
         """The leaves of the output, and the new value of each written input by its number."""

@@ -58,6 +58,10 @@ class CannotRun(Crash):
     """Compiled code is for another kind of machine."""
 
 
+class Refusal(Crash):
+    """Compiled code has refused a call, by one of its checks."""
+
+
 class Machine:
     """Holds a loaded module. No buffer leaves a call: one that outlived it would crash Python."""
 
@@ -90,7 +94,15 @@ class Machine:
             push = arguments.push_int if isinstance(each, int) else arguments.push_ref
             push(each)
         results = runtime.VmVariantList(1)
-        self._context.invoke(self._module.lookup_function(invocation.function), arguments, results)
+        function = self._module.lookup_function(invocation.function)
+        try:
+            self._context.invoke(function, arguments, results)
+        except RuntimeError as error:
+            # The runtime gives a status only as text.
+            _, is_refused, reason = str(error).partition("FAILED_PRECONDITION; ")
+            if is_refused:
+                raise Refusal(reason.split("; \n")[0]) from error
+            raise
         views = [results.get_variant(at).deref(runtime.HalBufferView) for at in range(len(results))]
         views += [inputs[at] for at in invocation.written]
         return list(map(_download, views))
@@ -151,7 +163,7 @@ def serve(path: str) -> None:
     try:
         machine = Machine(setup)
         results = list(map(machine.run, invocations))
-    except CannotRun as error:
+    except Crash as error:
         results = error
     except Exception as error:
         results = Crash(f"the compiled code fails: {error}")

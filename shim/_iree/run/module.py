@@ -16,7 +16,7 @@ from iree.turbine.support.conversions import TORCH_DTYPE_TO_IREE_TYPE_ASM as _AS
 from torch.export import ExportedProgram
 
 from ... import _compat
-from ..lower.lowering import reference_of
+from ..lower.lowering import lowered_in
 from .entry import Entry, as_array, as_tensor
 from .machine import Array, Invocation
 
@@ -52,20 +52,23 @@ class Module(NamedTuple):
     accessible: Sequence[Global] = ()  # the state that `with_accessors` has opened up
 
     @classmethod
-    def of(cls, output: aot.ExportOutput) -> Module:
+    def of(cls, output: aot.ExportOutput, given: Mapping[str, ExportedProgram] = {}) -> Module:
+        """Read a module. `given` has the user's program for each entry point that was tuned."""
         info = aot.CompiledModule.get_info(output.compiled_module)
         programs = []
         entries = []
         dtypes: dict[str, torch.dtype] = {}
         for _, definition in info.class_info.exported_programs:
-            program = reference_of(output.compiled_module, definition.exported_program)
+            program, rewritten = lowered_in(output.compiled_module, definition.exported_program)
             programs.append(program)
-            symbols = dict(_symbols_of(program, info.module_builder))
+            symbols = dict(_symbols_of(rewritten, info.module_builder))
             tensors = _compat.tensors_of(program)
             dtypes |= {symbol: tensors[name].dtype for name, symbol in symbols.items()}
             if definition.public:
                 devices = {at: int(x.ordinal) for at, x in (definition.arg_device or {}).items()}
-                entries.append(Entry(definition.export_name or "main", program, devices, symbols))
+                name = definition.export_name or "main"
+                users = given.get(name, definition.exported_program)
+                entries.append(Entry(name, program, users, devices, symbols))
         mlir = output.mlir_module
         return cls(mlir, programs, entries, list(_globals_in(mlir, dtypes)))
 
@@ -95,7 +98,9 @@ class Module(NamedTuple):
         """The one invocation that sets the state, or none if there is no state."""
         if not state:
             return []
-        return [Invocation(_SET_STATE, [as_array(state[each.symbol]) for each in self.accessible])]
+        values = (state[each.symbol] for each in self.accessible)
+        as_stored = (x.to(torch.int8) if x.dtype == torch.bool else x for x in values)
+        return [Invocation(_SET_STATE, list(map(as_array, as_stored)))]
 
     def state_in(self, answers: Sequence[Sequence[Array]]) -> State:
         """What the invocations of `reading_state` have given."""

@@ -17,21 +17,9 @@ def log10(x: Tensor) -> Tensor:
     return x.log() / math.log(10)
 
 
-@spelling("iree-operators", aten.fmod.Scalar)
-def fmod(x: Tensor, divisor: float) -> Tensor:
-    dtype = torch.result_type(x, divisor)
-    return x.to(dtype).fmod(torch.full_like(x, divisor, dtype=dtype))
-
-
 @spelling("iree-operators", aten._int_mm.default)
 def product_of_bytes(x: Tensor, y: Tensor) -> Tensor:
     return x.int().mm(y.int())
-
-
-@spelling("iree-operators", aten.max.dim)
-def largest(x: Tensor, dim: int, keepdim: bool = False) -> list[Tensor]:
-    axis = dim % max(x.dim(), 1)
-    return [x.amax(axis, keepdim), x.argmax(axis, keepdim)]
 
 
 @spelling("negative-maxima", aten.amax.default, aten.max.default)

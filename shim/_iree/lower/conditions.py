@@ -1,0 +1,85 @@
+"""The conditions on sizes that a binary asserts, to refuse what a call from Python is refused for.
+
+Python also replays the operators where a size is below 2 or an assumption fails. A binary cannot,
+so it asserts each such condition without which an operator is seen to give another shape.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from ..._sizes.check import SizeCheck
+from ..._sizes.contract import Contract
+from ..._sizes.expressions import Expr, Place, Shapes, evaluator, passes, places, size
+
+_NEARBY = 64  # how many sizes on each side of the example's are tried
+_LARGEST_BITS = 40
+
+
+def of(check: SizeCheck) -> Iterator[tuple[Expr, str]]:
+    """Each condition, and the words for it."""
+    contract = check.contract
+    dynamic = {axis.place for axis in contract.axes}
+    guards = [x for x in contract.conditions() if not dynamic.isdisjoint(places(x.holds))]
+    for guard in guards:
+        yield guard.demanded(), check.wording.demand(guard)
+    tests = [evaluator(each.demanded()) for each in guards]
+    for condition, witnesses in _candidates(contract):
+        taken = (each for each in witnesses if all(passes(test, each) for test in tests))
+        witness = next(taken, None)
+        if witness is not None and not check.has_traced_shapes(witness):
+            tests.append(evaluator(condition))
+            yield condition, check.wording.traced_for(condition)
+    if False in contract.assumptions:  # it stands for one that could not be written down
+        for leaf, axis in sorted(dynamic):
+            condition = "==", size((leaf, axis)), contract.example[leaf][axis]
+            yield condition, check.wording.traced_for(condition)
+
+
+def _candidates(contract: Contract) -> Iterator[tuple[Expr, Iterator[Shapes]]]:
+    """Conditions that may matter, each with shapes that break it. The likeliest come first."""
+    parts = [part for each in filter(None, contract.assumptions) for part in _conjuncts(each)]
+    for each in sorted(parts, key=lambda x: (_is_an_inequality(x), len(set(places(x))))):
+        yield each, _breaking(each, contract)
+    for place in _free_places(contract):
+        for small in (0, 1):
+            yield ("!=", size(place), small), iter([_resized(contract, place, small)])
+
+
+def _conjuncts(condition: Expr) -> Sequence[Expr]:
+    match condition:
+        case "&", *parts:
+            return parts
+    return [condition]
+
+
+def _is_an_inequality(condition: Expr) -> bool:
+    """Most of these only choose a layout."""
+    return isinstance(condition, tuple) and condition[0] == "!="
+
+
+def _free_places(contract: Contract) -> list[Place]:
+    return [x.place for x in contract.axes if x.equals is None or x.place in places(x.equals)]
+
+
+def _breaking(condition: Expr, contract: Contract) -> Iterator[Shapes]:
+    """Shapes without a small size that differ from the example in one dim, the nearest first."""
+    test = evaluator(condition)
+    steps = [*range(1, _NEARBY), *(2**bits for bits in range(6, _LARGEST_BITS))]
+    for leaf, axis in _free_places(contract):
+        traced = contract.example[leaf][axis]
+        sizes = [traced + sign * step for step in steps for sign in (1, -1)]
+        for each in *sizes, *range(_NEARBY, 1, -1):
+            shapes = _resized(contract, (leaf, axis), max(each, 2))
+            if not passes(test, shapes):
+                yield shapes
+
+
+def _resized(contract: Contract, place: Place, length: int) -> Shapes:
+    """The example's shapes with another size for one axis, and for those that follow from it."""
+    shapes = list(map(list, contract.example))
+    shapes[place[0]][place[1]] = length
+    for axis in contract.axes:
+        if axis.equals is not None and axis.place != place and place in places(axis.equals):
+            shapes[axis.place[0]][axis.place[1]] = evaluator(axis.equals)(shapes)
+    return tuple(map(tuple, shapes))

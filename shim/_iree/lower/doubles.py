@@ -1,0 +1,36 @@
+"""Keep doubles, which IREE by default computes as floats."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+import torch
+from iree.compiler import ir
+from iree.turbine import aot
+from torch.export import ExportedProgram
+
+from ..._compat import Original
+from ..._graph.editing import value_of
+from ..._graph.programs import nodes_of
+
+FLAG = "--iree-input-demote-f64-to-f32=false"
+_DOUBLES = (torch.float64, torch.complex128)
+
+
+def are_in(mlir: ir.Operation, programs: Sequence[ExportedProgram]) -> bool:
+    """Whether a module has tensors of doubles."""
+    values = (value_of(node) for each in programs for node in nodes_of(each))
+    takes_doubles = re.search(r"func\.func .*f64", mlir.get_asm(large_elements_limit=8))
+    return bool(takes_doubles) or any(getattr(x, "dtype", None) in _DOUBLES for x in values)
+
+
+def compile_output(
+    compile_it: Original, self: aot.ExportOutput, /, *args: object, **options: object
+) -> object:
+    """Compile as turbine does, with the flag if the module needs it."""
+    info = aot.CompiledModule.get_info(self.compiled_module)
+    programs = [each.exported_program for _, each in info.class_info.exported_programs]
+    if are_in(self.mlir_module, programs):
+        self.session.set_flags(FLAG)
+    return compile_it(self, *args, **options)

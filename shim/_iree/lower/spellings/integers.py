@@ -1,0 +1,63 @@
+"""Arithmetic on integers that IREE does in floats, or not at all."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+from torch import Tensor
+
+from ...._graph.editing import aten
+from ..rules import overloads_of, spelling
+
+_LARGEST_EXPONENT = 8
+
+
+def _integers(x: Tensor, other: Tensor | float) -> tuple[Tensor, Tensor]:
+    """Both operands as tensors of the result's dtype."""
+    dtype = torch.result_type(x, other)
+    if dtype.is_floating_point or dtype.is_complex:
+        raise NotImplementedError("only for integers")
+    y = other if isinstance(other, Tensor) else torch.ones_like(x, dtype=dtype) * other
+    return x.to(dtype), y.to(dtype)
+
+
+@spelling("awkward-values", aten.neg.default)
+def negate(operand: Tensor) -> Tensor:
+    x, _ = _integers(operand, operand)
+    return x * -1
+
+
+@spelling(
+    "awkward-values", *overloads_of("floor_divide"), aten.div.Tensor_mode, aten.div.Scalar_mode
+)
+def floor_divide(dividend: Tensor, divisor: Tensor | float, rounding_mode: str = "floor") -> Tensor:
+    """Round towards 0, which IREE does exactly, and step down where that was upwards."""
+    if rounding_mode != "floor":
+        raise NotImplementedError("only for rounding down")
+    x, y = _integers(dividend, divisor)
+    quotient = x.div(y, rounding_mode="trunc")
+    is_above = (quotient * y != x).logical_and((x < 0).logical_xor(y < 0))
+    return quotient - is_above.to(x.dtype)
+
+
+@spelling("iree-operators", aten.fmod.Scalar)
+def fmod(dividend: Tensor, divisor: float) -> Tensor:
+    return torch.fmod(*_integers(dividend, divisor))
+
+
+@spelling("awkward-values", *overloads_of("bitwise_right_shift __rshift__"))
+def shift_right(operand: Tensor, distance: Tensor | int) -> Tensor:
+    """Shift the complement of a negative number. IREE may shift in zeros."""
+    x, places = _integers(operand, distance)
+    sign = torch.where(x < 0, -1, 0).to(x.dtype)
+    shifted: Tensor = aten.bitwise_right_shift.Tensor(x.bitwise_xor(sign), places)
+    return shifted.bitwise_xor(sign)
+
+
+@spelling("awkward-values", aten.pow.Tensor_Scalar)
+def power(base: Tensor, exponent: float) -> Tensor:
+    x, _ = _integers(base, exponent)
+    if not (type(exponent) is int and 0 <= exponent <= _LARGEST_EXPONENT):
+        raise NotImplementedError("only for a small exponent")
+    return functools.reduce(torch.mul, [x] * exponent, torch.ones_like(x))

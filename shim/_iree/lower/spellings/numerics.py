@@ -1,0 +1,195 @@
+"""Elementwise functions that IREE gets wrong at NaN, at an infinity, or far from 1."""
+
+from __future__ import annotations
+
+import math
+
+import sympy
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from ...._compat import arguments_of, target_of
+from ...._graph.editing import Emitter, Replacement, aten, value_of
+from ..rules import overloads_of, rule, spelling
+
+_DROP_NAN = overloads_of(
+    """clamp clamp_min clamp_max hardtanh relu6 hardshrink threshold maximum minimum logaddexp
+    logaddexp2"""
+) | {aten.max.other, aten.min.other}
+_HUGE = 2**24  # from here on, 1 is nothing beside a number's square
+_TURN = 2**64  # so that a sum of angles in int64 wraps around where the circle does
+# The angle of each of these powers of 2.
+_ANGLES = {x: int(sympy.floor(2**x * _TURN / (2 * sympy.pi))) % _TURN for x in (86, 43, 0)}
+
+
+def _floats(*operands: Tensor | float) -> tuple[list[Tensor], torch.dtype]:
+    """The operands as tensors of float32 or wider, and the dtype that eager gives their result."""
+    dtype = torch.result_type(operands[0], operands[-1])
+    if not dtype.is_floating_point:
+        raise NotImplementedError("only for floats")
+    wide = torch.promote_types(dtype, torch.float32)
+    like = next(each for each in operands if isinstance(each, Tensor))
+    tensors = [x if isinstance(x, Tensor) else like.new_full((), x, dtype=wide) for x in operands]
+    return [each.to(wide) for each in tensors], dtype
+
+
+def _as_float(x: Tensor) -> Tensor:
+    return x if x.is_floating_point() or x.is_complex() else x.to(torch.get_default_dtype())
+
+
+def _is_negative(x: Tensor) -> Tensor:
+    """Whether the sign bit of a number is set, as it is for -0."""
+    return (x < 0).logical_or(x.reciprocal() < 0)
+
+
+def _negated_where(condition: Tensor, x: Tensor) -> Tensor:
+    return torch.where(condition, -x, x)
+
+
+@rule("awkward-values", *_DROP_NAN)
+def keep_nan(emit: Emitter, node: Node) -> Node | None:
+    """Give NaN wherever an operand has it. IREE compares, and so picks the other one."""
+    if not value_of(node).is_floating_point():
+        return None
+    result = emit(target_of(node), *node.args, **node.kwargs)
+    for each in node.all_input_nodes:
+        if torch.is_tensor(value_of(each)) and value_of(each).is_floating_point():
+            operand = emit.cast(each, value_of(node).dtype)
+            result = emit(aten.where.self, emit(aten.isnan.default, each), operand, result)
+    return result
+
+
+@spelling("awkward-values", aten.eq.Tensor)
+def equal(x: Tensor, y: Tensor) -> Tensor:
+    """Compare both ways. IREE takes `x == x` for true, which it is not for NaN."""
+    if not (x.is_floating_point() and y.is_floating_point()):
+        raise NotImplementedError("only for floats")
+    return (x <= y).logical_and(x >= y)
+
+
+@spelling("awkward-values", aten.signbit.default)
+def signbit(x: Tensor) -> Tensor:
+    return _is_negative(_as_float(x))
+
+
+@spelling("awkward-values", aten.copysign.Tensor, aten.copysign.Scalar)
+def copysign(size: Tensor, sign: Tensor | float) -> Tensor:
+    (x, y), dtype = _floats(_as_float(size), sign)
+    return _negated_where(_is_negative(y), x.abs()).to(dtype)
+
+
+@rule("awkward-values", aten.sin.default, aten.cos.default, aten.tan.default)
+def within_one_turn(emit: Emitter, node: Node) -> Replacement | None:
+    """Take whole turns off an angle. IREE's polynomials lose a digit for each one that it has."""
+    dtype = value_of(node).dtype
+    if dtype.is_complex or dtype == torch.float64:
+        return None
+
+    def spelt(x: Tensor) -> Tensor:
+        angle = _reduced(x.float())
+        result = target_of(node)(angle.abs())  # just below 0 they are off by 2e-8
+        is_even = node.target is aten.cos.default
+        return (result if is_even else _negated_where(angle < 0, result)).to(dtype)
+
+    return emit.trace(spelt)
+
+
+def _reduced(x: Tensor) -> Tensor:
+    """An equal angle near 0. The whole part is cut into three digits, which are summed exactly."""
+    turned = torch.zeros_like(x, dtype=torch.int64)
+    for exponent, angle in _ANGLES.items():
+        digit = (x * 2.0**-exponent).long()
+        x = x - digit.float() * 2.0**exponent
+        turned = turned + digit * (angle - _TURN if angle >= _TURN // 2 else angle)
+    return x + turned.float() * (2 * math.pi / _TURN)
+
+
+@spelling("awkward-values", aten.atan2.default)
+def atan2(rise: Tensor, run: Tensor) -> Tensor:
+    (y, x), dtype = _floats(_as_float(rise), run)
+    slope = torch.where(y.abs() == x.abs(), (y != 0).to(y.dtype), (y / x).abs())
+    angle = torch.where(_is_negative(x), -slope.atan() + math.pi, slope.atan())
+    return _negated_where(_is_negative(y), angle).to(dtype)
+
+
+@spelling("awkward-values", aten.asinh.default)
+def asinh(operand: Tensor) -> Tensor:
+    (x,), dtype = _floats(_as_float(operand))
+    size = x.abs()
+    near = (size + size * size / ((size * size + 1).sqrt() + 1)).log1p()
+    return _negated_where(x < 0, torch.where(size > _HUGE, size.log() + math.log(2), near)).to(
+        dtype
+    )
+
+
+@spelling("awkward-values", aten.acosh.default)
+def acosh(operand: Tensor) -> Tensor:
+    (x,), dtype = _floats(_as_float(operand))
+    near = (x - 1 + (x - 1).sqrt() * (x + 1).sqrt()).log1p()
+    return torch.where(x > _HUGE, x.log() + math.log(2), near).to(dtype)
+
+
+@spelling("awkward-values", aten.atanh.default)
+def atanh(operand: Tensor) -> Tensor:
+    (x,), dtype = _floats(_as_float(operand))
+    return ((x.log1p() - (-x).log1p()) * 0.5).to(dtype)
+
+
+@spelling("awkward-values", aten.sinh.default)
+def sinh(operand: Tensor) -> Tensor:
+    """Use `expm1` near 0, where the difference of two exponentials is all rounding."""
+    (x,), dtype = _floats(_as_float(operand))
+    near = (x.expm1() - (-x).expm1()) * 0.5
+    return torch.where(x.abs() < 1, near, x.sinh()).to(dtype)
+
+
+@spelling("awkward-values", aten.fmod.Tensor, aten.fmod.Scalar)
+def fmod(dividend: Tensor, divisor: Tensor | float) -> Tensor:
+    """Use the remainder of the magnitudes, which is exact. IREE's `fmod` divides."""
+    (x, y), dtype = _floats(dividend, divisor)
+    return _negated_where(x < 0, x.abs().remainder(y.abs())).to(dtype)
+
+
+@spelling(
+    "awkward-values", *overloads_of("floor_divide"), aten.div.Tensor_mode, aten.div.Scalar_mode
+)
+def floor_divide(dividend: Tensor, divisor: Tensor | float, rounding_mode: str = "floor") -> Tensor:
+    """Divide what is left without the remainder, so that `1 // 0.1` is 9."""
+    if rounding_mode != "floor":
+        raise NotImplementedError("only for rounding down")
+    (x, y), dtype = _floats(dividend, divisor)
+    rest = x.fmod(y)
+    is_above = (rest != 0).logical_and((x < 0).logical_xor(y < 0))
+    quotient = ((x - rest) / y).round() - is_above.to(x.dtype)
+    return torch.where(y == 0, x / y, quotient).to(dtype)
+
+
+@spelling("awkward-values", aten.pow.Tensor_Tensor, aten.pow.Tensor_Scalar, aten.pow.Scalar)
+def power(base: Tensor | float, exponent: Tensor | float) -> Tensor:
+    """Raise the magnitude, and then put right the sign and the special cases."""
+    if isinstance(exponent, int | float) and (exponent in (0.5, -0.5) or exponent in range(17)):
+        raise NotImplementedError("IREE multiplies, or takes a root")
+    (x, y), dtype = _floats(base, exponent)
+    size = aten.pow.Tensor_Tensor(x.abs(), y)
+    size = torch.where((y == 0).logical_or(x.abs() == 1), 1.0, size)
+    is_whole = y.floor() == y
+    is_odd = is_whole.logical_and((y * 0.5).floor() * 2 != y)
+    is_complex = (x < 0).logical_and(x > -math.inf).logical_and(is_whole.logical_not())
+    result = _negated_where(is_odd.logical_and(_is_negative(x)), size)
+    return torch.where(is_complex, math.nan, result).to(dtype)
+
+
+@rule("awkward-values", aten.std.default, aten.std.dim, aten.std.correction)
+def deviation(emit: Emitter, node: Node) -> Replacement | None:
+    """Scale huge numbers down first. Eager sums their squares in doubles."""
+    if value_of(node.args[0]).dtype != torch.float32:
+        return None
+    axes = arguments_of(node).get("dim") or range(value_of(node.args[0]).dim())
+
+    def spelt(x: Tensor, *args: object, **kwargs: object) -> Tensor:
+        factor = torch.where(x.abs().amax(list(axes), keepdim=True) > 2.0**48, 2.0**-80, 1.0)
+        result: Tensor = target_of(node)(x * factor, *args, **kwargs)
+        return result / factor.reshape(result.shape)
+
+    return emit.trace(spelt)

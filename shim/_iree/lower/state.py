@@ -1,0 +1,124 @@
+"""Make a global of each buffer that is written, and have the importer store to it."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Mapping, Sequence
+
+import torch
+from iree.turbine.aot.support.ir_utils import ModuleBuilder
+from iree.turbine.aot.support.procedural.exported_program import (
+    AutoGlobalTensorDef,
+    GlobalAttributes,
+)
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import Node
+
+from ... import _compat
+from ..._errors import LoweringError
+from ..._graph.editing import Emitter, aten, value_of
+from ..._graph.programs import output_of, rename_outputs, with_tensors
+from ..._program.aliases import share_elements
+from .writes import computed_copy, lineage_of
+
+
+def parameters_as_buffers(program: ExportedProgram) -> None:
+    """Declare written parameters as buffers, since the importer stores only to those."""
+    signature = program.graph_signature
+    written = set()
+    for place, spec in enumerate(signature.output_specs):
+        if spec.kind.name == "PARAMETER_MUTATION":
+            written.add(spec.target)
+            signature.output_specs[place] = dataclasses.replace(
+                spec, kind=OutputKind.BUFFER_MUTATION
+            )
+    signature.input_specs = [
+        dataclasses.replace(spec, kind=InputKind.BUFFER, persistent=True)
+        if spec.kind == InputKind.PARAMETER and spec.target in written
+        else spec
+        for spec in signature.input_specs
+    ]
+
+
+def store_last(program: ExportedProgram) -> None:
+    """Load each written buffer first, and give it its new value last, from a node of its own.
+
+    The importer loads a buffer when it is first read. It stores when a call has made the new
+    value, and only to a buffer that it has loaded.
+    """
+    output = output_of(program)
+    results = list(value_of(output.args[0]))
+    first = next(each for each in program.graph.nodes if each.op != "placeholder")
+    inputs = _inputs_by_name(program)
+    for place, spec in enumerate(program.graph_signature.output_specs):
+        if spec.kind == OutputKind.BUFFER_MUTATION:
+            buffer = inputs[spec.target]
+            Emitter(first)(aten.clone.default, buffer)
+            new = Emitter(output).cast(results[place], value_of(buffer).dtype)
+            *_, source = lineage_of(new)
+            if source.name in program.graph_signature.user_inputs:  # which its host may reuse
+                new = computed_copy(Emitter(output), new)
+            results[place] = Emitter(output)(aten.clone.default, new)
+    output.args = (tuple(results),)
+    rename_outputs(program)
+
+
+def refuse_views(programs: Sequence[ExportedProgram], state: Mapping[torch.Tensor, str]) -> None:
+    """Refuse a tensor of the state that shares elements with another that is in use."""
+    used: dict[torch.Tensor, str] = {}
+    for program in programs:
+        read = {name for name, node in _inputs_by_name(program).items() if node.users}
+        used |= {x: name for name, x in _compat.tensors_of(program).items() if name in read}
+    for (written, name), other in itertools.product(state.items(), used):
+        if written is not other and share_elements(written, other):
+            raise LoweringError.of(
+                f"{name} and {used[other]} share memory, which the program writes. "
+                "Keep one of them, and make the view in `forward`"
+            )
+
+
+def with_bools_as_bytes(programs: Sequence[ExportedProgram]) -> list[ExportedProgram]:
+    """Keep written bools as int8. The importer copies bools, and so loses their global."""
+    as_bytes = {x: x.to(torch.int8) for x in written_tensors(programs) if x.dtype == torch.bool}
+    if not as_bytes:
+        return list(programs)
+    for program in programs:
+        inputs = _inputs_by_name(program)
+        for name, tensor in _compat.tensors_of(program).items():
+            if tensor in as_bytes and name in inputs:
+                _read_from_bytes(inputs[name])
+    return [with_tensors(each, lambda x: as_bytes.get(x, x)) for each in programs]
+
+
+def declare(module_builder: ModuleBuilder, tensor: torch.Tensor, name: str) -> None:
+    """Make a global of a tensor, if it has none yet. The importer would inline a small one."""
+    if module_builder.global_ref_tracker.track(tensor).is_empty:
+        symbol = module_builder.unique_auto_symbol(name)
+        AutoGlobalTensorDef(symbol, tensor, GlobalAttributes()).track(module_builder, "_auto")
+
+
+def written_tensors(programs: Sequence[ExportedProgram]) -> dict[torch.Tensor, str]:
+    """Each buffer that one of the programs writes, with its name."""
+    return {
+        _compat.tensors_of(program)[spec.target]: spec.target
+        for program in programs
+        for spec in program.graph_signature.output_specs
+        if spec.kind == OutputKind.BUFFER_MUTATION and spec.target
+    }
+
+
+def _inputs_by_name(program: ExportedProgram) -> dict[str | None, Node]:
+    pairs = zip(program.graph_signature.input_specs, program.graph.nodes, strict=False)
+    return {spec.target: node for spec, node in pairs}
+
+
+def _read_from_bytes(buffer: Node) -> None:
+    readers = list(buffer.users)
+    buffer.meta["val"] = value_of(buffer).to(torch.int8)
+    buffer.meta.pop("tensor_meta", None)
+    first = next(each for each in buffer.graph.nodes if each.op != "placeholder")
+    bools = Emitter(first)(aten.ne.Scalar, buffer, 0)
+    for reader in readers:
+        reader.replace_input_with(buffer, bools)

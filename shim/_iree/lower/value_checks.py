@@ -1,0 +1,143 @@
+"""Make a program fail where eager does: on an index out of range, a divisor of 0, an assertion.
+
+Each check is a node that takes a count of the elements that break it. The host has to wait for the
+device to read a count, so all that can be made before the first write are made at once.
+"""
+
+from __future__ import annotations
+
+import operator
+
+import torch
+from iree.compiler import ir
+from torch.export import ExportedProgram
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from ... import _compat
+from ..._graph.editing import Emitter, aten, value_of
+from ..._graph.programs import calls_in, output_of
+from ..._sizes.lines import described, line_of
+from . import mlir
+from .indices import Use, uses_in
+from .rules import overloads_of
+from .writes import SCATTERS
+
+# Turbine drops `_assert_async`. This one it imports whole, for `emit_in` to replace.
+CHECK = aten._functional_assert_async.msg
+_ASSERTIONS = overloads_of("_assert_async")
+_DIVISIONS = overloads_of("div floor_divide remainder fmod")
+
+
+def add(program: ExportedProgram) -> None:
+    """Put a check ahead of each call that needs one, and keep its operand within bounds."""
+    safe: dict[tuple[object, ...], Node] = {}
+    for node in calls_in(program):
+        for use in list(uses_in(node)):
+            key = use.indices, str(use.size), use.may_be_negative, use.ignored
+            safe[key] = safe.get(key) or _within_range(use)
+            _replace_operand(node, use.indices, safe[key])
+        if node.target in _DIVISIONS and _divides_by_integers(node):
+            node.update_arg(1, _without_zeros(node))
+        elif node.target in _ASSERTIONS:
+            emit = Emitter(node)
+            at = f", at {line_of(node)}" if line_of(node) else ""
+            text = node.args[1] if len(node.args) > 1 else "an assertion fails"
+            _check(emit, emit(aten.logical_not.default, node.args[0]), f"{text}{at}")
+            node.graph.erase_node(node)
+
+
+def only_if(check: Node, is_taken: Node) -> None:
+    """Let a check in a branch of `cond` pass, unless that branch is taken."""
+    emit = Emitter(check)
+    flag = emit.cast(is_taken, torch.int32)
+    check.update_arg(0, emit(aten.mul.Tensor, check.args[0], flag))
+
+
+def gather(program: ExportedProgram) -> None:
+    """Move the checks together: before all else, or to the end if they follow a scatter."""
+    nodes = [each for each in program.graph.nodes if each.op == "call_function"]
+    checks = [each for each in nodes if each.target is CHECK]
+    follow_a_scatter: set[Node] = set()
+    for node in nodes:
+        if node.target in SCATTERS or not follow_a_scatter.isdisjoint(node.all_input_nodes):
+            follow_a_scatter.add(node)
+    early = [each for each in checks if each not in follow_a_scatter]
+    needed = set(early)
+    for node in reversed(nodes):
+        if node in needed:
+            needed.update(node.all_input_nodes)
+    first = [each for each in nodes if each in needed and each not in checks]
+    rest = [each for each in nodes if each not in needed and each not in checks]
+    output = output_of(program)
+    for node in *first, *early, *rest, *(each for each in checks if each not in early):
+        output.prepend(node)
+
+
+def emit_in(function: ir.Operation) -> None:
+    """Replace the imported checks. Of each group, all counts are read before the first fails."""
+    name = ir.StringAttr.get(f"torch.{CHECK}", function.context)
+    first_failure = None
+    for operation in [each.operation for each in function.regions[0].blocks[0].operations]:
+        if operation.name == "torch.constant.str":
+            continue
+        if operation.name != "torch.operator" or operation.attributes["name"] != name:
+            first_failure = None
+            continue
+        count, message, _ = operation.operands
+        with operation.location:
+            with ir.InsertionPoint(first_failure or operation):
+                number = mlir.create("torch.aten.item", "!torch.int", count)
+                holds = mlir.create("torch.aten.eq.int", "!torch.bool", number, mlir.integer(0))
+            with ir.InsertionPoint(operation):
+                failure = mlir.require(holds, message.owner.attributes["value"].value)
+        first_failure = first_failure or failure
+        operation.erase()
+
+
+def _within_range(use: Use) -> Node:
+    """Check the indices, and return them with 0 for each that is out of range."""
+    emit = Emitter(use.node)
+    sizes = [emit.size(use.table, value_of(x)) if use.table else x for x in use.axes]
+    size = emit.product(sizes)
+    least = emit.compute(operator.sub, 0, size) if use.may_be_negative else 0
+    is_below = emit(aten.lt.Scalar, use.indices, least)
+    is_outside = emit(aten.logical_or.default, is_below, emit(aten.ge.Scalar, use.indices, size))
+    if use.ignored is not None:
+        counts = emit(aten.ne.Scalar, use.indices, use.ignored)
+        is_outside = emit(aten.logical_and.default, is_outside, counts)
+    bound = f"a size of {size}" if isinstance(size, int) else "a dynamic size"
+    _check(emit, is_outside, f"an index is out of range for {bound} in {described(use.node)}")
+    return emit(aten.masked_fill.Scalar, use.indices, is_outside, 0)
+
+
+def _divides_by_integers(node: Node) -> bool:
+    dtype = value_of(node).dtype
+    is_whole = not (dtype.is_floating_point or dtype.is_complex)
+    return is_whole and torch.is_tensor(value_of(node.args[1]))
+
+
+def _without_zeros(division: Node) -> Node:
+    """Check a divisor, and return it with 1 for each 0, which would kill the host."""
+    emit = Emitter(division)
+    is_zero = emit(aten.eq.Scalar, division.args[1], 0)
+    _check(emit, is_zero, f"an integer is divided by 0 in {described(division)}")
+    return emit(aten.masked_fill.Scalar, division.args[1], is_zero, 1)
+
+
+def _check(emit: Emitter, is_broken: Node, message: str) -> None:
+    count = emit.cast(is_broken, torch.int32)
+    if value_of(count).dim():
+        count = emit(aten.sum.default, count, dtype=torch.int32)
+    emit.effect(CHECK, count, message, count).meta["val"] = value_of(count)
+
+
+def _replace_operand(node: Node, old: Node, new: Node) -> None:
+    """Replace the indices of a call. They may be its table or its values as well."""
+    arguments = _compat.arguments_of(node)
+    name = next(x for x in ("index", "indices", "target", "self") if x in arguments)
+    replaced = map_arg(arguments[name], lambda each: new if each is old else each)
+    if name in node.kwargs:
+        node.update_kwarg(name, replaced)
+    else:
+        node.update_arg(list(arguments).index(name), replaced)

@@ -56,4 +56,4 @@ def _with_sizes(entry: Entry, example: Sequence[torch.Tensor]) -> Iterator[list[
     for symbol in trials.example:
         for size in sorted({1, 2, *(each - 1 for each in numbers)}):
             inputs = trials.inputs(trials.example | {symbol: size})
-            yield [inputs.get(node, node.value) for node in nodes]
+            yield [inputs[node] for node in nodes]

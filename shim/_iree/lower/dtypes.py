@@ -55,9 +55,7 @@ def bools(emit: Emitter, node: Node) -> Replacement | None:
     return _widened(emit, node, {torch.bool: torch.int32}) if takes_bools else None
 
 
-@rule(
-    "awkward-values", *(getattr(aten, name).Scalar for name in ["lt", "le", "gt", "ge", "eq", "ne"])
-)
+@rule("awkward-values", *_COMPARE_WITH_A_NUMBER)
 def compare_in_one_dtype(emit: Emitter, node: Node) -> Node | None:
     """Compare a tensor with a number of its own kind. IREE misreads a constant of another."""
     tensor, number = node.args

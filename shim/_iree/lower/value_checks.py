@@ -96,7 +96,7 @@ def emit_in(function: ir.Operation) -> None:
 
 
 def _within_range(use: Use) -> Node:
-    """Check the indices, and return them with 0 for each that is out of range."""
+    """Check the indices, and return them clamped to their range."""
     emit = Emitter(use.node)
     sizes = [emit.size(use.table, value_of(x)) if use.table else x for x in use.axes]
     size = emit.product(sizes)
@@ -108,7 +108,13 @@ def _within_range(use: Use) -> Node:
         is_outside = emit(aten.logical_and.default, is_outside, counts)
     bound = f"a size of {size}" if isinstance(size, int) else "a dynamic size"
     _check(emit, is_outside, f"an index is out of range for {bound} in {described(use.node)}")
-    return emit(aten.masked_fill.Scalar, use.indices, is_outside, 0)
+    # IREE fails on a tensor of bools that is both counted and read, so this does not use them.
+    clamped = emit(aten.clamp.default, use.indices, least, emit.compute(operator.sub, size, 1))
+    if use.ignored is None:
+        return clamped
+    return emit(
+        aten.where.self, emit(aten.eq.Scalar, use.indices, use.ignored), use.indices, clamped
+    )
 
 
 def _divides_by_integers(node: Node) -> bool:
@@ -120,9 +126,10 @@ def _divides_by_integers(node: Node) -> bool:
 def _without_zeros(division: Node) -> Node:
     """Check a divisor, and return it with 1 for each 0, which would kill the host."""
     emit = Emitter(division)
-    is_zero = emit(aten.eq.Scalar, division.args[1], 0)
+    divisor = division.all_input_nodes[-1]
+    is_zero = emit(aten.eq.Scalar, divisor, 0)
     _check(emit, is_zero, f"an integer is divided by 0 in {described(division)}")
-    return emit(aten.masked_fill.Scalar, division.args[1], is_zero, 1)
+    return emit.where(emit(aten.ne.Scalar, divisor, 0), divisor, 1)
 
 
 def _check(emit: Emitter, is_broken: Node, message: str) -> None:

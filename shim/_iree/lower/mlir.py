@@ -6,6 +6,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith
 
 FAILURE = "util.status.check_ok"
+_OK = 0
 _FAILED_PRECONDITION = 9
 
 
@@ -29,11 +30,40 @@ def operations_in(function: ir.Operation, name: str) -> list[ir.Operation]:
 
 
 def require(holds: ir.Value, message: str) -> ir.Operation:
-    """Fail the call unless a `!torch.bool` holds, and return the operation that does.
+    """Fail the call unless a `!torch.bool` is true, and return the operation that does."""
+    return _check(holds, (_OK, _FAILED_PRECONDITION), message)
 
-    It is a status and no assertion, since IREE strips those when it optimises.
-    """
+
+def fail_if(fails: ir.Value, message: str) -> ir.Operation:
+    return _check(fails, (_FAILED_PRECONDITION, _OK), message)
+
+
+def _check(condition: ir.Value, statuses: tuple[int, int], message: str) -> ir.Operation:
+    """Check the first status if the condition holds. IREE would strip an assertion at `O1`."""
     i32 = ir.IntegerType.get_signless(32)
-    statuses = (arith.constant(i32, each) for each in (0, _FAILED_PRECONDITION))
-    status = create("arith.select", i32, create("torch_c.to_i1", "i1", holds), *statuses)
+    choices = (arith.constant(i32, each) for each in statuses)
+    status = create("arith.select", i32, create("torch_c.to_i1", "i1", condition), *choices)
     return ir.Operation.create(FAILURE, [], [status], {"message": ir.StringAttr.get(message)})
+
+
+def awaited(value: ir.Value) -> ir.Value:
+    """Put a value behind a barrier, across which IREE neither folds nor reorders."""
+    tensor = create("torch_c.to_builtin_tensor", builtin_type(value), value)
+    done = create("util.optimization_barrier", tensor.type, tensor)
+    done = create("flow.tensor.tie_shape", tensor.type, done, *dynamic_sizes(tensor))
+    return create("torch_c.from_builtin_tensor", value.type, done)
+
+
+def dynamic_sizes(tensor: ir.Value) -> list[ir.Value]:
+    shaped = ir.RankedTensorType(tensor.type)
+    index = ir.IndexType.get()
+    axes = filter(shaped.is_dynamic_dim, range(shaped.rank))
+    return [create("tensor.dim", index, tensor, arith.constant(index, axis)) for axis in axes]
+
+
+def builtin_type(value: ir.Value, *, keep_sign: bool = False) -> ir.Type:
+    """`tensor<?x4xi64>` for a `!torch.vtensor<[?,4],si64>`."""
+    shape, _, dtype = str(value.type).removeprefix("!torch.vtensor<[")[:-1].partition("],")
+    sizes = "".join(f"{size}x" for size in shape.split(",") if size)
+    dtype = dtype if keep_sign else dtype.lstrip("su")
+    return ir.Type.parse(f"tensor<{sizes}{dtype}>", value.type.context)

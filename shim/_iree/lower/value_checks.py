@@ -1,7 +1,7 @@
 """Make a program fail where eager does: on an index out of range, a divisor of 0, an assertion.
 
-Each check is a node that takes a count of the elements that break it. The host has to wait for the
-device to read a count, so all that can be made before the first write are made at once.
+Each check is a node that takes bools, and fails if any is true. The host has to wait for the
+device to read that, so all that can be made before the first write are made at once.
 """
 
 from __future__ import annotations
@@ -25,6 +25,7 @@ from .writes import SCATTERS
 
 # Turbine drops `_assert_async`. This one it imports whole, for `emit_in` to replace.
 CHECK = aten._functional_assert_async.msg
+_FLAG = "!torch.vtensor<[],i1>"
 _ASSERTIONS = overloads_of("_assert_async")
 _DIVISIONS = overloads_of("div floor_divide remainder fmod")
 
@@ -49,9 +50,7 @@ def add(program: ExportedProgram) -> None:
 
 def only_if(check: Node, is_taken: Node) -> None:
     """Let a check in a branch of `cond` pass, unless that branch is taken."""
-    emit = Emitter(check)
-    flag = emit.cast(is_taken, torch.int32)
-    check.update_arg(0, emit(aten.mul.Tensor, check.args[0], flag))
+    check.update_arg(0, Emitter(check)(aten.logical_and.default, check.args[0], is_taken))
 
 
 def gather(program: ExportedProgram) -> None:
@@ -75,7 +74,7 @@ def gather(program: ExportedProgram) -> None:
 
 
 def emit_in(function: ir.Operation) -> None:
-    """Replace the imported checks. Of each group, all counts are read before the first fails."""
+    """Replace the imported checks. Of each group, all are read before the first can fail."""
     name = ir.StringAttr.get(f"torch.{CHECK}", function.context)
     first_failure = None
     for operation in [each.operation for each in function.regions[0].blocks[0].operations]:
@@ -84,13 +83,14 @@ def emit_in(function: ir.Operation) -> None:
         if operation.name != "torch.operator" or operation.attributes["name"] != name:
             first_failure = None
             continue
-        count, message, _ = operation.operands
+        is_broken, message, _ = operation.operands
         with operation.location:
             with ir.InsertionPoint(first_failure or operation):
-                number = mlir.create("torch.aten.item", "!torch.int", count)
-                holds = mlir.create("torch.aten.eq.int", "!torch.bool", number, mlir.integer(0))
+                # IREE cannot compile a reduction that it has fused with a broadcast.
+                anywhere = mlir.create("torch.aten.any", _FLAG, mlir.awaited(is_broken))
+                fails = mlir.create("torch.aten.Bool.Tensor", "!torch.bool", anywhere)
             with ir.InsertionPoint(operation):
-                failure = mlir.require(holds, message.owner.attributes["value"].value)
+                failure = mlir.fail_if(fails, message.owner.attributes["value"].value)
         first_failure = first_failure or failure
         operation.erase()
 
@@ -108,13 +108,11 @@ def _within_range(use: Use) -> Node:
         is_outside = emit(aten.logical_and.default, is_outside, counts)
     bound = f"a size of {size}" if isinstance(size, int) else "a dynamic size"
     _check(emit, is_outside, f"an index is out of range for {bound} in {described(use.node)}")
-    # IREE fails on a tensor of bools that is both counted and read, so this does not use them.
     clamped = emit(aten.clamp.default, use.indices, least, emit.compute(operator.sub, size, 1))
     if use.ignored is None:
         return clamped
-    return emit(
-        aten.where.self, emit(aten.eq.Scalar, use.indices, use.ignored), use.indices, clamped
-    )
+    is_ignored = emit(aten.eq.Scalar, use.indices, use.ignored)
+    return emit(aten.where.self, is_ignored, use.indices, clamped)
 
 
 def _divides_by_integers(node: Node) -> bool:
@@ -133,10 +131,7 @@ def _without_zeros(division: Node) -> Node:
 
 
 def _check(emit: Emitter, is_broken: Node, message: str) -> None:
-    count = emit.cast(is_broken, torch.int32)
-    if value_of(count).dim():
-        count = emit(aten.sum.default, count, dtype=torch.int32)
-    emit.effect(CHECK, count, message, count).meta["val"] = value_of(count)
+    emit.effect(CHECK, is_broken, message, is_broken).meta["val"] = value_of(is_broken)
 
 
 def _replace_operand(node: Node, old: Node, new: Node) -> None:

@@ -14,6 +14,7 @@ class Release:
     iree: str  # of iree-base-compiler and iree-base-runtime
     python: str = "3.11"
     models: tuple[str, ...] = ()  # suites in tests/models, which also run on it
+    other_iree: str | None = None  # with which the tests of compiled code run once more
 
     @property
     def minor(self) -> str:
@@ -21,24 +22,26 @@ class Release:
 
     @property
     def model_environments(self) -> list[str]:
-        return [f"{suite}-{self.torch}" for suite in self.models]
+        again = [f"iree{self.other_iree[:-2].replace('.', '')}"] if self.other_iree else []
+        return [f"{suite}-{self.torch}" for suite in (*self.models, *again)]
 
 
-# IREE's releases are spread over torch's, so that both ends of each range in the table are tried.
+# The releases of IREE that the extra installs are spread over torch's. A few earlier ones stand
+# beside them, and the founding pair of 2.5.1 and 3.1 is a row of its own.
 RELEASES = (
     Release("2.3.1", iree="3.1.0"),
-    Release("2.4.1", iree="3.2.0", python="3.10", models=("sharktank",)),
+    Release("2.4.1", iree="3.9.0", python="3.10", models=("sharktank",), other_iree="3.2.0"),
     Release("2.5.0", iree="3.14.0"),
-    Release("2.5.1", iree="3.1.0", models=("sharktank", "transformers")),
+    Release("2.5.1", iree="3.1.0", models=("sharktank", "transformers"), other_iree="3.9.0"),
     Release("2.6.0", iree="3.12.0", models=("sharktank",)),
-    Release("2.7.1", iree="3.3.0"),
-    Release("2.8.0", iree="3.7.0"),
+    Release("2.7.1", iree="3.10.0", other_iree="3.3.0"),
+    Release("2.8.0", iree="3.11.0"),
     Release("2.9.1", iree="3.9.0", python="3.13", models=("sharktank",)),
-    Release("2.10.0", iree="3.8.0"),
+    Release("2.10.0", iree="3.13.0", other_iree="3.8.0"),
     Release("2.11.0", iree="3.10.0"),
     Release("2.12.1", iree="3.11.0"),
-    Release("2.13.0", iree="3.6.0"),
-    Release("2.14.1", iree="3.4.0"),
+    Release("2.13.0", iree="3.9.0", other_iree="3.6.0"),
+    Release("2.14.1", iree="3.12.0"),
     Release("2.15.0", iree="3.13.0"),
     Release(
         "2.16.0",

@@ -29,12 +29,12 @@ class Emitter:
         self._node = node
 
     def __call__(self, function: Original, /, *args: object, **kwargs: object) -> Node:
-        return self._add(function, args, kwargs, self._result_of(function, args, kwargs))
+        return self._add(function, args, kwargs, self.result_of(function, args, kwargs))
 
     def renew_value(self) -> None:
         """Trace the node itself again, from the values that its inputs now have."""
         node = self._node
-        node.meta["val"] = self._result_of(target_of(node), node.args, node.kwargs)
+        node.meta["val"] = self.result_of(target_of(node), node.args, node.kwargs)
         node.meta.pop("tensor_meta", None)
 
     def compute(self, function: Callable[..., Any], *args: object) -> Any:
@@ -113,7 +113,8 @@ class Emitter:
     def _mode(self) -> internals.FakeTensorMode:
         return internals.fake_mode_of(self._node.graph)
 
-    def _result_of(self, function: Original, args: object, kwargs: object) -> object:
+    def result_of(self, function: Original, args: object, kwargs: object) -> Any:
+        """What a call gives for the traced values. No node is added."""
         values, named_values = _values_of((args, kwargs))
         with internals.without_guards(self._mode):
             return function(*values, **named_values)

@@ -64,6 +64,9 @@ ON_FLOATS = {
     "pool_with_indices": lambda x, y: functional.max_pool2d(
         pairs(x.nan_to_num(), y)[None], (1, 2), return_indices=True
     ),
+    "pool_with_indices, adaptive": lambda x, y: [
+        functional.adaptive_max_pool1d(pairs(x, y)[None], 1)[0]
+    ],
     "as_torch_does": lambda x, y: [functional.logsigmoid(x), x.isclose(y), x.logaddexp(y)],
 }
 ON_INTS = {

@@ -59,7 +59,7 @@ STEPS = (
     lambda one, other, x: one.mul_(other.tanh()),
     lambda one, other, x: one.zero_(),
     lambda one, other, x: one[1:3].copy_(x[:2]),
-    lambda one, other, x: one.copy_(one.roll(1)),
+    lambda one, other, x: one.copy_(one.flip(0)),
     lambda one, other, x: one.index_copy_(0, x.argmax()[None], other[:1].clone()),
     lambda one, other, x: one.masked_fill_(x > 0, 2.0),
     lambda one, other, x: one.sum(),

@@ -22,6 +22,7 @@ from ..._graph.editing import value_of
 from ..._sizes.lines import line_of
 from ..._trials import tolerance
 from ..lower.rules import overloads_of
+from ..lower.spellings.ordering import POOLS
 from ..run.entry import as_array, as_tensor
 from ..run.machine import Array, Invocation
 from . import exposing
@@ -30,10 +31,6 @@ from .comparing import SIDES, TOLERANCE, Finding, Reference, descendants
 _PICKS_AMONG_TIES = overloads_of(
     "argmax argmin argsort sort topk max min median kthvalue mode cummax cummin"
 )
-# Each, with the number of axes that it pools.
-_POOLS: dict[object, int] = {
-    each: rank for rank in (1, 2, 3) for each in overloads_of(f"max_pool{rank}d_with_indices")
-}
 _TAKEN = torch.Tensor | torch.SymInt  # a constant is no argument of the compiled function
 _UNDEFINED = overloads_of("empty empty_like empty_strided empty_permuted new_empty")
 
@@ -142,7 +139,7 @@ class _Steps(Reference):
 
     def _is_a_tie(self, call: Node, actual: torch.Tensor, expected: torch.Tensor) -> bool:
         """Whether both pick equal values, where torch leaves open which or in what order."""
-        if call.target in _POOLS:
+        if call.target in POOLS:
             return actual.dtype == torch.int64 and self._pools_alike(call, actual, expected)
         if call.target not in _PICKS_AMONG_TIES:
             return False
@@ -165,7 +162,7 @@ class _Steps(Reference):
     def _pools_alike(self, call: Node, actual: torch.Tensor, expected: torch.Tensor) -> bool:
         """Whether the indices of a max pool point at equal values, within each one's window."""
         image, *options = self.fetch_args_kwargs_from_env(call)[0]
-        first = image.dim() - _POOLS[call.target]
+        first = image.dim() - POOLS[call.target]
         values = image.flatten(first)
         ours, theirs = (each.flatten(first) for each in (actual, expected))
         if ((ours < 0) | (ours >= values.shape[-1])).any():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -49,7 +49,16 @@ def put_from_the_start(emit: Emitter, node: Node) -> Node:
             index = emit(aten.where.self, emit(aten.lt.Scalar, index, 0), from_end, index)
         wrapped.append(index)
         axis += value_of(index).dim() if is_mask else 1
+    if not any(index is not None and value_of(index).dtype == torch.bool for index in indices):
+        emit.result_of(_ask_whether_values_fit, (tensor, indices, rest[0]), {})
     return emit(_compat.target_of(node), tensor, wrapped, *rest)
+
+
+def _ask_whether_values_fit(
+    x: torch.Tensor, indices: Sequence[torch.Tensor | None], values: torch.Tensor
+) -> None:
+    """Make it a condition on sizes. Torch's tracer does not ask, and IREE takes it for granted."""
+    torch.broadcast_tensors(aten.index(x, indices), values)
 
 
 @rule("copied-inputs", aten.slice_scatter.default)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 import torch
 from torch import Tensor
 from torch.fx import Node
@@ -13,14 +11,21 @@ from ...._compat import arguments_of, target_of
 from ...._graph.editing import Emitter, Replacement, aten, value_of
 from ..rules import overloads_of, rule, spelling
 
-_POOLS = overloads_of("max_pool1d_with_indices max_pool2d_with_indices max_pool3d_with_indices")
+# Each, with the number of axes that it pools.
+POOLS: dict[object, int] = {
+    each: rank
+    for rank in (1, 2, 3)
+    for each in overloads_of(f"max_pool{rank}d_with_indices adaptive_max_pool{rank}d")
+}
+_DROP_NAN = aten.adaptive_max_pool1d.default, aten.adaptive_max_pool3d.default
 
 
 def _keys(operand: Tensor) -> Tensor:
-    """Finite numbers in the same order. Halving makes room at the top."""
+    """Finite numbers in the same order. Halving makes room at both ends."""
     x = operand.to(torch.promote_types(operand.dtype, torch.float32))
     largest = torch.finfo(x.dtype).max
-    return torch.where(x.isnan(), largest, torch.where(x == math.inf, 0.75 * largest, x * 0.5))
+    halves = torch.where(x.isinf(), x.sign() * (0.75 * largest), x * 0.5)
+    return torch.where(x.isnan(), largest, halves)
 
 
 def _takes_floats(node: Node) -> bool:
@@ -65,13 +70,15 @@ def smallest(x: Tensor, dim: int, keepdim: bool = False) -> list[Tensor]:
     return [x.amin(axis, keepdim), x.argmin(axis, keepdim)]
 
 
-@rule("awkward-values", *_POOLS)
+@rule("awkward-values", *POOLS)
 def pool_with_indices(emit: Emitter, node: Node) -> Replacement | None:
-    """Take the indices from a pool of the keys."""
+    """Pool the keys, and gather the values."""
 
     def spelt(x: Tensor, *args: object, **kwargs: object) -> list[Tensor]:
-        pool = target_of(node)
-        return [pool(x, *args, **kwargs)[0], pool(_keys(x), *args, **kwargs)[1]]
+        indices = target_of(node)(_keys(x), *args, **kwargs)[1]
+        first = x.dim() - POOLS[node.target]
+        return [x.flatten(first).gather(first, indices.flatten(first)).view_as(indices), indices]
 
     reads_indices = any(item.args[1] and item.users for item in node.users)
-    return emit.trace(spelt) if reads_indices and _takes_floats(node) else None
+    is_affected = reads_indices or node.target in _DROP_NAN
+    return emit.trace(spelt) if is_affected and _takes_floats(node) else None

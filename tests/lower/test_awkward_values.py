@@ -73,7 +73,8 @@ ON_INTS = {
     "negate": lambda x, y: [-x],
     "floor_divide": lambda x, y: [x // 10, x // y.where(y != 0, 5)],
     "fmod": lambda x, y: [x.fmod(10)],
-    "shift_right": lambda x, y: [x.bitwise_right_shift(y % 63)],
+    "shift_left": lambda x, y: [x.bitwise_left_shift(y % 70)],
+    "shift_right": lambda x, y: [x.bitwise_right_shift(y % 70)],
     "power": lambda x, y: [x**2],
 }
 ON_BOOLS = {"bools": lambda x, y: [x + True, x + y]}

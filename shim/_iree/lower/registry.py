@@ -69,6 +69,7 @@ RULES = (
     numerics.deviation,
     integers.negate,
     integers.floor_divide,
+    integers.shift_left,
     integers.shift_right,
     integers.power,
     ordering.sort,

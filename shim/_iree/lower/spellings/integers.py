@@ -46,11 +46,21 @@ def fmod(dividend: Tensor, divisor: float) -> Tensor:
     return torch.fmod(*_integers(dividend, divisor))
 
 
+@spelling("awkward-values", *overloads_of("bitwise_left_shift __lshift__"))
+def shift_left(operand: Tensor, distance: Tensor | int) -> Tensor:
+    """Give 0 beyond the dtype's width, where IREE's result is undefined."""
+    x, places = _integers(operand, distance)
+    is_within = (places >= 0).logical_and(places < torch.iinfo(x.dtype).bits)
+    return torch.where(is_within, aten.bitwise_left_shift.Tensor(x, places), 0)
+
+
 @spelling("awkward-values", *overloads_of("bitwise_right_shift __rshift__"))
 def shift_right(operand: Tensor, distance: Tensor | int) -> Tensor:
     """Shift the complement of a negative number. IREE may shift in zeros."""
     x, places = _integers(operand, distance)
     sign = torch.where(x < 0, -1, 0).to(x.dtype)
+    last = torch.iinfo(x.dtype).bits - 1
+    places = torch.where(places < 0, last, places.clamp(max=last))
     shifted: Tensor = aten.bitwise_right_shift.Tensor(x.bitwise_xor(sign), places)
     return shifted.bitwise_xor(sign)
 

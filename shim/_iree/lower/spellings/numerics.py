@@ -171,7 +171,7 @@ def power(base: Tensor | float, exponent: Tensor | float) -> Tensor:
     if isinstance(exponent, int | float) and (exponent in (0.5, -0.5) or exponent in range(17)):
         raise NotImplementedError("IREE multiplies, or takes a root")
     (x, y), dtype = _floats(base, exponent)
-    size = aten.pow.Tensor_Tensor(x.abs(), y)
+    size = aten.pow.Tensor_Tensor(x.abs(), y).abs()  # IREE 3.9 gives -inf for `0 ** -1`
     size = torch.where((y == 0).logical_or(x.abs() == 1), 1.0, size)
     is_whole = y.floor() == y
     is_odd = is_whole.logical_and((y * 0.5).floor() * 2 != y)

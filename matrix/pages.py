@@ -62,6 +62,7 @@ decomposed. Of each overload it takes up to five calls that differ in ranks, dty
 two once the shim rewrites it. Of each layer it takes two samples. Each is compiled, run and
 compared with eager: at static sizes, and for up to three at dynamic ones, with a second call at
 other sizes. One counts as right if some of its samples came out as in eager, and none otherwise.
+The sweep also makes the calls of `matrix/awkward.py`, which the figures below do not cover.
 
 | What | IREE | Sizes | Right | Refused or not compiled | Wrong |
 |---|---|---|---|---|---|

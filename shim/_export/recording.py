@@ -45,6 +45,8 @@ def record(export: Export, traced: Traced) -> None:
             )
         _try_example(export, traced, contract)
         reads = _reads(eager) if mends("read-inputs") else Reads()
+        if mends("lost-writes"):
+            reads = reads._replace(changed=tuple(export.changes.containers))
         found = sharded.with_peers(found._replace(contract=contract, reads=reads), export)
     store(traced.program, found)
     groups.forget_names(traced.program.graph_module)

@@ -26,8 +26,6 @@ def refuse_lost(export: Export, traced: Traced) -> None:
     """Refuse a program that lacks something which its model changes."""
     problems = Problems()
     changes = export.changes
-    for path in changes.containers:
-        problems.add(path, "is changed by the model, and a program cannot do that; return it too")
     for tensor, line in export.capture.data_assignments:
         name = changes.names.get(id(tensor), "a tensor")
         problems.add(name, f"has its `.data` assigned to, at {line}; {_USE_COPY}")

@@ -97,7 +97,7 @@ class Function(CompiledFunction):
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
         entry = self._entry
-        leaves = entry.leaves_of(args, kwargs)
+        leaves = entry.leaves_of(args, kwargs, is_trial=False)
         try:
             *_, arrays = map(self._run, [*entry.seeding(), entry.invocation(leaves)])
         except Refusal as refusal:

@@ -87,6 +87,8 @@ class CallCheck:
 
         `torch_check(module, args, kwargs)` is asked only for its words, when ours refuses.
         """
+        if self.reads.changed and not _is_being_traced(pytree.tree_leaves((args, kwargs))):
+            self._refuse_lost_changes()
         if self.rank and not _is_being_traced(pytree.tree_leaves((args, kwargs))):
             if module is None:
                 groups.find(self.rank)
@@ -116,6 +118,13 @@ class CallCheck:
             nodes = tree.leaves()
             args, kwargs = tree.replace({nodes[at]: copy for at, copy in repairs.items()})
         return args, kwargs
+
+    def _refuse_lost_changes(self) -> None:
+        """Refuse any call from Python, whose caller would see a container unchanged."""
+        problems = Problems()
+        for path in self.reads.changed:
+            problems.add(path, "is changed by the model; change a copy, or return it too")
+        problems.raise_any("an exported program cannot change its caller's containers")
 
     def with_torchs_words(
         self, refusal: Exception, torch_check: Callable[[], object], leaves: Sequence[object]

@@ -18,6 +18,7 @@ class Reads(NamedTuple):
     layouts: tuple[tuple[int, str], ...] = ()
     identities: tuple[tuple[int, ...], ...] = ()  # of each group, no two may be one tensor
     containers: tuple[Change, ...] = ()  # the changes of a container that the model can tell
+    changed: tuple[str, ...] = ()  # the paths of containers that it changes and does not return
 
     @classmethod
     def of(cls, capture: Capture, inputs: Sequence[object]) -> Reads:
@@ -46,4 +47,5 @@ class Reads(NamedTuple):
             tuple((int(leaf), str(line)) for leaf, line in data["layouts"]),
             tuple(tuple(map(int, group)) for group in data["identities"]),
             tuple(map(Change, data["containers"])),
+            tuple(map(str, data["changed"])),
         )

@@ -113,6 +113,7 @@ def test_model_that_changes_a_registered_input(strict):
 
     example = t(4)
     cache = Cache([example])
-    with pytest.raises(ValueError, match="cache: is changed by the model"):
-        export(module(forward), (cache,), strict=strict)
+    program = export(module(forward), (cache,), strict=strict)
     assert cache.shards[0] is example
+    with pytest.raises(ValueError, match="cache: is changed by the model"):
+        program.module()(cache)

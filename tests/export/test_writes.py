@@ -96,8 +96,11 @@ def test_a_change_to_an_input_container_must_be_returned(strict):
     def example():
         return t(1, 3), [{"keys": t(2, 3)}]
 
-    with pytest.raises(shim.StructureError, match=r"caches\[0\]: is changed by the model"):
-        export(module(lambda _, x, caches: grows(caches[0], x)["keys"]), example(), strict=strict)
+    model = module(lambda _, x, caches: grows(caches[0], x)["keys"])
+    program = export(model, example(), strict=strict)
+    for each in program, reloaded(program), program.run_decompositions():
+        with pytest.raises(shim.StructureError, match=r"caches\[0\]: is changed by the model"):
+            each.module()(*example())
     run = export(module(lambda _, x, caches: grows(caches[0], x)), example(), strict=strict)
     assert len(run.module()(*example())["keys"]) == 3
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -50,6 +51,9 @@ class Entry:
         self._is_random = mends("random-seeds") and seeds.is_random(program)
         self.symbols = symbols  # of the globals that hold its weights and buffers
         self.check = CallCheck(program, needs_contract=True)
+        # The check of compiled code has no caller who would miss a change to a container.
+        self._for_trials = copy.copy(self.check)
+        self._for_trials.reads = self.check.reads._replace(changed=())
         self.written = list(self.check.aliases.written)
         self.taken = [at for at, node in enumerate(self.check.leaves) if node.kind is Kind.TENSOR]
         self._devices = devices
@@ -62,9 +66,12 @@ class Entry:
             if spec.kind == OutputKind.USER_OUTPUT
         ]
 
-    def leaves_of(self, args: tuple[object, ...], kwargs: dict[str, object]) -> list[Leaf]:
+    def leaves_of(
+        self, args: tuple[object, ...], kwargs: dict[str, object], *, is_trial: bool = True
+    ) -> list[Leaf]:
         """The leaves of a call. Raise unless the compiled function is safe to run on them."""
-        leaves = [leaf.value for leaf in build(self.check.check(args, kwargs), "").leaves()]
+        check = self._for_trials if is_trial else self.check
+        leaves = [leaf.value for leaf in build(check.check(args, kwargs), "").leaves()]
         problems = Problems()
         for node, leaf in zip(self.check.leaves, leaves, strict=True):
             misfit = self._misfit(node.value, leaf) if node.kind is Kind.TENSOR else None

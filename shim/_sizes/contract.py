@@ -61,7 +61,7 @@ class Guard(NamedTuple):
     def only_chooses_a_layout(self) -> bool:
         """Whether it tests for size 1 as torch's kernels do, for strides or broadcasting."""
         match self.holds:
-            case ("!=", _, _) | (">=", _, 2):
+            case ("!=", _, _) | (">=", _, 2) | ("<=", 2, _) | (">", _, 1) | ("<", 1, _):
                 return self.awaits_trial()
         return False
 

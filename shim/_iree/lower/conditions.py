@@ -43,7 +43,7 @@ def _candidates(contract: Contract) -> Iterator[tuple[Expr, Iterator[Shapes]]]:
         yield each, _breaking(each, contract)
     for place in _free_places(contract):
         for small in (0, 1):
-            yield ("!=", size(place), small), iter([_resized(contract, place, small)])
+            yield ("!=", size(place), small), _varied(contract, place, small)
 
 
 def _conjuncts(condition: Expr) -> Sequence[Expr]:
@@ -63,21 +63,32 @@ def _free_places(contract: Contract) -> list[Place]:
 
 
 def _breaking(condition: Expr, contract: Contract) -> Iterator[Shapes]:
-    """Shapes without a small size that differ from the example in one dim, the nearest first."""
+    """Shapes that break a condition by another size above 1 for one dim, the nearest first."""
     test = evaluator(condition)
     steps = [*range(1, _NEARBY), *(2**bits for bits in range(6, _LARGEST_BITS))]
     for leaf, axis in _free_places(contract):
         traced = contract.example[leaf][axis]
         sizes = [traced + sign * step for step in steps for sign in (1, -1)]
-        for each in *sizes, *range(_NEARBY, 1, -1):
-            shapes = _resized(contract, (leaf, axis), max(each, 2))
-            if not passes(test, shapes):
-                yield shapes
+        for each in dict.fromkeys(max(x, 2) for x in (*sizes, *range(_NEARBY, 1, -1))):
+            varied = _varied(contract, (leaf, axis), each)
+            yield from (shapes for shapes in varied if not passes(test, shapes))
 
 
-def _resized(contract: Contract, place: Place, length: int) -> Shapes:
-    """The example's shapes with another size for one axis, and for those that follow from it."""
-    shapes = list(map(list, contract.example))
+def _varied(contract: Contract, place: Place, length: int) -> Iterator[Shapes]:
+    """The example with another size for a dim: alone, then with each that a guard ties to it."""
+    alone = _resized(contract, contract.example, place, length)
+    yield alone
+    change = length - contract.example[place[0]][place[1]]
+    groups = (set(places(each.holds)) for each in contract.guards)
+    tied = {other for group in groups if place in group for other in group}
+    for leaf, axis in sorted(tied.intersection(_free_places(contract)) - {place}):
+        if alone[leaf][axis] + change >= 0:
+            yield _resized(contract, alone, (leaf, axis), alone[leaf][axis] + change)
+
+
+def _resized(contract: Contract, before: Shapes, place: Place, length: int) -> Shapes:
+    """Shapes with another size for one axis, and for those that follow from it."""
+    shapes = list(map(list, before))
     shapes[place[0]][place[1]] = length
     for axis in contract.axes:
         if axis.equals is not None and axis.place != place and place in places(axis.equals):

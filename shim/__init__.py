@@ -18,7 +18,7 @@ if _typing.TYPE_CHECKING:
     from ._explain.explain import explain
     from ._explain.infer import infer_shapes
     from ._iree.compiled import compile_iree
-    from ._parallel.link.linking import link
+    from ._link.linking import link
     from ._patching.status import Status
     from ._program.vouching import vouch
     from ._spec.normalize import normalize
@@ -44,7 +44,7 @@ __all__ = [
 
 _NEED_TORCH = {
     "compile_iree": "._iree.compiled",
-    "link": "._parallel.link.linking",
+    "link": "._link.linking",
     "normalize": "._spec.normalize",
     "explain": "._explain.explain",
     "infer_shapes": "._explain.infer",

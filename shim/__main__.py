@@ -54,7 +54,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     link.add_argument("files", nargs="+", metavar="FILE")
     link.add_argument("-o", "--output", required=True, metavar="FILE")
     for flag, example in ("--shard", "cache=1"), ("--shard-output", "output[1]=1"):
-        text = f"what is sharded over the ranks and along which axis, as in {example}"
+        text = f"what is sharded along which axis, as in {example}; on a 2-D mesh, as in x=0,none"
         link.add_argument(flag, action="append", default=[], metavar="PATH=AXIS", help=text)
     compile = commands.add_parser("compile", help="compile saved programs for IREE, and check them")
     compile.add_argument("files", nargs="+", metavar="[NAME=]FILE")
@@ -107,8 +107,8 @@ def _link(options: argparse.Namespace) -> None:
     import torch
 
     from ._files.commands import check_paths
-    from ._parallel.link.linking import link
-    from ._parallel.link.splits import ByPath
+    from ._link.linking import link
+    from ._link.splits import ByPath
 
     check_paths(options.files, [options.output])
     program = link(

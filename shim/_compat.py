@@ -124,15 +124,12 @@ def without_tracers() -> Iterator[None]:
         yield
 
 
-@contextmanager
-def flagged_as_exporting() -> Iterator[None]:
+def flagged_as_exporting() -> AbstractContextManager[None]:
     """Set torch's flags as export sets them. Libraries ask for those, and then read no values."""
-    flags = [x for x in ("_is_compiling_flag", "_is_exporting_flag") if hasattr(torch.compiler, x)]
-    with ExitStack() as stack:
-        for flag in flags:
-            stack.callback(setattr, torch.compiler, flag, getattr(torch.compiler, flag))
-            setattr(torch.compiler, flag, True)
-        yield
+    from torch.export import _trace
+
+    flagged: AbstractContextManager[None] = vars(_trace)["_compiling_state_context"]()
+    return flagged
 
 
 def address_of(tensor: torch.Tensor) -> int:
@@ -148,6 +145,23 @@ def is_fake(tensor: torch.Tensor) -> bool:
     from torch._subclasses.fake_tensor import is_fake
 
     return bool(is_fake(tensor))
+
+
+def has_values(*values: object) -> bool:
+    """Whether the tensors among them can be computed with, as fake and meta ones cannot."""
+    return not any(x.is_meta or is_fake(x) for x in values if isinstance(x, torch.Tensor))
+
+
+def dtensor_like(tensor: Any, shard: torch.Tensor) -> torch.Tensor:
+    """Wrap a shard as a DTensor with the placements of `tensor`, if that is one."""
+    if not hasattr(tensor, "to_local"):
+        return shard
+    whole = {"shape": tensor.shape, "stride": tensor.stride()}  # shards may be uneven
+    mesh = tensor.device_mesh
+    wrapped: torch.Tensor = tensor.from_local(
+        shard, mesh, tensor.placements, run_check=False, **whole
+    )
+    return wrapped
 
 
 def outside_dynamo(function: _Function) -> _Function:

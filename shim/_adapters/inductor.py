@@ -15,7 +15,7 @@ from .._arguments.conform import conform_or_raise
 from .._arguments.tree import Kind, TreeNode, build_from_spec
 from .._compat import Original
 from .._files import structures
-from .._patches import mends
+from .._patches import is_in_force
 from .._program.modules import check_of
 from .._program.standalone import StandaloneCheck
 
@@ -27,8 +27,8 @@ def write_settings(
 ) -> Any:
     """Put into a package's settings what its calls have to meet."""
     check = check_of(gm)
-    text = StandaloneCheck.text_of(check) if check and mends("inductor-sizes") else None
-    if mends("inductor-types"):
+    text = StandaloneCheck.text_of(check) if check and is_in_force("inductor-sizes") else None
+    if is_in_force("inductor-types"):
         inputs, settings = _with_specs(flatten, gm, args, kwargs, **options)
     else:
         inputs, settings = flatten(gm, args, kwargs, **options)

@@ -15,13 +15,15 @@ from .._compat import Original
 from .._graph.editing import Emitter, aten, value_of
 from .._graph.programs import calls_in, editable, rename_outputs
 from .._parallel.alone import alone
-from .._patches import mends
+from .._patches import is_in_force
+from .._patches.steps import step, unchanged
+from .._program import meta_weights
 from .._program.inputs import traced_inputs
 from .._program.reads import Reads
 from .._program.record import Record, record_of, store
 from .._sizes.capture import Capture
 from .._sizes.contract import Contract, Finding
-from .._trials import small_sizes, subjects
+from .._trials import small_sizes, stand_ins, subjects
 from .._trials.comparison import Comparison, Side
 from . import internals, leaks, symbols, writes
 from .state import one_at_a_time
@@ -36,19 +38,19 @@ def decompose(run: Original, self: ExportedProgram, /, *args: object, **options:
     """Decompose a program, and add to its record what the new trace has assumed."""
     with one_at_a_time(), leaks.undone(None), symbols.kept(self) as results:
         record = record_of(self)
-        if mends("lost-writes"):
-            writes.refuse_gaps(self)
+        writes.refuse_gaps(self)
         source = _without_idle_writes(_with_one_input_for_each_buffer(self))
-        if mends("masked-decomposition") and not (args or options):  # the default table
+        if not (args or options):  # the default table
             source = _with_masks_of_floats(source)
         capture = Capture()
-        with capture.active() if record.contract else nullcontext():
+        device = meta_weights.device_for(self)
+        with capture.active() if record.contract else nullcontext(), meta_weights.traced_on(device):
             program: ExportedProgram = run(source, *args, **options)
         results.append(program)
-        if mends("old-values"):
-            writes.keep_old_values(program)
+        writes.keep_old_values(program)
         if record.contract:
-            contract = _contract(record, capture, program, self)
+            with stand_ins.for_meta_weights(device, [self, program]):
+                contract = _contract(record, capture, program, self)
             reads = record.reads.merged(Reads.of(capture, traced_inputs(program)))
             store(program, record._replace(contract=contract, reads=reads))
             internals.keep_guards(program, self)
@@ -63,10 +65,10 @@ def _contract(
     # The one program that this trace has called is the source, whose contract is kept.
     capture.called.clear()
     again = capture.contract(program.graph_module, traced_inputs(program), {})
-    if not mends("size-contract"):
+    if not is_in_force("size-contract"):
         again = again._replace(needs_torch_guards=True)
     contract = record.contract.traced_again(again)
-    if not (contract.axes and mends("small-sizes")):
+    if not (contract.axes and is_in_force("small-sizes")):
         return contract
     # What was shown of the source's graph has to be shown of this one.
     shown = [x for x in contract.guards if any(y is Finding.AGREES for _, y in x.findings)]
@@ -128,6 +130,7 @@ def _without_idle_writes(program: ExportedProgram) -> ExportedProgram:
     return copy
 
 
+@step("masked-decomposition", otherwise=unchanged)
 def _with_masks_of_floats(program: ExportedProgram) -> ExportedProgram:
     """Give each attention its mask as floats. Torch would make them by a write, and then fail."""
     copy = editable(program)

@@ -10,7 +10,7 @@ import torch
 
 from .. import _compat
 from .._errors import Problems
-from .._patches import mends
+from .._patches import is_in_force
 from .._sizes.constraints import Constraints
 from .._sizes.shape_env import static_size
 from .._spec.dims import (
@@ -31,7 +31,7 @@ from .state import ExampleAxis, Export, Traced
 
 def stand_ins(export: Export, reads_auto: bool = _compat.HAS_AUTO) -> dict[ExampleAxis, DimSpec]:
     """What to give torch for each dim that it cannot read."""
-    if not mends("named-axes"):
+    if not is_in_force("named-axes"):
         return {}
     dims = [axis.dim for axis in export.axes if is_named(axis.dim)]
     named = {name_of(dim): dim for dim in [*map(root_of, dims), *dims]}
@@ -65,7 +65,7 @@ def settle(export: Export, traced: Traced) -> None:
     constraints = Constraints.of(traced.program, traced.inputs)
     if constraints:
         symbolic = [(axis, size) for axis, size in sizes.items() if isinstance(size, torch.SymInt)]
-        if mends("unread-inputs"):
+        if is_in_force("unread-inputs"):
             constraints.add_missing_ranges()
         names = [(name_of(axis.dim), size) for axis, size in symbolic]
         constraints.unify((name, size) for name, size in names if name)

@@ -35,7 +35,7 @@ def read_hints(
     if not any(isinstance(each, DimHint) for each in pytree.tree_leaves(dynamic_shapes)):
         return entry(f, args, kwargs, dynamic_shapes=dynamic_shapes, **options)
     with one_at_a_time():
-        export = read_call(f, args, kwargs, dynamic_shapes, is_strict=True)
+        export = read_call(f, args, kwargs, dynamic_shapes, {"strict": True})
         export.specs = {node: _with_named_bounds(node, spec) for node, spec in export.specs.items()}
         # Torch 2.5 reads `Dim.AUTO` only in its main entry, which these two bypass.
         export.stand_ins = dims.stand_ins(export, reads_auto=False)

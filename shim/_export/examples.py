@@ -9,7 +9,8 @@ import torch
 
 from .._arguments.tensors import resized, twin
 from .._arguments.tree import TreeNode
-from .._patches import mends
+from .._patches import is_in_force
+from .._patches.steps import step, unchanged
 from .._trials.running import tensors_in
 from .state import Export
 
@@ -22,7 +23,7 @@ def replacements(export: Export) -> dict[TreeNode, torch.Tensor]:
     for axis, size in export.widened.items():
         sizes.setdefault(axis.node, {})[axis.index] = size
     new = {node: resized(node.value, sizes[node]) for node in sizes}
-    if mends("aliased-examples"):
+    if is_in_force("aliased-examples"):
         # The tracers tell tensors apart by identity, the model's own weights among them.
         seen = set(map(id, tensors_in(export.model)))
         for node in export.call.tensors():
@@ -42,6 +43,7 @@ class _Uncompiled(torch.nn.Module):
         return self._orig_mod(*args, **kwargs)
 
 
+@step("compiled-module", otherwise=unchanged)
 def uncompiled(compiled: torch.nn.Module) -> torch.nn.Module:
     """Unwrap a compiled module, but keep its hooks and the names that strict export would give."""
     module = _Uncompiled()

@@ -9,7 +9,7 @@ from .._arguments.classes import refuse_unregistered
 from .._arguments.tree import build
 from .._errors import Problems, StructureError, joined
 from .._sizes.internals import HOOK_FILES
-from . import internals
+from . import internals, widening
 from .state import Export
 
 
@@ -28,7 +28,7 @@ def explained(export: Export, error: Exception) -> Exception:
             refusal = joined(_UnknownResult(problems.message(headline)), error)
             refusal.__cause__ = error
             return refusal
-    if export.widened:
+    if export.widened and widening.may_cause(error):
         axis, size = next(iter(export.widened.items()))
         notes.append(
             f"Axis {axis.index} of {axis.node.path} was traced at {size}, since torch fixes an "

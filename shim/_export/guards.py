@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from torch.utils import _pytree as pytree
 
 from .. import _compat
+from .._patches.steps import step
 from .._sizes.constraints import Constraints
 from .._sizes.shape_env import sizes_of
 from . import internals
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from torch._guards import Source
 
 
+@step("guard-paths")
 def rename_inputs(export: Export, traced: Traced) -> None:
     """Replace each source of a size that `module()` would not resolve."""
     constraints = Constraints.of(traced.program, traced.inputs)

@@ -11,20 +11,18 @@ from torch.utils import _pytree as pytree
 
 from .. import _compat
 from .._arguments.snapshot import preserved
-from .._patches import mends
+from .._patches.steps import no_context, step
 from .._trials.running import plain_objects_in
 from . import internals
 
 
+@step("leaked-tracing", otherwise=no_context)
 @contextmanager
 def undone(model: object) -> Iterator[None]:
     """Undo what a trace within the block leaves in the model and in torch's hooks.
 
     If a fake value has leaked, all that the run stored goes: a cache, and the flag beside it.
     """
-    if not mends("leaked-tracing"):
-        yield
-        return
     hooks = internals.buffer_registration_hooks()
     before = set(hooks)
     modules = list(model.modules()) if isinstance(model, torch.nn.Module) else []

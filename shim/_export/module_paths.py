@@ -11,8 +11,10 @@ import torch
 from torch.export import ExportedProgram
 
 from .._graph.programs import nodes_of
+from .._patches.steps import step
 
 
+@step("module-paths")
 def normalise(program: ExportedProgram, model: torch.nn.Module) -> None:
     """Rewrite each node's `nn_module_stack` with dotted paths."""
     modules = None

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -17,12 +16,13 @@ from .._arguments.snapshot import preserved
 from .._arguments.tree import refuse_too_large
 from .._compat import Original
 from .._errors import CallError, StructureError, with_torchs_words
-from .._parallel import collectives, local, place
-from .._patches import mends, patcher
-from .._program import registry
+from .._parallel import collectives
+from .._patches import is_in_force, patcher
+from .._patches.steps import no_context, step, unchanged
+from .._program import meta_weights, registry
 from .._program.modules import check_of
-from .._sizes.capture import Capture
 from .._spec.normalize import as_torch_wants, read, resolve, spell_out_default
+from .._trials import stand_ins
 from . import (
     dims,
     examples,
@@ -37,7 +37,6 @@ from . import (
     single_hits,
     widening,
 )
-from .changes import Changes
 from .state import Export, Traced, current, one_at_a_time
 
 
@@ -57,45 +56,48 @@ def export(
 
     with one_at_a_time():
         patcher.run_probes()
-        request = _read_or_refuse(mod, args, kwargs, dynamic_shapes, options.get("strict", True))
-        if mends("data-parallel"):
-            sharded.refuse_data_parallel(request.model)
-        if mends("rank-record"):
-            place.bind_inner_programs(request.model)
-        if mends("tensor-parallel") and local.is_parallel(request.model):
-            request = replace(request, model=sharded.as_local(request.model, options))
-            request.is_strict = False
-            # The rank is a graph by the time that torch traces it, so dynamo is not needed.
-            options["strict"] = False
+        request = _read_or_refuse(mod, args, kwargs, dynamic_shapes, options)
+        sharded.prepare(request)
         errors = []
         for widened in widening.candidates(request):
-            export = replace(
-                request, widened=widened, capture=Capture(), results=[], changes=Changes()
-            )
+            attempt = request.attempt(widened)
             try:
-                export.examples = examples.replacements(export)
-                export.stand_ins = dims.stand_ins(export)
-                call = export.call.values(export.examples)
-                spec = write_spec(export)
-                if isinstance(export.model, local.Local):
-                    with leaks.undone(mod):
-                        sharded.trace_first(export, export.model, call)
-                with in_progress(export):
-                    traced = Traced(trace(export.model, *call, spec, **options), export.call)
-                _finish(export, traced)
-                recording.record(export, traced)
+                return _trace_and_record(trace, attempt)
             except Exception as error:
-                errors.append(failures.explained(export, error))
-            else:
-                return traced.program
+                errors.append(failures.explained(attempt, error))
+                if not widening.may_cause(error):
+                    errors = errors[-1:]
+                    break
         raise errors[0]
 
 
+def _trace_and_record(trace: Original, export: Export) -> ExportedProgram:
+    """Make one attempt: trace the model, and give the program what torch has left out."""
+    export.examples = examples.replacements(export)
+    export.stand_ins = dims.stand_ins(export)
+    call = export.call.values(export.examples)
+    spec = write_spec(export)
+    with meta_weights.traced_on(export.meta_device):
+        sharded.trace_first(export, call)
+        with in_progress(export):
+            traced = Traced(trace(export.model, *call, spec, **export.options), export.call)
+    dims.settle(export, traced)
+    guards.rename_inputs(export, traced)
+    if export.is_strict:
+        module_paths.normalise(traced.program, export.model)
+    single_hits.assert_several(traced.program, export.capture)
+    widening.restore_example(export, traced)
+    with stand_ins.for_meta_weights(export.meta_device, [traced.program], export.users_model):
+        recording.record(export, traced)
+    return traced.program
+
+
 def read_call(
-    model: torch.nn.Module, args: object, kwargs: object, spec: object, is_strict: bool
+    model: torch.nn.Module, args: object, kwargs: object, spec: object, options: dict[str, Any]
 ) -> Export:
     """Bind the arguments, and align the spec with them."""
     registry.complete()
+    is_strict = options.get("strict", True)
     call = bind(model, args, kwargs)
     check = check_of(model)
     if check and isinstance(model, torch.fx.GraphModule):
@@ -105,23 +107,23 @@ def read_call(
         with suppress(StructureError):
             call = bind(model, *check.check(*call.values(), sizes=False))
     specs = {}
-    if mends("spec-structure"):
+    if is_in_force("spec-structure"):
         spec = resolve(model, call, spec)
         specs = read(call, spec)
-    if mends("compiled-module") and _compat.is_compiled(model) and not is_strict:
+    if _compat.is_compiled(model) and not is_strict:
         model = examples.uncompiled(model)
-    return Export(model, call, spec, specs, is_strict)
+    return Export(model, call, spec, specs, options)
 
 
 def _read_or_refuse(
-    model: torch.nn.Module, args: object, kwargs: object, spec: object, is_strict: bool
+    model: torch.nn.Module, args: object, kwargs: object, spec: object, options: dict[str, Any]
 ) -> Export:
     """Read the call. A refusal gets torch's own words too, since users match those."""
     # Torch's check walks all of both, so it must not be asked for its words on these.
     refuse_too_large(spec, "dynamic_shapes")
     refuse_too_large((args, kwargs), "the example")
     try:
-        return read_call(model, args, kwargs, spec, is_strict)
+        return read_call(model, args, kwargs, spec, options)
     except StructureError as refusal:
         if spec is None or isinstance(refusal, CallError):  # torch's check needs a call that binds
             raise refusal from None
@@ -129,24 +131,17 @@ def _read_or_refuse(
         raise with_torchs_words(refusal, check) from None
 
 
-def _finish(export: Export, traced: Traced) -> None:
-    """Give a traced program what the spec declared, and the caller's names and example."""
-    dims.settle(export, traced)
-    if mends("guard-paths"):
-        guards.rename_inputs(export, traced)
-    if mends("module-paths") and export.is_strict:
-        module_paths.normalise(traced.program, export.model)
-    if mends("single-hits"):
-        single_hits.assert_several(traced.program, export.capture)
-    widening.restore_example(export, traced)
-
-
 def write_spec(export: Export) -> Any:
     """The spec to give torch."""
     spec = export.spec
-    if mends("spec-structure"):
+    if is_in_force("spec-structure"):
         spec = as_torch_wants(export.call, export.specs_for_torch(), like=spec)
-    return spell_out_default(export.call, spec) if mends("default-spec") else spec
+    return _with_default(spec, export)
+
+
+@step("default-spec", otherwise=unchanged)
+def _with_default(spec: object, export: Export) -> object:
+    return spell_out_default(export.call, spec)
 
 
 @contextmanager
@@ -163,6 +158,11 @@ def in_progress(export: Export) -> Iterator[None]:
             stack.enter_context(collectives.recorded())
         if export.runs_its_hooks():
             stack.enter_context(export.changes.noted(export.model, export.call))
-        if mends("tensor-marks"):
-            stack.enter_context(preserved(node.value for node in export.call.tensors()))
+        stack.enter_context(_marks_kept(export))
         yield
+
+
+@step("tensor-marks", otherwise=no_context)
+def _marks_kept(export: Export) -> AbstractContextManager[object]:
+    """Restore the marks that dynamo keeps on the example's tensors."""
+    return preserved(node.value for node in export.call.tensors())

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+from inspect import Signature
 
 import torch
 
 from .. import _compat
 from .._errors import SizeError
 from .._parallel.local import Local
-from .._patches import mends
+from .._patches.steps import step, unchanged
 from .._program import groups
 from .._program.modules import check_of
 from .._program.reads import Reads
@@ -27,31 +28,34 @@ from .trying import Eager
 
 def record(export: Export, traced: Traced) -> None:
     """Store the program's record. Raise if the program is wrong on its example, or refuses it."""
-    signature = export.call.signatures[-1] if mends("parameter-names") else None
     has_nested = any(torch.is_tensor(each) and each.is_nested for each in traced.inputs)
-    contract = _contract(export, traced) if mends("size-contract") and not has_nested else None
-    found = sharded.with_rank(Record(signature, contract), export, traced)
+    contract = None if has_nested else _contract(export, traced)
+    found = sharded.with_rank(Record(_signature(export), contract), export, traced)
     eager = Eager(export, traced, contract, has_peers=bool(found.rank)) if contract else None
     if eager and (export.is_strict or isinstance(export.model, Local)):
         eager.note_changes()
-    if mends("lost-writes"):
-        writes.refuse_lost(export, traced)
-    if mends("old-values"):
-        writes.keep_old_values(traced.program, export.changes.assigned)
+    writes.refuse_lost(export, traced)
+    writes.keep_old_values(traced.program, export.changes.assigned)
     if eager and contract:
-        if mends("small-sizes"):
-            contract = small_sizes.settled(
-                contract, traced.program, eager.example, eager.comparison
-            )
+        contract = small_sizes.settled(contract, traced.program, eager.example, eager.comparison)
         _try_example(export, traced, contract)
-        reads = _reads(eager) if mends("read-inputs") else Reads()
-        if mends("lost-writes"):
-            reads = reads._replace(changed=tuple(export.changes.containers))
+        reads = _with_changed_containers(_reads(eager), export)
         found = sharded.with_peers(found._replace(contract=contract, reads=reads), export)
     store(traced.program, found)
     groups.forget_names(traced.program.graph_module)
 
 
+@step("parameter-names")
+def _signature(export: Export) -> Signature | None:
+    return export.call.signatures[-1]
+
+
+@step("lost-writes", otherwise=unchanged)
+def _with_changed_containers(reads: Reads, export: Export) -> Reads:
+    return reads._replace(changed=tuple(export.changes.containers))
+
+
+@step("read-inputs", otherwise=lambda _: Reads())
 def _reads(eager: Eager) -> Reads:
     """What the model has read of its inputs: in this trace, in an earlier one, or in eager."""
     export = eager.export
@@ -66,7 +70,8 @@ def _reads(eager: Eager) -> Reads:
     return reads.merged(check.reads) if check and len(check.leaves) == len(eager.example) else reads
 
 
-def _contract(export: Export, traced: Traced) -> Contract:
+@step("size-contract")
+def _contract(export: Export, traced: Traced) -> Contract | None:
     # Torch runs the graph of a program's module directly, so its check has not seen this call.
     check = check_of(export.model)
     if check and len(check.leaves) == len(traced.inputs):

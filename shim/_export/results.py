@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 
 from .. import _compat
 from .._compat import Original
-from .._patches import mends, patcher
+from .._patches import is_in_force, patcher
 from .state import Export, current
 
 
@@ -24,7 +24,7 @@ def noted(export: Export) -> Iterator[None]:
         if current.get() is export:
             export.results[:] = [result]
 
-    if not (export.runs_its_hooks() and mends("unknown-results")):
+    if not (export.runs_its_hooks() and is_in_force("unknown-results")):
         with patcher.hooked("unknown-results"):
             yield
     else:

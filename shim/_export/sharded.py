@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import sys
-import warnings
-from collections.abc import Mapping
 
 import torch
 import torch.distributed as dist
@@ -12,16 +10,25 @@ import torch.distributed as dist
 from .. import _compat
 from .._arguments.call import Arguments
 from .._errors import Problems, StructureError
-from .._parallel import collectives, local, peers, place
-from .._patches import mends
+from .._parallel import collectives, in_turn, local, peers, place
+from .._patches.steps import step, unchanged
 from .._program import groups
 from .._program.record import Record
 from .._sizes.lines import current_line
 from .._spec.dims import is_dynamic, must_be_dynamic
+from . import leaks
 from .state import Export, Traced
 
 
-def refuse_data_parallel(model: torch.nn.Module) -> None:
+def prepare(export: Export) -> None:
+    """Make a sharded model one that torch can trace, or refuse it. Leave any other as it is."""
+    _refuse_data_parallel(export.model)
+    place.bind_inner_programs(export.model)
+    _use_plain_tensors(export)
+
+
+@step("data-parallel")
+def _refuse_data_parallel(model: torch.nn.Module) -> None:
     """Refuse a model under DDP or FSDP. A trace would leave fake tensors in FSDP's own state."""
     if not (groups.is_initialized() and isinstance(model, torch.nn.Module)):
         return
@@ -44,25 +51,27 @@ def refuse_data_parallel(model: torch.nn.Module) -> None:
             )
 
 
-def as_local(model: torch.nn.Module, options: Mapping[str, object]) -> local.Local:
-    """The module of plain tensors to export in place of a tensor-parallel one."""
-    if options.get("preserve_module_call_signature"):
+@step("tensor-parallel")
+def _use_plain_tensors(export: Export) -> None:
+    """Put a module of this rank's shards in the place of a model with DTensors."""
+    if not local.is_parallel(export.model):
+        return
+    if export.options.get("preserve_module_call_signature"):
         raise StructureError(
             f"{local.HEADLINE}\n  preserve_module_call_signature: the program of a rank is one "
             "flat graph; leave it out"
         )
-    if dist.get_backend() == "fake":
-        warnings.warn(
-            "under the fake process group no data moves between ranks, so this rank's shards may "
-            "be uninitialised. Shard with src_data_rank=None, or load each rank's own weights.",
-            RuntimeWarning,
-            stacklevel=_compat.frames_to_caller(),
-        )
-    return local.Local.of(model)
+    in_turn.refuse_unfilled(export.model)
+    export.model = local.Local.of(export.model)
+    # The rank is a graph by the time that torch traces it, so dynamo is not needed.
+    export.options["strict"] = False
 
 
-def trace_first(export: Export, model: local.Local, call: Arguments) -> None:
-    """Trace a rank with `make_fx`, and refuse an axis that cannot be dynamic."""
+def trace_first(export: Export, call: Arguments) -> None:
+    """Trace a model with DTensors by `make_fx`, and refuse an axis that cannot be dynamic."""
+    model = export.model
+    if not isinstance(model, local.Local):
+        return
     problems = Problems()
     numbers = {leaf: at for at, leaf in enumerate(export.call.leaves())}
     axes = {(numbers[x.node], x.index): x for x in export.axes if is_dynamic(x.dim)}
@@ -80,7 +89,9 @@ def trace_first(export: Export, model: local.Local, call: Arguments) -> None:
             problems.add(axis.node.path, f"axis {axis.index} is dynamic, which needs torch 2.9")
     problems.raise_any(local.HEADLINE)
 
-    for position, line in model.trace(call, axes).items():
+    with leaks.undone(export.users_model):
+        fixed = model.trace(call, axes)
+    for position, line in fixed.items():
         axis = axes[position]
         if must_be_dynamic(axis.dim):
             text = f"axis {axis.index} is fixed by the model or a placement"
@@ -88,12 +99,11 @@ def trace_first(export: Export, model: local.Local, call: Arguments) -> None:
     problems.raise_any(local.HEADLINE)
 
 
+@step("rank-record", otherwise=unchanged)
 def with_rank(record: Record, export: Export, traced: Traced) -> Record:
     """Add the program's place among its ranks, and refuse a collective that it has lost."""
     if isinstance(export.model, local.Local):
         return record._replace(rank=export.model.rank())
-    if not mends("rank-record"):
-        return record
     program = traced.program
     constants = program.graph_signature.inputs_to_lifted_tensor_constants
 

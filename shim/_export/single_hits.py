@@ -12,6 +12,7 @@ from .. import _compat
 from .._errors import StructureError
 from .._graph.editing import Emitter, aten
 from .._graph.programs import nodes_of
+from .._patches.steps import step
 from .._sizes.capture import Capture
 from .._sizes.lines import described
 from .._sizes.operations import TracedCall, traced_value
@@ -20,6 +21,7 @@ from .._sizes.shape_env import example_of
 _ADVICE = "Name the axis to squeeze, as in squeeze(1)."
 
 
+@step("single-hits")
 def assert_several(program: ExportedProgram, capture: Capture) -> None:
     """Assert that each squeezed size which depends on data, as after `nonzero`, is not 1."""
     kept = [node for node in nodes_of(program) if _undecided_axes(TracedCall.of(node))]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import threading
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,11 +16,13 @@ from torch.export import ExportedProgram
 from .._arguments.call import Call
 from .._arguments.tree import Kind, TreeNode
 from .._parallel.local import Local
-from .._patches import mends
+from .._patches.steps import no_context, step
+from .._program import meta_weights
 from .._program.inputs import input_numbers, traced_inputs
 from .._sizes.capture import Capture
 from .._sizes.code import ModelCode
 from .._spec.dims import DimSpec, Specs, axes_of
+from .._trials.running import tensors_in
 from .changes import Changes
 
 
@@ -46,7 +48,7 @@ class Export:
     call: Call
     spec: Any  # as it was written
     specs: Specs  # what it says about each leaf
-    is_strict: bool
+    options: dict[str, Any]  # the further keywords for torch's entry
     # These belong to one attempt at tracing; a small example may take several.
     widened: dict[ExampleAxis, int] = field(default_factory=dict)
     examples: dict[TreeNode, torch.Tensor] = field(default_factory=dict)  # in place of the caller's
@@ -55,6 +57,25 @@ class Export:
     capture: Capture = field(default_factory=Capture)
     results: list[Any] = field(default_factory=list)  # what the model returned, if it got so far
     changes: Changes = field(default_factory=Changes)
+
+    @property
+    def is_strict(self) -> bool:
+        return bool(self.options.get("strict", True))
+
+    def attempt(self, widened: dict[ExampleAxis, int]) -> Export:
+        """A fresh attempt at this export, with these sizes in place of the example's."""
+        return Export(self.model, self.call, self.spec, self.specs, self.options, widened)
+
+    @functools.cached_property
+    def users_model(self) -> torch.nn.Module:
+        """The model as it was given, where torch gets a rank's module of plain tensors."""
+        return self.model.original() if isinstance(self.model, Local) else self.model
+
+    @functools.cached_property
+    def meta_device(self) -> torch.device | None:
+        """The device that the model's weights stand for, if they are on the meta device."""
+        inputs = (leaf.value for leaf in self.call.leaves())
+        return meta_weights.device_of_inputs(tensors_in(self.model), inputs)
 
     @functools.cached_property
     def axes(self) -> list[ExampleAxis]:
@@ -68,9 +89,8 @@ class Export:
 
     @functools.cached_property
     def code(self) -> ModelCode:
-        model = self.model.original() if isinstance(self.model, Local) else self.model
         classes = [node.type for node in self.call.nodes() if node.kind is Kind.REGISTERED]
-        return ModelCode(model, classes)
+        return ModelCode(self.users_model, classes)
 
     def runs_its_hooks(self) -> bool:
         """Whether the trace calls the model's forward hooks as Python, and not through dynamo."""
@@ -107,6 +127,7 @@ if hasattr(os, "register_at_fork"):  # a thread that holds the lock is not in th
     os.register_at_fork(after_in_child=_tracing._at_fork_reinit)  # type: ignore[attr-defined]
 
 
+@step("threads", otherwise=no_context)
 def one_at_a_time() -> AbstractContextManager[Any]:
     """The lock that keeps two threads from tracing at once."""
-    return _tracing if mends("threads") else nullcontext()
+    return _tracing

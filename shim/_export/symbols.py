@@ -17,7 +17,7 @@ from torch.utils import _pytree as pytree
 
 from .._graph.editing import restrided
 from .._graph.programs import nodes_of
-from .._patches import mends
+from .._patches import is_in_force
 from .._program.inputs import traced_inputs
 from .._sizes.shape_env import shape_env_of
 
@@ -31,7 +31,7 @@ _KNOWLEDGE = ("guards", "axioms", "divisible")  # which follows from a replaceme
 def kept(source: ExportedProgram) -> Iterator[list[ExportedProgram]]:
     """Undo the replacements that the block makes. They stay in the programs put into the list."""
     derived: list[ExportedProgram] = []
-    shape_env = shape_env_of(traced_inputs(source)) if mends("decomposed-source") else None
+    shape_env = shape_env_of(traced_inputs(source)) if is_in_force("decomposed-source") else None
     if shape_env is None:
         yield derived
         return

@@ -9,7 +9,6 @@ import torch
 
 from .._compat import Leaf
 from .._parallel.alone import alone
-from .._parallel.local import Local
 from .._sizes.contract import Contract
 from .._trials import small_sizes, subjects
 from .._trials.comparison import Comparison, Side
@@ -33,8 +32,7 @@ class Eager:
         self._contract = contract
         self._has_peers = has_peers
         self._changes = Changes()
-        model = export.model
-        self._module = model.original() if isinstance(model, Local) else model
+        self._module = export.users_model
 
     @functools.cached_property
     def can_run(self) -> bool:

@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from .. import _compat
+from .._errors import StructureError
 from .._parallel.local import Local
-from .._patches import mends
+from .._patches.steps import step
 from .._spec.dims import admits, derivation, must_be_dynamic, name_of, root_of
 from .state import ExampleAxis, Export, Traced
 
@@ -28,17 +29,27 @@ class _Dim:
         return all(admits(axis.dim, _derived(axis, size)) for axis in self.axes)
 
 
+@step("small-examples", otherwise=lambda _: [{}])
 def candidates(export: Export) -> list[dict[ExampleAxis, int]]:
-    """The new sizes of axes, for each attempt in turn. For most calls that is one, with none."""
+    """The sizes to give the example's axes, for each attempt in turn.
+
+    An example without a dynamic axis of size 0 or 1 gets one attempt, in which no size changes.
+    """
     usual = _candidates(export)
     return _beyond_the_mesh(export) + usual if isinstance(export.model, Local) else usual
+
+
+def may_cause(error: Exception) -> bool:
+    """Whether an error is of a kind that a wrong size gives, so that another size may cure it."""
+    of_the_model = KeyError, AttributeError, NameError, TypeError, ImportError, OSError
+    return isinstance(error, StructureError) or not isinstance(error, of_the_model)
 
 
 def _beyond_the_mesh(export: Export) -> list[dict[ExampleAxis, int]]:
     """Widen an axis that is shorter than the mesh, which DTensor would fix or treat apart."""
     assert isinstance(export.model, Local)
     least = export.model.largest_mesh_axis()
-    dims = _dims(export) if least > 2 and mends("small-examples") else []
+    dims = _dims(export) if least > 2 else []
     step = math.lcm(2, least)  # keeps the parity, and what is left over when it is sharded
     short = [dim for dim in dims if dim.size < least]
     sizes = {dim: dim.size + step if dim.takes(dim.size + step) else least for dim in short}
@@ -48,7 +59,7 @@ def _beyond_the_mesh(export: Export) -> list[dict[ExampleAxis, int]]:
 
 def _candidates(export: Export) -> list[dict[ExampleAxis, int]]:
     is_usual = all(x.example >= 2 and root_of(x.dim) is x.dim for x in export.axes)
-    dims = _dims(export) if mends("small-examples") and not is_usual else []
+    dims = [] if is_usual else _dims(export)
     small = [dim for dim in dims if _is_small(dim)]
     if not small or _compat.traces_small_sizes():
         return [{}]

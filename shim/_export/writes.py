@@ -14,14 +14,15 @@ from .._errors import Problems
 from .._graph.aliasing import base_of, bases_of, written_by, written_placeholders
 from .._graph.editing import Emitter, aten, value_of
 from .._graph.programs import nodes_of, output_of, rename_outputs
+from .._patches.steps import step
 from .._sizes.lines import described, line_of
-from .._trials import subjects
 from .._trials.running import tensors_in
 from .state import Export, Traced
 
 _USE_COPY = "write to it with `copy_`"
 
 
+@step("lost-writes")
 def refuse_lost(export: Export, traced: Traced) -> None:
     """Refuse a program that lacks something which its model changes."""
     problems = Problems()
@@ -39,6 +40,7 @@ def refuse_lost(export: Export, traced: Traced) -> None:
     problems.raise_any(f"the program would differ from {export.call.title}")
 
 
+@step("lost-writes")
 def refuse_gaps(program: ExportedProgram) -> None:
     """Refuse to decompose a write through `unfold`, since torch would clear what lies between."""
     views = [x for node in nodes_of(program) for each in written_by(node) for x in bases_of(each)]
@@ -47,6 +49,7 @@ def refuse_gaps(program: ExportedProgram) -> None:
     problems.raise_any("cannot decompose this program")
 
 
+@step("old-values")
 def keep_old_values(program: ExportedProgram, assigned: Collection[str] = ()) -> None:
     """Copy each result that is the old value of a tensor which the program then overwrites.
 
@@ -104,7 +107,7 @@ def _users_of_lost_tensors(export: Export, program: ExportedProgram) -> Iterator
     names = program.graph_signature.inputs_to_lifted_tensor_constants
     lost = {node for node, name in names.items() if _compat.is_traced(program.constants.get(name))}
     inputs = [leaf.value for leaf in export.call.leaves()]
-    if lost and subjects.have_values([*inputs, *tensors_in(export.model)]):
+    if lost and _compat.has_values(*inputs, *tensors_in(export.model)):
         yield from (x for node in program.graph.nodes if node.name in lost for x in node.users)
 
 

@@ -17,7 +17,7 @@ from torch.export import ExportedProgram
 from .. import _compat
 from .._compat import Original
 from .._errors import LoadError, StructureError, joined
-from .._patches import VERSION, mends, patcher
+from .._patches import VERSION, is_in_force, patcher
 from .._patching.changes import release_of
 from .._program import record
 from . import (
@@ -67,7 +67,7 @@ def load(read: Original, f: File, **options: Any) -> ExportedProgram:
 
     def read_or_migrate() -> ExportedProgram:
         with container.opened(f) as archive:
-            if archive and mends("older-files") and migration.is_needed(archive.entries):
+            if archive and is_in_force("older-files") and migration.is_needed(archive.entries):
                 return migration.load(archive.entries, **options)
         program: ExportedProgram = read(f, **options)
         return program
@@ -94,12 +94,14 @@ def load_package(read: Original, f: File, **options: object) -> object:
 
 def _save(write: Callable[[File, Programs], object], f: File, programs: Programs) -> None:
     """Write programs through torch's `write`, and add their records to the archive."""
-    if not mends("whole-files"):
+    if not is_in_force("whole-files"):
         with _nested():
             write(f, programs)
         return
     shared = weights.shared_between(programs)
-    records = {x: _record_of(programs[x], shared[x]) for x in programs if mends("saved-record")}
+    records = {
+        x: _record_of(programs[x], shared[x]) for x in programs if is_in_force("saved-record")
+    }
     with graphs.lock:
         programs = {name: _storable(each) for name, each in programs.items()}
     with targets.written_whole(f) as target:
@@ -108,7 +110,7 @@ def _save(write: Callable[[File, Programs], object], f: File, programs: Programs
                 write(target, programs)
         except Exception as error:
             targets.raise_if_full(target)
-            if not mends("unheld-programs"):
+            if not is_in_force("unheld-programs"):
                 raise
             for program in programs.values():
                 refusal = refusals.for_writing(program, error)
@@ -125,13 +127,13 @@ def _save(write: Callable[[File, Programs], object], f: File, programs: Programs
 
 def _storable(program: ExportedProgram) -> ExportedProgram:
     """The program, or a copy that this release can write and read back."""
-    if mends("saved-arithmetic"):
+    if is_in_force("saved-arithmetic"):
         program = arithmetic.storable(program)
-    if mends("saved-record"):
+    if is_in_force("saved-record"):
         program = devices.without_traits(program)
-    if mends("saved-views"):
+    if is_in_force("saved-views"):
         program = weights.with_plain_values(program)
-    if mends("unheld-programs") and not refusals.is_ordinary(program):
+    if is_in_force("unheld-programs") and not refusals.is_ordinary(program):
         _rehearse(program)
     return program
 
@@ -170,7 +172,7 @@ def _load(
 ) -> _Result:
     """Read a file through torch's `read`, and restore the record of each program in it."""
     patcher.run_probes()
-    if mends("loaded-blocks"):
+    if is_in_force("loaded-blocks"):
         internals.register_higher_order_operators()
     is_path = isinstance(f, str | os.PathLike)
     with container.opened(f) as archive, contextlib.ExitStack() as stack:
@@ -178,7 +180,7 @@ def _load(
         for text in texts.values():
             devices.register_operators(text)
         state.has_contracts = bool(texts) and all(map(_replaces_guards, texts.values()))
-        if archive and texts and mends("damaged-files"):
+        if archive and texts and is_in_force("damaged-files"):
             stack.enter_context(archive.checksums_checked(meanwhile=is_path))
         if not isinstance(f, str | os.PathLike) and archive:
             f.seek(archive.position)
@@ -201,9 +203,9 @@ def _load(
         graphs.restore_deques(program)
         graphs.restore_bools(program)
         text = texts.get(name)
-        if text is not None and mends("saved-record"):
+        if text is not None and is_in_force("saved-record"):
             _restore_record(program, text, container.record_entry(name))
-    if len(programs) > 1 and mends("loaded-weights"):
+    if len(programs) > 1 and is_in_force("loaded-weights"):
         records = {name: json.loads(text) for name, text in texts.items() if text}
         weights.share(programs, {name: x.get("weights") or {} for name, x in records.items()})
     return result
@@ -211,7 +213,7 @@ def _load(
 
 def _replaces_guards(text: bytes | None) -> bool:
     """Whether a record leaves no work for torch's guards. A damaged one is refused later."""
-    return bool(text and b'"needs_torch_guards": false' in text and mends("size-contract"))
+    return bool(text and b'"needs_torch_guards": false' in text and is_in_force("size-contract"))
 
 
 def _why_unreadable(f: File, archive: Archive | None, error: Exception) -> str | None:
@@ -219,16 +221,16 @@ def _why_unreadable(f: File, archive: Archive | None, error: Exception) -> str |
     is_damaged = archive and type(error) is zipfile.BadZipFile
     if isinstance(error, StructureError | OSError) or is_damaged:  # these say it themselves
         return None
-    reason = container.why_it_is_no_program(f) if mends("other-files") else None
+    reason = container.why_it_is_no_program(f) if is_in_force("other-files") else None
     if reason or not archive:
         return reason
-    device = devices.missing_in(archive) if mends("other-files") else None
+    device = devices.missing_in(archive) if is_in_force("other-files") else None
     if device:
         return (
             f"holds tensors on {device}, which this machine lacks. Load it on one that has it, "
             "move it with torch.export.passes.move_to_device_pass, and save it again."
         )
-    writer = _later_writer(archive) if mends("newer-files") else None
+    writer = _later_writer(archive) if is_in_force("newer-files") else None
     if writer:
         return (
             f"was saved by torch {writer}, and torch {torch.__version__} cannot load it. "
@@ -241,7 +243,7 @@ def _restore_record(program: ExportedProgram, text: bytes, entry: str) -> None:
     try:
         found = record.read(text, program)
         about = json.loads(text)
-        if mends("loaded-weights") and about.get("weights"):
+        if is_in_force("loaded-weights") and about.get("weights"):
             weights.restore(program, about["weights"])
         if about.get("devices"):
             devices.restore(program, about["devices"])

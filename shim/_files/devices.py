@@ -5,18 +5,50 @@ from __future__ import annotations
 import contextlib
 import importlib
 import json
+import os
 import re
 from collections.abc import Mapping
+from contextvars import ContextVar
+from typing import IO
 
 import torch
 from torch.export import ExportedProgram
 
 from .. import _compat
+from .._compat import Original
+from .._graph.moving import moved_to_cpu
 from .._graph.programs import nodes_of, with_tensors
+from .._patches import patcher
 from . import weights
 from .container import Archive
 
 _TRAIT = "_turbine_device_tensor_trait"
+_is_for_the_cpu = ContextVar("is_for_the_cpu", default=False)
+
+Source = ExportedProgram | str | os.PathLike[str] | IO[bytes]
+
+
+def on_the_cpu(source: Source) -> ExportedProgram:
+    """A program or a file's program, with the CPU in place of any GPU, which need not be here."""
+    if isinstance(source, ExportedProgram):
+        return moved_to_cpu(source)
+    token = _is_for_the_cpu.set(True)
+    try:
+        with patcher.hooked("gpu-files"):
+            return moved_to_cpu(torch.export.load(source))
+    finally:
+        _is_for_the_cpu.reset(token)
+
+
+def read_device(read: Original, /, *args: object, **kwargs: object) -> torch.device:
+    """Read a device of a graph or a weight, within `on_the_cpu` as the CPU."""
+    device: torch.device = read(*args, **kwargs)
+    return torch.device("cpu") if _is_for_the_cpu.get() and device.type != "meta" else device
+
+
+def restore_storage(restore: Original, storage: object, location: str) -> object:
+    """Put a pickled tensor on its device, within `on_the_cpu` on the CPU."""
+    return restore(storage, "cpu" if _is_for_the_cpu.get() and location != "meta" else location)
 
 
 def describe(program: ExportedProgram) -> dict[str, int] | None:

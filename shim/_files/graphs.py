@@ -18,7 +18,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._pytree import TreeSpec
 
 from .._compat import Original, child_specs, set_example_inputs
-from .._patches import mends
+from .._patches import is_in_force
 from . import structures
 from .vetting import classes, loading
 
@@ -44,11 +44,11 @@ def read(
         state.classes.update(_classes_of_the_example(serialized_graph_module))
     with lock:
         result = deserialize(self, serialized_graph_module, *args, **kwargs)
-    if mends("loaded-derived-dims"):
+    if is_in_force("loaded-derived-dims"):
         ranges = self.shape_env.var_to_range
         for derived in [each for each in ranges if not each.is_Symbol]:
             del ranges[derived]
-    if mends("loaded-loops"):
+    if is_in_force("loaded-loops"):
         _give_loops_tuples(result.graph_module)
     return result
 
@@ -89,7 +89,7 @@ def _classes_of_the_example(module: Any) -> set[type]:
     signature = module.module_call_graph[0].signature if module.module_call_graph else None
     if signature is None:
         return set()
-    is_ours = structures.needs_shim(signature.in_spec) and mends("saved-types")
+    is_ours = structures.needs_shim(signature.in_spec) and is_in_force("saved-types")
     spec = structures.loads(signature.in_spec) if is_ours else None
     built: list[object] = []
     with contextlib.suppress(Exception):  # torch reports a bad structure, and a class is refused

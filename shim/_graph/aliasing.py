@@ -14,7 +14,10 @@ from .. import _compat
 from .programs import is_block
 
 # These may return their input or a view of it, though their schemas do not say so.
-_MAY_ALIAS = frozenset({"dropout", "einsum", "type_as", "atleast_1d", "atleast_2d", "atleast_3d"})
+_MAY_ALIAS = frozenset(
+    {"einsum", "type_as", "atleast_1d", "atleast_2d", "atleast_3d", "sum_to_size", "_unsafe_view"}
+    | {"dropout", "alpha_dropout", "feature_dropout", "feature_alpha_dropout"}
+)
 
 
 def bases_of(node: Node) -> Iterator[Node]:
@@ -23,7 +26,8 @@ def bases_of(node: Node) -> Iterator[Node]:
         yield node
         if not (node.all_input_nodes and _may_alias_its_input(node)):
             return
-        node = node.all_input_nodes[0]
+        out = node.kwargs.get("out")
+        node = out if isinstance(out, Node) else node.all_input_nodes[0]
 
 
 def base_of(node: Node) -> Node:

@@ -13,8 +13,7 @@ from torch.export import ExportedProgram
 from .. import _compat
 from .._errors import Problems, with_article
 from .._graph.programs import with_tensors
-from .._parallel.link.parts import same_values
-from .._trials.tolerance import outline
+from .._trials.tolerance import outline, same_values
 from .run.archives import File
 from .run.module import Module
 from .tuning import tuned

@@ -11,7 +11,7 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -19,13 +19,18 @@ from torch.utils import _pytree as pytree
 
 from .. import _compat
 from .._compat import Original
-from .._errors import Problems, StructureError
+from .._errors import Problems, StructureError, joined
 from .._patches import patcher
 from .._program import groups
 from .._sizes.lines import current_line, line_of
 
 _HEADLINE = "cannot export this use of torch.distributed"
 _UNTRACKED = "is given a tensor that the trace has lost, such as `x.data`; use `x` or `x.detach()`"
+_UNRECORDED = (
+    "cannot be recorded. A program holds all_reduce, all_gather, reduce_scatter, "
+    "all_to_all_single and broadcast, called as functions of torch.distributed. It cannot hold a "
+    "stage of a pipeline"
+)
 _includes_eager = ContextVar("includes_eager", default=False)
 
 
@@ -37,6 +42,9 @@ class _Done:
 
     def is_completed(self) -> bool:
         return True
+
+    def get_future(self) -> NoReturn:
+        raise _refusal(self.get_future, "cannot be recorded; use `wait`")
 
 
 @contextmanager
@@ -61,11 +69,7 @@ def refuse_unrecorded(module: torch.fx.GraphModule, lost: Callable[[torch.fx.Nod
         line = line_of(node)
         where = f"{operator} at {line}" if line else str(operator)
         if operator.namespace == "c10d" and _compat.name_of_function(operator) != "barrier":
-            problems.add(
-                where,
-                "cannot be recorded. A program holds all_reduce, all_gather, reduce_scatter, "
-                "all_to_all_single and broadcast, called as functions of torch.distributed",
-            )
+            problems.add(where, _UNRECORDED)
         elif any(map(lost, node.all_input_nodes)):
             problems.add(where, _UNTRACKED)
     problems.raise_any(_HEADLINE)
@@ -82,18 +86,36 @@ def _record(name: str, original: Original, /, *args: object, **kwargs: object) -
         result: _Done | None = original(*args, **kwargs)
         return result
     if any(map(_is_untracked, traced)):
-        raise StructureError(
-            f"{_HEADLINE}\n  {original.__name__} at {current_line()}: {_UNTRACKED}"
-        )
+        raise _refusal(original, _UNTRACKED)
     arguments = dict(inspect.signature(original).bind(*args, **kwargs).arguments)
     is_async = arguments.pop("async_op", False)
     if arguments.get("group") == dist.GroupMember.NON_GROUP_MEMBER:
         return None
     if "op" in arguments:
-        arguments["op"] = functional.REDUCE_OP_TO_STR[arguments["op"]]
+        operation = getattr(arguments["op"], "op", arguments["op"])  # it may be a `ReduceOp`
+        if operation not in functional.REDUCE_OP_TO_STR or operation.name == "PREMUL_SUM":
+            raise _refusal(original, f"{operation.name} cannot be recorded; multiply, and use SUM")
+        arguments["op"] = functional.REDUCE_OP_TO_STR[operation]
     function = _OURS.get(name) or getattr(functional, name)
-    function(**arguments)
+    try:
+        function(**arguments)
+    except (AssertionError, RuntimeError) as error:
+        reason = "can be recorded only with shards of one shape, joined along the first axis"
+        raise joined(_refusal(original, reason), error) from error
     return _Done() if is_async else None
+
+
+def refuse(original: Original, /, *args: object, **kwargs: object) -> object:
+    """Refuse a function that no program can hold, if it is being traced."""
+    from torch.fx.experimental import proxy_tensor
+
+    if proxy_tensor.get_proxy_mode() or _includes_eager.get():
+        raise _refusal(original, _UNRECORDED)
+    return original(*args, **kwargs)
+
+
+def _refusal(function: Original, reason: str) -> StructureError:
+    return StructureError(f"{_HEADLINE}\n  {function.__name__} at {current_line()}: {reason}")
 
 
 def _is_untracked(tensor: torch.Tensor) -> bool:
@@ -102,6 +124,16 @@ def _is_untracked(tensor: torch.Tensor) -> bool:
     mode = proxy_tensor.get_proxy_mode()
     is_plain = type(tensor).__name__ == "FakeTensor"
     return bool(mode and is_plain and not proxy_tensor.get_proxy_slot(tensor, mode.tracer, None))
+
+
+def _all_reduce(
+    tensor: torch.Tensor, op: str = "sum", group: dist.ProcessGroup | None = None
+) -> None:
+    from torch.distributed import _functional_collectives as functional
+
+    group = group or dist.distributed_c10d._get_default_group()
+    # The method `copy_` would look for the tensor's GPU, which a fake one need not have.
+    torch.ops.aten.copy_.default(tensor, functional.all_reduce(tensor, op, group))
 
 
 def _broadcast(
@@ -127,11 +159,12 @@ def _reduce_scatter(output: torch.Tensor, input_list: list[torch.Tensor], **opti
 
 
 _OURS: Mapping[str, Callable[..., None]] = {
+    "all_reduce": _all_reduce,
     "broadcast": _broadcast,
     "reduce_scatter": _reduce_scatter,
 }
 
-all_reduce = functools.partial(_record, "all_reduce_inplace")
+all_reduce = functools.partial(_record, "all_reduce")
 all_gather = functools.partial(_record, "all_gather_inplace")
 all_gather_into_tensor = functools.partial(_record, "all_gather_tensor_inplace")
 all_to_all_single = functools.partial(_record, "all_to_all_inplace")

@@ -40,3 +40,16 @@ def tracing_with(mode: Any) -> Iterator[None]:
 
     with mode, enable_python_dispatcher(), flagged_as_exporting():
         yield
+
+
+def clear_dtensor_caches() -> None:
+    """Forget each sharding, plan and mesh that DTensor has cached on this release."""
+    from torch.distributed.tensor import DTensor, _collective_utils, _redistribute
+
+    propagator: Any = DTensor._op_dispatcher.sharding_propagator
+    propagator.propagate_op_sharding.cache.cache_clear()
+    for holder in _redistribute, _collective_utils.MeshTopoInfo, type(propagator):
+        for name in vars(holder):
+            getattr(getattr(holder, name, None), "cache_clear", bool)()
+    getattr(_redistribute, "_planner_cache", {}).clear()
+    getattr(torch._C, "_clear_DTensor_sharding_propagator_cache", bool)()

@@ -17,7 +17,7 @@ from collections.abc import Collection
 from typing import Any
 
 import torch
-import torch.distributed as dist
+from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from .. import _compat
@@ -100,10 +100,9 @@ class Local(torch.nn.Module):
 
     def rank(self) -> Rank:
         trace = self._trace
-        groups = place.groups_in(trace.graph)
         outputs = trace.outputs if any(trace.outputs) else ()
-        model = place.fingerprint(trace.model)
-        return Rank(dist.get_rank(), dist.get_world_size(), model, groups, trace.weights, outputs)
+        here = place.of_this_process(trace.model, trace.graph, trace.weights)
+        return here._replace(outputs=outputs)
 
 
 class _Trace:
@@ -118,9 +117,10 @@ class _Trace:
     def __init__(self, model: torch.nn.Module) -> None:
         self.model = model
         self.state: dict[str, Any] = dict(model.named_parameters()) | dict(model.named_buffers())
+        every: dict[str, Any] = {"remove_duplicate": False}
         self.weights = {
             name: place.sharding_of(each)
-            for name, each in model.state_dict(keep_vars=True).items()
+            for name, each in (*model.named_parameters(**every), *model.named_buffers(**every))
             if is_dtensor(each)
         }
 
@@ -187,10 +187,13 @@ class _Trace:
         leaves = list(self.constants)
         for at, tensor in zip(self.tensors, tensors, strict=True):
             leaves[at] = tensor
-        before = dict(zip(self.state, map(_like, self.state.values(), shards), strict=True))
+        before = dict(
+            zip(self.state, map(_compat.dtensor_like, self.state.values(), shards), strict=True)
+        )
         state = dict(before)
         args, kwargs = pytree.tree_unflatten(leaves, self.in_spec)
-        output = torch.func.functional_call(self.model, state, args, kwargs)
+        with _InPlaceOf({id(self.state[name]): each for name, each in state.items()}):
+            output = torch.func.functional_call(self.model, state, args, kwargs)
         for name, shard in zip(state, shards, strict=True):
             if state[name] is not before[name]:  # the model has assigned to a buffer
                 shard.copy_(_shard_of(state[name]))
@@ -198,6 +201,20 @@ class _Trace:
         results, self.out_spec = pytree.tree_flatten(output)
         self.outputs = tuple(place.sharding_of(x) if is_dtensor(x) else None for x in results)
         return [each.to_local() if is_dtensor(each) else each for each in results]
+
+
+class _InPlaceOf(TorchFunctionMode):
+    """Uses the traced tensor for a buffer that the model reaches by another way, as in a cache."""
+
+    def __init__(self, traced: dict[int, torch.Tensor]) -> None:
+        super().__init__()
+        self._traced = traced  # by the id of the model's own tensor
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        arguments = args, kwargs or {}
+        if any(id(each) in self._traced for each in pytree.tree_leaves(arguments)):
+            arguments = pytree.tree_map(lambda x: self._traced.get(id(x), x), arguments)
+        return func(*arguments[0], **arguments[1])
 
 
 def _erase_dead_code(graph: torch.fx.Graph) -> None:
@@ -219,16 +236,6 @@ def _erase_dead_code(graph: torch.fx.Graph) -> None:
 def _shard_of(tensor: Any) -> torch.Tensor:
     shard: torch.Tensor = tensor.detach().to_local() if is_dtensor(tensor) else tensor.detach()
     return shard
-
-
-def _like(tensor: Any, shard: torch.Tensor) -> Any:
-    """Wrap a shard as a DTensor with the placements of `tensor`, if that is one."""
-    if not is_dtensor(tensor):
-        return shard
-    whole = {"shape": tensor.shape, "stride": tensor.stride()}  # shards may be uneven
-    return type(tensor).from_local(
-        shard, tensor.device_mesh, tensor.placements, run_check=False, **whole
-    )
 
 
 def _refuse_partial(output: object) -> None:

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.export import ExportedProgram
 
+from .._patches.steps import step
 from .._program import groups
 from .._program.modules import check_of
 from .._program.rank import Mesh, Placement, Rank, Sharding
@@ -23,12 +24,13 @@ def rank_of(model: torch.nn.Module, program: ExportedProgram) -> Rank | None:
     check = check_of(model)
     if check and check.rank:  # it is exported again, perhaps in another process
         names = groups.names_in(model, check.rank)
-        return check.rank._replace(groups={names[x]: check.rank.groups[x] for x in names})
+        members = {names[name]: each for name, each in check.rank.groups.items()}
+        backends = {names[name]: each for name, each in check.rank.backends.items()}
+        return check.rank._replace(groups=members, backends=backends)
     inner = inner_ranks(model)
     if inner and not groups.is_initialized():
         return _wrapping(model, inner)
-    used = groups_in(program.graph_module)
-    if not (used or inner):
+    if not (_groups_in(program.graph_module) or inner):
         return None
     shift = {prefix: dist.get_rank() - each.rank for prefix, each in inner.items()}
     weights = {
@@ -36,7 +38,18 @@ def rank_of(model: torch.nn.Module, program: ExportedProgram) -> Rank | None:
         for prefix, each in inner.items()
         for name, sharding in each.weights.items()
     }
-    return Rank(dist.get_rank(), dist.get_world_size(), fingerprint(model), used, weights)
+    return of_this_process(model, program.graph_module, weights)
+
+
+def of_this_process(
+    model: torch.nn.Module, graph: torch.fx.GraphModule, weights: dict[str, Sharding]
+) -> Rank:
+    """The place of a model that this process has traced to this graph."""
+    used = _groups_in(graph)
+    members = {name: group.members for name, group in used.items()}
+    backends = {name: group.backend for name, group in used.items()}
+    world_size = dist.get_world_size()
+    return Rank(dist.get_rank(), world_size, fingerprint(model), members, weights, (), backends)
 
 
 def inner_ranks(model: torch.nn.Module) -> dict[str, Rank]:
@@ -46,6 +59,7 @@ def inner_ranks(model: torch.nn.Module) -> dict[str, Rank]:
     return {path: check.rank for path, check in checks.items() if check and check.rank}
 
 
+@step("rank-record")
 def bind_inner_programs(model: torch.nn.Module) -> None:
     """Give the programs inside a model this process's names for their groups."""
     if not groups.is_initialized():
@@ -54,8 +68,8 @@ def bind_inner_programs(model: torch.nn.Module) -> None:
         groups.bind(model.get_submodule(path), rank)
 
 
-def groups_in(module: torch.fx.GraphModule) -> dict[str, tuple[int, ...]]:
-    """The members of each process group that a graph names."""
+def _groups_in(module: torch.fx.GraphModule) -> dict[str, groups.Group]:
+    """Each process group that a graph names."""
     live = groups.live_groups()
     if not live:
         return {}
@@ -72,7 +86,11 @@ def sharding_of(tensor: DTensor) -> Sharding:
         ranks = tensor.device_mesh.mesh
         mesh = Mesh(tuple(ranks.shape), tuple(ranks.flatten().tolist()))
     placements = tuple(
-        Placement(type(each).__name__.strip("_").lower(), getattr(each, "dim", None))
+        Placement(
+            type(each).__name__.strip("_").lower(),
+            getattr(each, "dim", None),
+            getattr(each, "split_factor", None),
+        )
         for each in tensor.placements
     )
     shape = tuple(size if type(size) is int else None for size in tensor.shape)

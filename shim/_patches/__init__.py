@@ -1,7 +1,7 @@
 """The table of patches. Gating, `status`, the manual and the tests all read it.
 
 A patch names the changes that it needs as strings, so reading the table imports no torch. Patches
-may share a change, such as the one wrapper of export, whose steps then ask `mends`.
+may share a change, such as the one wrapper of export, whose steps each name their own patch.
 """
 
 from .._patching.changes import Releases
@@ -20,4 +20,4 @@ NOTES = {
 PATCHES = export.PATCHES + calls.PATCHES + files.PATCHES + iree.PATCHES + adapters.PATCHES
 
 patcher = Patcher(PATCHES, SUPPORTED, __name__.rpartition(".")[0], NEWEST_TESTED)
-mends = patcher.mends
+is_in_force = patcher.is_in_force

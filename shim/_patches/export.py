@@ -14,6 +14,11 @@ _COLLECTIVES = (
     "reduce_scatter",
     "reduce_scatter_tensor",
 )
+_UNRECORDED = (
+    *("send", "recv", "isend", "irecv", "batch_isend_irecv", "reduce", "gather", "scatter"),
+    *("all_to_all", "all_reduce_coalesced", "all_gather_coalesced"),
+    *("all_gather_object", "gather_object", "broadcast_object_list", "scatter_object_list"),
+)
 _OLD_ENTRIES = (
     Redirect("torch._export:aot_compile", "_export.entries:read_hints"),
     Redirect(
@@ -222,6 +227,31 @@ PATCHES = (
         upstream="https://github.com/pytorch/pytorch/issues/147172",
     ),
     Patch(
+        "ranks-in-turn",
+        Releases("2.5"),
+        "A process that plays each rank in turn gets rank 0's mesh, or shards of stray memory.",
+        (
+            Redirect(f"{_C10D}:destroy_process_group", "_parallel.in_turn:destroy_group"),
+            Wrap(
+                "torch.distributed.tensor._collective_utils:mesh_scatter",
+                "_parallel.in_turn:scatter",
+            ),
+        ),
+    ),
+    Patch(
+        "meta-weights",
+        SUPPORTED,
+        "A model on the meta device does not export with ordinary inputs.",
+        (
+            *EXPORT,
+            DECOMPOSE,
+            Hook(
+                "torch._subclasses.fake_tensor:FakeTensorConverter.from_real_tensor",
+                "_program.meta_weights:make_fake",
+            ),
+        ),
+    ),
+    Patch(
         "short-axes",
         Releases("2.14"),
         "DTensor's search for a strategy rules out each size that is smaller than the mesh.",
@@ -241,6 +271,7 @@ PATCHES = (
                 HookInPlace(f"{_C10D}:{name}", f"_parallel.collectives:{name}")
                 for name in _COLLECTIVES
             ),
+            *(HookInPlace(f"{_C10D}:{x}", "_parallel.collectives:refuse") for x in _UNRECORDED),
             HookInPlace(
                 f"{_C10D}:all_gather_single",
                 "_parallel.collectives:all_gather_into_tensor",

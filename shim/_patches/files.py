@@ -150,6 +150,15 @@ PATCHES = (
         ),
     ),
     Patch(
+        "gpu-files",
+        SUPPORTED,
+        "A file of a GPU's tensors cannot be read without one, even to link or compile it.",
+        (
+            Hook(f"{_SERDE}:deserialize_device", "_files.devices:read_device"),
+            Hook("torch.serialization:default_restore_location", "_files.devices:restore_storage"),
+        ),
+    ),
+    Patch(
         "loaded-loops",
         Releases("2.3", "2.6"),
         "A loaded `while_loop` is given lists, and takes only tuples.",

@@ -76,7 +76,7 @@ class Patcher:
     def hooked(self, *ids: str) -> Iterator[None]:
         """Put in place the hooks of these patches, and of those that they require."""
         with ExitStack() as undo:
-            in_force = list(filter(self.mends, ids))
+            in_force = list(filter(self.is_in_force, ids))
             for id in itertools.chain.from_iterable(map(self._with_required, in_force)):
                 self._hook(id, undo)
             yield
@@ -84,7 +84,7 @@ class Patcher:
     def _hook(self, id: str, undo: ExitStack) -> None:
         """Put in place those hooks of one patch that are not yet, until `undo` closes."""
         for hook in self._needed[id]:
-            if not isinstance(hook, Hook) or hook in self._hooked or not self.mends(id):
+            if not isinstance(hook, Hook) or hook in self._hooked or not self.is_in_force(id):
                 continue
             try:
                 importlib.import_module(hook.module)
@@ -99,7 +99,7 @@ class Patcher:
         while self._unprobed:
             patch = self.patches[self._unprobed.pop()]
             try:
-                if patch.probe and self.mends(patch.id):
+                if patch.probe and self.is_in_force(patch.id):
                     self._import(patch.probe)()
             except Exception as error:
                 self._give_up(patch.id, f"its probe fails on this torch: {error}")
@@ -108,7 +108,7 @@ class Patcher:
         """The names of all modules that have a target."""
         return sorted({each.module for patch in self.patches.values() for each in patch.changes})
 
-    def mends(self, id: str) -> bool:
+    def is_in_force(self, id: str) -> bool:
         """Whether a patch is in force: this torch has its fault, and it has not been skipped."""
         if id not in self.patches:
             raise KeyError(f"there is no patch {id!r}")
@@ -121,7 +121,7 @@ class Patcher:
         return None
 
     def is_applied(self, id: str) -> bool:
-        return self.mends(id) and any(change in self._undos for change in self._needed[id])
+        return self.is_in_force(id) and any(change in self._undos for change in self._needed[id])
 
     def _with_required(self, id: str) -> tuple[str, ...]:
         return id, *self.patches[id].requires

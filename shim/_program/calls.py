@@ -26,10 +26,10 @@ from .._errors import (
     with_article,
     with_torchs_words,
 )
-from .._patches import mends
+from .._patches import is_in_force
 from .._sizes import capture
 from .._sizes.check import SizeCheck
-from . import groups, internals
+from . import groups, internals, meta_weights
 from .aliases import Aliases
 from .inputs import exported_call, traced_inputs
 from .record import record_of
@@ -44,9 +44,10 @@ class CallCheck:
 
     def __init__(self, program: ExportedProgram, *, needs_contract: bool = False) -> None:
         """Prepare the check. With `needs_contract`, one is made up for a program that has none."""
+        self._lacks_weights = bool(meta_weights.device_for(program))
         program = internals.without_tensors(program)
         self.program = program
-        self.signature, contract, self.rank, self.reads = record_of(program)
+        self.signature, contract, self.rank, self.reads, _ = record_of(program)
         inputs = traced_inputs(program)
         if contract is None and needs_contract:
             contract = SizeCheck.declared_by_torch(program, inputs)
@@ -64,11 +65,13 @@ class CallCheck:
             paths = [leaf.path for leaf in self.leaves]
             self.sizes = SizeCheck(contract, paths, inputs, program.graph_module)
         self.replaces_torch_checks = bool(
-            self.sizes and mends("size-contract") and not self.sizes.contract.needs_torch_guards
+            self.sizes
+            and is_in_force("size-contract")
+            and not self.sizes.contract.needs_torch_guards
         )
         self.aliases = Aliases(program)
         self.tensors = TensorCheck(program, self.leaves, self.reads) if self.is_whole else None
-        self.repairs_layouts = mends("strided-inputs")
+        self.repairs_layouts = is_in_force("strided-inputs")
         self.constants = [
             (number, leaf.value)
             for number, leaf in enumerate(self.leaves)
@@ -89,6 +92,9 @@ class CallCheck:
         """
         if self.reads.changed and not _is_being_traced(pytree.tree_leaves((args, kwargs))):
             self._refuse_lost_changes()
+        may_be_unfilled = self._lacks_weights and module is not None
+        if may_be_unfilled and not _is_being_traced(pytree.tree_leaves((args, kwargs))):
+            meta_weights.refuse_to_run(module)
         if self.rank and not _is_being_traced(pytree.tree_leaves((args, kwargs))):
             if module is None:
                 groups.find(self.rank)

@@ -1,12 +1,13 @@
 """Find the process groups of a rank's program in this process, and point its collectives at them.
 
 A graph names a group as torch did at export, and those names differ between releases and between
-processes. So a group is found by its members.
+processes. So a group is found by its members and its backend.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -21,6 +22,13 @@ from .rank import Rank
 # In a module's `meta`: the name that its graph now has for each recorded group.
 _NAMES = "shim.group_names"
 NAMESPACES = "c10d", "c10d_functional", "_c10d_functional", "_c10d_functional_autograd", "_dtensor"
+
+
+class Group(NamedTuple):
+    """A process group of this process."""
+
+    members: tuple[int, ...]
+    backend: str
 
 
 class RankError(StructureError, RuntimeError):
@@ -45,12 +53,14 @@ def group_name_of(node: Node) -> str | None:
     return name if isinstance(name, str) else None
 
 
-def live_groups() -> dict[str, tuple[int, ...]]:
-    """The members of each process group that this rank is in, by torch's name for it."""
+def live_groups() -> dict[str, Group]:
+    """Each process group that this rank is in, by torch's name for it."""
     if not is_initialized():
         return {}
-    names = dist.distributed_c10d._world.pg_names
-    return {name: tuple(dist.get_process_group_ranks(group)) for group, name in names.items()}
+    return {
+        name: Group(tuple(dist.get_process_group_ranks(group)), str(dist.get_backend(group)))
+        for group, name in dist.distributed_c10d._world.pg_names.items()
+    }
 
 
 def find(rank: Rank) -> dict[str, str]:
@@ -72,7 +82,7 @@ def find(rank: Rank) -> dict[str, str]:
     names = {}
     for name, members in rank.groups.items():
         here = tuple(each + shift for each in members)
-        fitting = [each for each in (name, *live) if live.get(each) == here]
+        fitting = _fitting(live, name, Group(here, rank.backends.get(name, "fake")))
         if not fitting:
             raise RankError(
                 f"{wanted}, where it needs a process group of the ranks {list(here)}; make the "
@@ -80,6 +90,18 @@ def find(rank: Rank) -> dict[str, str]:
             )
         names[name] = fitting[0]
     return names
+
+
+def _fitting(live: dict[str, Group], name: str, recorded: Group) -> list[str]:
+    """The groups of the same members, best first: by their backend, and then by their name.
+
+    A fake group moves no data, so it serves only where the default group is fake too.
+    """
+    default = str(dist.get_backend())
+    wanted = default if recorded.backend == "fake" else recorded.backend
+    same = {x: group.backend for x, group in live.items() if group.members == recorded.members}
+    usable = [each for each, backend in same.items() if backend != "fake" or default == "fake"]
+    return sorted(usable, key=lambda x: (same[x] != wanted, same[x] != default, x != name))
 
 
 def names_in(module: torch.nn.Module, rank: Rank) -> dict[str, str]:

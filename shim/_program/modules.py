@@ -18,7 +18,7 @@ from .. import _compat
 from .._arguments.call import Arguments
 from .._compat import Original
 from .._errors import CallError
-from .._patches import mends
+from .._patches import is_in_force
 from . import internals, submodules
 from .calls import CallCheck, has_proxy
 from .compiling import TraceableCheck
@@ -28,7 +28,7 @@ from .inputs import has_call, traced_inputs
 
 def module(make: Original, self: ExportedProgram, /, *args: object, **options: object) -> object:
     """Make a program's module as torch does, and put our check in the place of torch's."""
-    if not (has_call(self) and mends("module-calls")):
+    if not (has_call(self) and is_in_force("module-calls")):
         return make(self, *args, **options)
     check = TraceableCheck(CallCheck(self))
     wants_guards = bool(args[0] if args else options.get("check_guards", True))
@@ -50,10 +50,10 @@ def unflatten(
 ) -> None:
     """Unflatten a program as torch does, and make the module check its calls."""
     init(self, export_module, *args, **options)
-    if mends("unflatten-meta"):  # torch stores the module in the program's own `meta`
+    if is_in_force("unflatten-meta"):  # torch stores the module in the program's own `meta`
         self.meta = dict(self.meta)
         export_module.graph_module.meta.pop("unflattened_module", None)
-    if has_call(export_module) and mends("unflattened-calls"):
+    if has_call(export_module) and is_in_force("unflattened-calls"):
         _attach_to_unflattened(self, CallCheck(export_module), export_module.graph_module.meta)
 
 
@@ -137,7 +137,7 @@ def _attach_to_unflattened(module: Any, check: CallCheck, meta: dict[str, Any]) 
     # On the earlier releases an unflattened module has no `meta`.
     vars(module).setdefault("meta", {})
     module.__class__ = type(base.__name__, (base,), members)
-    bridges = mends("adapter-signature")
+    bridges = is_in_force("adapter-signature")
     traceable = TraceableCheck(check)
 
     def torch_check(self: object, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
@@ -160,7 +160,7 @@ def _attach_to_unflattened(module: Any, check: CallCheck, meta: dict[str, Any]) 
             return forward(self, *args, **kwargs)
 
     _install(type(module), check, checked)
-    if check.sizes and mends("size-contract"):
+    if check.sizes and is_in_force("size-contract"):
         submodules.attach(module, check.sizes, traced_inputs(check.program))
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .._compat import Json
@@ -16,6 +17,7 @@ class Placement(NamedTuple):
 
     kind: str  # "shard", "replicate", or else the name of DTensor's class in lower case
     dim: int | None = None
+    split_factor: int | None = None  # of a strided shard; format version 4 did not tell
 
     def __str__(self) -> str:
         return f"{self.kind.capitalize()}({'' if self.dim is None else f'dim={self.dim}'})"
@@ -47,6 +49,34 @@ class Sharding(NamedTuple):
     shape: tuple[int | None, ...] | None  # of the whole; a dynamic size is None
 
 
+class Cut(NamedTuple):
+    """One of the chunks of a tensor along `dim`, as DTensor makes them."""
+
+    dim: int
+    chunks: int
+    position: int
+    split_factor: int = 1  # the axis packs this many parts, and the chunk has a share of each
+
+
+class Shard(NamedTuple):
+    """Which part of which of the whole model's tensors a weight of a linked program is."""
+
+    name: str
+    shape: tuple[int | None, ...] | None  # of the whole; None if the way to cut it is not known
+    cuts: tuple[Cut, ...] = ()
+
+    @classmethod
+    def from_json(cls, data: Any) -> Shard:
+        name, shape, cuts = data
+        whole = None if shape is None else _ints(shape)
+        shard = cls(str(name), whole, tuple(Cut(*_ints(each)) for each in cuts))
+        for dim, chunks, position, split_factor in shard.cuts:
+            fits = 0 <= dim < len(shape) and 0 <= position < chunks
+            if not (fits and 0 < chunks * split_factor <= MOST_RANKS):
+                raise ValueError(f"a shard does not fit {name}")
+        return shard
+
+
 class Rank(NamedTuple):
     """Where one program stands among the ranks of a sharded model."""
 
@@ -56,6 +86,23 @@ class Rank(NamedTuple):
     groups: dict[str, tuple[int, ...]]  # the members of each process group that the graph names
     weights: dict[str, Sharding]
     outputs: tuple[Sharding | None, ...] = ()  # for each leaf of the result, if any was a DTensor
+    backends: Mapping[str, str] = {}  # of each group; format version 4 did not tell
+
+    def shard_of(self, name: str, own_shape: Sequence[int]) -> Shard:
+        """The part of the whole that this rank has of a weight. A plain tensor is the whole."""
+        if name not in self.weights:
+            return Shard(name, tuple(own_shape))
+        mesh, placements, shape = self.weights[name]
+        if shape is None or self.rank not in mesh.ranks:
+            return Shard(name, None)
+        cuts = []
+        axes = zip(placements, mesh.shape, mesh.coordinates(self.rank), strict=True)
+        for (kind, dim, split_factor), chunks, position in axes:
+            if dim is not None and (kind == "shard" or split_factor):
+                cuts.append(Cut(dim % len(shape), chunks, position, split_factor or 1))
+            elif kind != "replicate":
+                return Shard(name, None)
+        return Shard(name, shape, tuple(cuts))
 
     def shardings(self) -> list[Sharding]:
         return [*self.weights.values(), *filter(None, self.outputs)]
@@ -85,6 +132,7 @@ class Rank(NamedTuple):
             {name: _ints(members) for name, members in data["groups"].items()},
             {name: _sharding(*each) for name, each in data["weights"].items()},
             tuple(each and _sharding(*each) for each in data["outputs"]),
+            {name: str(backend) for name, backend in data.get("backends", {}).items()},
         )
 
     @classmethod
@@ -110,7 +158,7 @@ def _world_size(data: Json) -> int:
 def _sharding(mesh: list[list[int]], placements: list[Any], shape: list[int] | None) -> Sharding:
     found = Sharding(
         Mesh(*map(_ints, mesh)),
-        tuple(Placement(str(kind), dim and int(dim)) for kind, dim in placements),
+        tuple(Placement(str(kind), *(x and int(x) for x in rest)) for kind, *rest in placements),
         None if shape is None else tuple(shape),
     )
     sizes, ranks = found.mesh

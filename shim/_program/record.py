@@ -18,7 +18,7 @@ from .._errors import StructureError
 from .._sizes.check import SizeCheck
 from .._sizes.contract import Contract
 from .inputs import has_call, traced_inputs
-from .rank import Rank
+from .rank import Rank, Shard
 from .reads import Reads
 
 VERSION = 5
@@ -34,6 +34,7 @@ class Record(NamedTuple):
     contract: Contract | None  # None leaves sizes to torch's own checks
     rank: Rank | None = None  # of a program with a collective or a shard
     reads: Reads = Reads()
+    shards: dict[str, Shard] | None = None  # of a linked program, by the name of each weight
 
 
 def record_of(program: ExportedProgram) -> Record:
@@ -51,11 +52,15 @@ def store(program: ExportedProgram, record: Record) -> None:
 
 def as_text(record: Record, **about_the_file: object) -> str:
     """Write a record as JSON. `save` adds further keys about the file."""
-    signature, contract, rank, reads = record
+    signature, contract, rank, reads, shards = record
     parameters = signature and [[p.name, p.kind.name] for p in signature.parameters.values()]
     sizes = contract and contract._asdict()
     data = {"version": VERSION, "signature": parameters, "sizes": sizes, "reads": reads._asdict()}
-    return json.dumps(data | ({"ranks": rank._asdict()} if rank else {}) | about_the_file)
+    if rank:
+        data["ranks"] = rank._asdict()
+    if shards:
+        data["shards"] = shards
+    return json.dumps(data | about_the_file)
 
 
 def parse(text: str | bytes) -> Record:
@@ -101,7 +106,9 @@ def _from_json(data: Any) -> Record:
     read_rank = Rank.from_version_3 if data["version"] == 3 else Rank.from_json
     rank = read_rank(data["ranks"]) if "ranks" in data else None
     reads = Reads.from_json(data["reads"]) if data["version"] >= 5 else Reads()
-    return Record(parameters, None if sizes is None else Contract.from_json(sizes), rank, reads)
+    shards = {name: Shard.from_json(each) for name, each in data.get("shards", {}).items()}
+    contract = None if sizes is None else Contract.from_json(sizes)
+    return Record(parameters, contract, rank, reads, shards or None)
 
 
 def _assumptions_as_guards(sizes: Json) -> list[object]:

@@ -11,17 +11,17 @@ from torch.fx import _pytree as fx_pytree
 from torch.utils import _pytree as pytree
 
 from .._compat import Original
-from .._patches import mends
+from .._patches import is_in_force
 
 
 def complete() -> None:
     """Give each registered class the functions for keys and for specs that it lacks."""
-    if mends("keyless-nodes"):
+    if is_in_force("keyless-nodes"):
         for cls, entry in list(pytree.SUPPORTED_NODES.items()):
             if entry.flatten_with_keys_fn is None:
                 with_keys = _with_places(entry.flatten_fn)
                 pytree.SUPPORTED_NODES[cls] = entry._replace(flatten_with_keys_fn=with_keys)
-    if mends("flatten-specs"):
+    if is_in_force("flatten-specs"):
         for cls in pytree.SUPPORTED_NODES.keys() - fx_pytree.SUPPORTED_NODES.keys():
             fx_pytree.register_pytree_flatten_spec(cls, _flatten_as_specified)
 

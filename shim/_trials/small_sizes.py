@@ -14,6 +14,7 @@ from torch.export import ExportedProgram
 
 from .. import _compat
 from .._compat import Leaf
+from .._patches.steps import step, unchanged
 from .._program.inputs import traced_inputs
 from .._sizes.contract import Contract, Finding, Guard, distinct
 from .._sizes.expressions import Expr, Shapes, places, size
@@ -31,6 +32,7 @@ _COSTLY = 2**24  # elements of weights, from where a model gets only two trials 
 _Trial = tuple[Shapes, int]  # sizes, and a seed for the values
 
 
+@step("small-sizes", otherwise=unchanged)
 def settled(
     contract: Contract,
     program: ExportedProgram,
@@ -57,7 +59,7 @@ def settled(
 def can_run(program: ExportedProgram, example: Sequence[Leaf]) -> bool:
     """Whether there are real values to run it on. A module among the inputs is several leaves."""
     is_flat = len(example) == len(traced_inputs(program))
-    return is_flat and subjects.have_values([*_compat.tensors_of(program).values(), *example])
+    return is_flat and _compat.has_values(*_compat.tensors_of(program).values(), *example)
 
 
 def samples_of(contract: Contract, program: ExportedProgram) -> Samples:

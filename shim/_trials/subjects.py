@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -42,11 +42,6 @@ def of_program(program: ExportedProgram) -> Subject:
     plain = {name: x for name, x in state.items() if type(x) in (torch.Tensor, torch.nn.Parameter)}
     keep = functools.partial(running.tensors_preserved, tensors)
     return Subject(functools.partial(_call_graph, program), plain.copy, keep)
-
-
-def have_values(values: Iterable[object]) -> bool:
-    """Whether the tensors among them can be computed with, as fake and meta ones cannot."""
-    return not any(x.is_meta or _compat.is_fake(x) for x in values if isinstance(x, torch.Tensor))
 
 
 def example_of(program: ExportedProgram) -> list[Leaf]:

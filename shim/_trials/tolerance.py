@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from .. import _compat
-from .._compat import Leaf
+from .._compat import Leaf, has_values
 
 _HALVES = (torch.float16, torch.bfloat16)
 _WIDER = {**dict.fromkeys((*_HALVES, torch.float32), torch.float64), torch.cfloat: torch.cdouble}
@@ -191,3 +191,16 @@ def run_noting_chance(operator: object, run: Callable[[], Any]) -> tuple[Any, bo
         return run(), False
     before = torch.get_rng_state()
     return run(), not torch.equal(before, torch.get_rng_state())
+
+
+def same_values(one: object, other: object) -> bool:
+    """Whether two weights or examples are known to be equal. NaN equals NaN."""
+    if not (isinstance(one, torch.Tensor) and isinstance(other, torch.Tensor)):
+        return type(one) is type(other) and repr(one) == repr(other)
+    if (one.shape, one.dtype) != (other.shape, other.dtype) or not has_values(one, other):
+        return False
+    other = other.to(one.device)
+    if torch.equal(one, other):
+        return True
+    nans = one.isnan()
+    return bool(nans.any() and ((one == other) | (nans & other.isnan())).all())

@@ -20,7 +20,7 @@ from ..._compat import Original
 from ..._errors import LoweringError, StructureError, joined
 from ..._export.decomposing import with_further_guards
 from ..._graph.programs import editable, nodes_of, rename_outputs, spans_devices
-from ..._patches import mends
+from ..._patches import is_in_force
 from ..._patches.iree import MASKS_ACROSS_DEVICES
 from ..._program.groups import collectives_in
 from ..._sizes.lines import described
@@ -70,7 +70,7 @@ def _refuse_across_devices(program: ExportedProgram) -> None:
     """Refuse what an early IREE gets wrong in a program that spans devices."""
     if not spans_devices(program):
         return
-    if mends("lost-transfers"):
+    if is_in_force("lost-transfers"):
         raise LoweringError.of(
             "IREE 3.2 may lose a tensor that moves between devices. Use IREE 3.3 or later"
         )
@@ -127,16 +127,16 @@ def import_program(
         raise
     function = imported.entry_func_op
     value_checks.emit_in(function)
-    may_race = mends("copied-inputs") and writes.may_race(rewritten)
+    may_race = is_in_force("copied-inputs") and writes.may_race(rewritten)
     if may_race and spans_devices(rewritten):
         overwrites.read_from_snapshots(function)
-    if mends("written-integers"):
+    if is_in_force("written-integers"):
         overwrites.read_integers_signless(function)
     if may_race and not spans_devices(rewritten):
         overwrites.overwrite_last(function)
-    if mends("compiled-sizes"):
+    if is_in_force("compiled-sizes"):
         assertions.add(function, reference)
-    if mends("random-seeds") and seeds.is_random(rewritten):
+    if is_in_force("random-seeds") and seeds.is_random(rewritten):
         seeds.add_function(module_builder.module_op)
     return imported
 
@@ -165,15 +165,15 @@ def _lower_together(
     """Lower each program, and then settle the state and the weights that they share."""
     references, copies = zip(*map(_lower, programs), strict=True)
     rewritten = list(copies)
-    if mends("stored-state"):
+    if is_in_force("stored-state"):
         state.refuse_views(rewritten, state.written_tensors(rewritten))
         rewritten = state.with_bools_as_bytes(rewritten)
         for each in rewritten:
             state.store_last(each)
-    if mends("shared-state"):
+    if is_in_force("shared-state"):
         for tensor, name in state.written_tensors(rewritten[1:]).items():
             state.declare(module_builder, tensor, name)
-    if mends("bfloat16-weights"):
+    if is_in_force("bfloat16-weights"):
         for name, tensor in (x for each in rewritten for x in _compat.tensors_of(each).items()):
             if weights.is_small_bfloat16(tensor):
                 state.declare(module_builder, tensor, name)
@@ -187,7 +187,7 @@ def _lower(program: ExportedProgram) -> Lowered:
             "IREE takes no collectives, and this is one rank's program of a sharded model. "
             "Export it on each rank, and give IREE the result of shim.link(programs)."
         )
-    if mends("iree-operators"):
+    if is_in_force("iree-operators"):
         try:
             program = functional(program)
         except RuntimeError:  # torch names no tensor if this is why
@@ -197,7 +197,7 @@ def _lower(program: ExportedProgram) -> Lowered:
     copy = editable(program)  # the importer itself rewrites nodes, too
     with with_further_guards(reference):
         for each in PASSES:
-            if each.patch is None or mends(each.patch):
+            if each.patch is None or is_in_force(each.patch):
                 each.run(copy)
     return Lowered(reference, copy)
 

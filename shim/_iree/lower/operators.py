@@ -15,7 +15,7 @@ from ..._compat import Operator, Original
 from ..._errors import CompileWarning, LoweringError
 from ..._graph.editing import Emitter, Replacement, aten, gives_tensors, value_of
 from ..._graph.programs import calls_in
-from ..._patches import mends
+from ..._patches import is_in_force
 from ..._sizes.lines import described
 from . import internals, measured
 from .measured import FAILS, RIGHT, UNTRIED, WRONG
@@ -69,7 +69,7 @@ def as_torch_does(emit: Emitter, node: Node) -> Replacement | None:
 def goes_as_it_is(node: Node) -> bool:
     """Whether this use of an operator has been measured right, and needs no decomposition."""
     has_dynamic_sizes = len(node.all_input_nodes) > 1
-    if node.target in _SPLITS and (has_dynamic_sizes or mends("split-tensors")):
+    if node.target in _SPLITS and (has_dynamic_sizes or is_in_force("split-tensors")):
         return False
     if node.target is CHECK:
         return True

@@ -33,7 +33,7 @@ class Table(dict[object, list[Rule]]):
     """The rules that are in force for each operator, in order."""
 
     def __init__(self, rules: Sequence[Rule]) -> None:
-        self._rules = [each for each in rules if patcher.mends(each.patch.id)]
+        self._rules = [each for each in rules if patcher.is_in_force(each.patch.id)]
 
     def __missing__(self, target: object) -> list[Rule]:
         is_torchs = getattr(target, "namespace", None) in ("aten", "prims")

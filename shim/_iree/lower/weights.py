@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from ..._compat import Original, arguments_of
 from ..._graph.editing import Emitter, Replacement, aten, value_of
-from ..._patches import mends
+from ..._patches import is_in_force
 from .rules import rule
 
 _MOST_INLINED = 256  # bytes of a constant that IREE copies into a kernel
@@ -56,8 +56,8 @@ def create_global(
     is_unknown_to_numpy = (
         t.is_floating_point() and t.element_size() <= 2 and t.dtype != torch.float16
     )
-    is_scalar = t.numel() == 1 and t.dtype != torch.bool and mends("scalar-state")
-    if not (is_scalar or (is_unknown_to_numpy and mends("bfloat16-weights"))):
+    is_scalar = t.numel() == 1 and t.dtype != torch.bool and is_in_force("scalar-state")
+    if not (is_scalar or (is_unknown_to_numpy and is_in_force("bfloat16-weights"))):
         return create(self, name, t, **options)
     bits = t.detach().as_subclass(_Bits)
     vars(bits).update(vars(t))  # turbine's marks

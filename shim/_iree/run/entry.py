@@ -12,7 +12,7 @@ from torch.export.graph_signature import ConstantArgument, OutputKind
 from ..._arguments.tree import Kind, build
 from ..._compat import Leaf
 from ..._errors import CallError, Problems
-from ..._patches import mends
+from ..._patches import is_in_force
 from ..._patches.iree import TAKES_LONG_INTS
 from ..._program.calls import CallCheck
 from ..lower import seeds
@@ -48,7 +48,7 @@ class Entry:
         self.name = name
         self.program = program  # functional, with the sizes that the compiled code takes
         self.given = given  # as the user gave it
-        self._is_random = mends("random-seeds") and seeds.is_random(program)
+        self._is_random = is_in_force("random-seeds") and seeds.is_random(program)
         self.symbols = symbols  # of the globals that hold its weights and buffers
         self.check = CallCheck(program, needs_contract=True)
         # The check of compiled code has no caller who would miss a change to a container.

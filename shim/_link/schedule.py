@@ -9,10 +9,10 @@ from typing import NamedTuple
 import torch
 from torch.fx import Node
 
-from ... import _compat
-from ..._errors import StructureError
-from ..._program import groups
-from ..._sizes.lines import line_of
+from .. import _compat
+from .._errors import StructureError
+from .._program import groups
+from .._sizes.lines import line_of
 from . import transfers
 from .parts import HEADLINE, Part
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Iterable, Iterator
-from typing import IO
 
 import torch
 from torch.export import ExportedProgram
@@ -12,19 +12,27 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
-from ... import _compat
-from ..._compat import Leaf
-from ..._errors import Problems, StructureError
-from ..._graph.programs import editable, is_block, nodes_of
-from ..._program import groups
-from ..._program.inputs import exported_call, user_inputs
-from ..._program.rank import Rank
-from ..._program.record import record_of
-from ..._sizes.contract import Contract
+from .. import _compat
+from .._compat import Leaf
+from .._errors import Problems, StructureError
+from .._files import devices
+from .._files.devices import Source
+from .._graph.aliasing import written_placeholders
+from .._graph.programs import editable, is_block, nodes_of
+from .._program import groups
+from .._program.aliases import share_elements
+from .._program.inputs import exported_call, user_inputs
+from .._program.rank import Rank, Shard
+from .._program.record import record_of
+from .._sizes.contract import Contract
+from .._sizes.lines import described
+from .._trials.tolerance import same_values
 
 HEADLINE = "cannot link these programs"
-
-Source = ExportedProgram | str | os.PathLike[str] | IO[bytes]
+_NO_RANK = (
+    "is no rank's program of a sharded model that the shim exported. It needs a collective or a "
+    "DTensor, which the stage of a pipeline lacks"
+)
 
 
 class Part:
@@ -57,6 +65,17 @@ class Part:
                 is_input = spec.kind == OutputKind.USER_INPUT_MUTATION
                 self.new_values[(inputs if is_input else targets)[spec.target]] = result
 
+    def shard_of(self, name: str) -> Shard:
+        return self.place.shard_of(name, self.tensors[name].shape)
+
+    def has_same_weight(self, other: Part, name: str) -> bool:
+        """Whether two ranks have equal values, or will get them from one checkpoint."""
+        pair = self.tensors[name], other.tensors[name]
+        if any(map(_compat.has_values, pair)):
+            return same_values(*pair)
+        shard = self.shard_of(name)
+        return shard.shape is not None and shard == other.shard_of(name)
+
     def examples(self) -> list[Leaf] | None:
         """The leaves of the call that it was exported with, if it has kept them."""
         example = self.program.example_inputs
@@ -72,11 +91,12 @@ def read(sources: Iterable[Source]) -> list[Part]:
     parts: dict[int, Part] = {}
     for number, source in enumerate(sources):
         name = os.fspath(source) if isinstance(source, str | os.PathLike) else f"programs[{number}]"
-        program = source if isinstance(source, ExportedProgram) else torch.export.load(source)
-        _, contract, place, _ = record_of(program)
+        program = devices.on_the_cpu(source)
+        contract = record_of(program).contract
+        place = record_of(program).rank
         reason = _why_unlinkable(program)
         if place is None or contract is None:
-            problems.add(name, "is no rank's program of a sharded model that the shim exported")
+            problems.add(name, _NO_RANK)
         elif place.rank in parts:
             problems.add(name, f"is a second program for rank {place.rank}")
         elif reason:
@@ -101,25 +121,25 @@ def read(sources: Iterable[Source]) -> list[Part]:
     return ordered
 
 
-def same_values(one: object, other: object) -> bool:
-    """Whether two weights or examples are known to be equal."""
-    if not (isinstance(one, torch.Tensor) and isinstance(other, torch.Tensor)):
-        return type(one) is type(other) and repr(one) == repr(other)
-    if (one.shape, one.dtype) != (other.shape, other.dtype) or not _has_values(one, other):
-        return False
-    other = other.to(one.device)
-    return torch.equal(one, other) or bool(((one == other) | (one.isnan() & other.isnan())).all())
-
-
-def _has_values(*tensors: torch.Tensor) -> bool:
-    return not any(each.is_meta or _compat.is_fake(each) for each in tensors)
-
-
 def _why_unlinkable(program: ExportedProgram) -> str | None:
+    for node in groups.collectives_in(program.graph_module):
+        if _compat.target_of(node).namespace == "c10d":
+            return f"has {described(node)}, which has no transfer; leave it out"
     kinds = InputKind.USER_INPUT, InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR
     for spec in program.graph_signature.input_specs:
         if spec.kind not in kinds:
             return f"takes {spec.arg.name}, which is no tensor of the model and no argument"
+    tensors = _compat.tensors_of(program)
+    names = {x.arg.name: x.target for x in program.graph_signature.input_specs if x.target}
+    used = [names[x.name] for x in program.graph.nodes if x.name in names and x.users]
+    written = [names[x.name] for x in written_placeholders(program) if x.name in names]
+    for name, other in itertools.product(written, used):
+        one = tensors[name]
+        if one is not tensors[other] and share_elements(one, tensors[other]):
+            return (
+                f"writes to {name}, which shares memory with {other}. "
+                "Keep one of them, and make the view in `forward`"
+            )
     return None
 
 
@@ -150,10 +170,6 @@ def _differences(one: Part, other: Part) -> Iterator[str]:
         second = other.place.weights[name]
         if (first.placements, first.shape) != (second.placements, second.shape):
             yield f"{name} has another shape or placement"
-        elif all(each.kind == "replicate" for each in first.placements) and first == second:
-            pair = one.tensors[name], other.tensors[name]
-            if _has_values(*pair) and not same_values(*pair):
-                yield f"{name} is replicated, and has other values"
 
 
 def _kind(value: object) -> str:

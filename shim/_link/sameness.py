@@ -6,6 +6,7 @@ equal numbers. Two values with one number are the same in every call; of others 
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -13,13 +14,14 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 import torch
 from torch.fx import Node
 
-from ... import _compat
-from ..._graph.editing import value_of
-from ..._program import groups
-from ..._sizes.operations import nodes_in
-from ..._sizes.shape_env import Symbols
+from .. import _compat
+from .._graph import aliasing
+from .._graph.editing import value_of
+from .._program import groups
+from .._sizes.operations import nodes_in
+from .._sizes.shape_env import Symbols
 from . import transfers
-from .parts import Part, same_values
+from .parts import Part
 from .schedule import Collective, Step
 
 aten = torch.ops.aten
@@ -70,6 +72,10 @@ class Sameness:
         """The number of a node or a constant, at the end of the call."""
         return self._numbers[value] if isinstance(value, Node) else repr(value)
 
+    def is_random(self, value: object) -> bool:
+        """Whether a value follows from random numbers, which each rank draws for itself."""
+        return value in self._random if isinstance(value, Node) else False
+
     def _run(
         self,
         parts: Sequence[Part],
@@ -80,6 +86,7 @@ class Sameness:
         self._numbers = {node: self._numbered(key) for node, key in placeholders.items()}
         self._storage = {node: node for node in placeholders}
         self._aliases = defaultdict(list, {node: [node] for node in placeholders})
+        self._random: set[Node] = set()
         self.written: set[Node] = set()  # the placeholders among them are inputs or state
         for step in steps:
             if isinstance(step, Collective):
@@ -121,6 +128,9 @@ class Sameness:
             self._define(node, number, _base_of(node))
             for target in _written_by(node):
                 self._write(node, target)
+            if _chance_of(node) or not self._random.isdisjoint(node.all_input_nodes):
+                owners = (self._storage[each] for each in _written_by(node))
+                self._random.update([node], *(self._aliases[each] for each in owners))
 
     def _arguments(self, part: Part, node: Node) -> str:
         args: list[object] = list(torch.fx.node.map_arg(node.args, self._as_text))
@@ -130,6 +140,8 @@ class Sameness:
             like = value_of(node.args[position])
             if all(self._is_of_inputs(part, size) for size in like.shape):
                 args[position] = like.dtype, [self._size(part, size) for size in like.shape]
+        if "as_strided" in str(node.target):  # it may read all of the memory behind its argument
+            args.append(self._as_text(self._storage[node.all_input_nodes[0]]))
         return repr((args, {name: each for name, each in kwargs.items() if name != "device"}))
 
     def _as_text(self, node: Node) -> str:
@@ -151,6 +163,8 @@ class Sameness:
             self._numbers[alias] = self._numbered("written", self._numbers[alias], where, number)
         self._numbers[node] = number
         if _base_of(node) is not target or len(list(_written_by(node))) > 1:
+            return
+        if "as_strided" in str(target.target):  # whose elements may overlap
             return
         # The result is the target, so neither depends on the old values but through `number`.
         self._numbers[target] = number
@@ -174,7 +188,7 @@ def _equal_weights(parts: Sequence[Part]) -> Iterator[tuple[Node, Hashable]]:
     distinct: dict[str, list[Part]] = defaultdict(list)
     for part in parts:
         for node, name in part.weights.items():
-            equal = (x for x in distinct[name] if same_values(x.tensors[name], part.tensors[name]))
+            equal = (x for x in distinct[name] if x.has_same_weight(part, name))
             first = next(equal, part)
             if first is part:
                 distinct[name].append(part)
@@ -199,19 +213,8 @@ def _chance_of(node: Node) -> Node | None:
 
 def _base_of(node: Node) -> Node | None:
     """The argument that the result may share its memory with."""
-    if node.target is operator.getitem:
-        base = node.all_input_nodes[0]
-        return base if _base_of(base) else None
-    if not isinstance(node.target, _compat.OpOverload):
-        return None
-    schema = _compat.schema_of(node.target)
-    is_alias = any(each.alias_info for each in schema.returns)
-    # Outside training, dropout returns its input, though its schema does not say so.
-    if not (is_alias or "dropout" in schema.name):
-        return None
-    arguments = _compat.arguments_of(node)
-    aliased = [arguments[each.name] for each in schema.arguments if each.alias_info]
-    return next((x for x in [*aliased, *node.args] if isinstance(x, Node)), None)
+    _, *bases = itertools.islice(aliasing.bases_of(node), 2)
+    return bases[0] if bases else None
 
 
 def _is_in_place(node: Node) -> bool:
@@ -224,15 +227,8 @@ def _written_by(node: Node) -> Iterator[Node]:
     if not isinstance(node.target, _compat.OpOverload):
         return
     arguments = _compat.arguments_of(node)
-    names = [
-        each.name
-        for each in _compat.schema_of(node.target).arguments
-        if each.alias_info and each.alias_info.is_write
-    ]
+    yield from aliasing.written_by(node)
     # A norm in training writes to its statistics, though its schema does not say so.
     if arguments.get("training") or arguments.get("use_input_stats"):
-        names += ["running_mean", "running_var"]
-    for name in names:
-        value = arguments.get(name)
-        values = value if isinstance(value, list) else [value]
-        yield from (each for each in values if isinstance(each, Node))
+        statistics = arguments.get("running_mean"), arguments.get("running_var")
+        yield from (each for each in statistics if isinstance(each, Node))

@@ -8,23 +8,24 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch.export import Dim, ExportedProgram
 
-from ... import _compat
-from ..._arguments.tree import TreeNode
-from ..._compat import Leaf
-from ..._errors import StructureError
-from ..._patches import mends
-from ..._program.reads import Reads
-from ..._program.record import record_of, store
-from ..._sizes.contract import Axis
-from ..._sizes.expressions import Place
-from ..._spec.dims import DimHint, HintType
-from ..._spec.emit import emit
+from .. import _compat
+from .._arguments.tree import TreeNode
+from .._compat import Leaf
+from .._errors import StructureError
+from .._files.devices import Source
+from .._patches import is_in_force
+from .._program.reads import Reads
+from .._program.record import record_of, store
+from .._sizes.contract import Axis
+from .._sizes.expressions import Place
+from .._spec.dims import DimHint, HintType
+from .._spec.emit import emit
 from . import parts, whole
 from .plan import Plan
 
 
 def link(
-    programs: Iterable[parts.Source],
+    programs: Iterable[Source],
     *,
     placements: object = None,
     output_placements: object = None,
@@ -41,7 +42,7 @@ def link(
     """
     from iree.turbine.aot import DeviceTensorTrait
 
-    if not mends("size-contract"):
+    if not is_in_force("size-contract"):
         raise StructureError(f"{parts.HEADLINE}: the shim is off, or cannot check sizes here")
     plan = Plan(parts.read(programs), placements, output_placements)
     axes = {axis.place: axis for axis in _whole_axes(plan)}
@@ -53,7 +54,7 @@ def link(
 
     example = in_spec.unflatten(plan.whole_examples(as_traced=False))
     _compat.set_example_inputs(program, example if plan.has_examples else None)
-    _declare(program, axes, [record_of(part.program).reads for part in plan.parts])
+    _declare(program, axes, plan)
     for name, tensor in _compat.tensors_of(program).items():
         rank = name.partition(".")[0].removeprefix("rank")
         if rank.isdecimal():
@@ -90,13 +91,20 @@ def _spec(plan: Plan, axes: dict[Place, Axis]) -> object:
     return emit(plan.call, specs) if specs else None
 
 
-def _declare(program: ExportedProgram, axes: dict[Place, Axis], reads: list[Reads]) -> None:
-    """Record what the ranks have read, and the user's names and bounds as those of the axes."""
+def _declare(program: ExportedProgram, axes: dict[Place, Axis], plan: Plan) -> None:
+    """Record the user's names and bounds of the axes, what the ranks read, and their shards."""
     record = record_of(program)
     assert record.contract
     declared = tuple(axes[x.place]._replace(equals=x.equals) for x in record.contract.axes)
     contract = record.contract._replace(axes=declared, guards=())
     stated = {each.holds for each in contract.conditions()}
     guards = tuple(each for each in record.contract.guards if each.holds not in stated)
-    all_reads = functools.reduce(Reads.merged, reads, record.reads)
-    store(program, record._replace(contract=contract._replace(guards=guards), reads=all_reads))
+    ranks_reads = [record_of(part.program).reads for part in plan.parts]
+    reads = functools.reduce(Reads.merged, ranks_reads, record.reads)
+    shards = {
+        f"rank{part.rank}.{name}": part.shard_of(name)
+        for part in plan.parts
+        for name in part.weights.values()
+    }
+    contract = contract._replace(guards=guards)
+    store(program, record._replace(contract=contract, reads=reads, shards=shards))

@@ -8,18 +8,22 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from ..._arguments.call import bind_like
-from ..._arguments.tensors import resized
-from ..._arguments.tree import TreeNode, build
-from ..._compat import Leaf
-from ..._errors import Problems
-from . import splits
-from .parts import HEADLINE, Part, same_values
+from .._arguments.call import bind_like
+from .._arguments.tensors import resized
+from .._arguments.tree import TreeNode, build
+from .._compat import Leaf
+from .._errors import Problems
+from .._trials.tolerance import same_values
+from . import replicas, splits
+from .parts import HEADLINE, Part
 from .sameness import Sameness
 from .schedule import schedule
 from .splits import Index, Split
 
 _NOT_THE_SAME = "cannot be shown to be the same on"
+_IS_RANDOM = (
+    "it is random, so draw it on one rank and use `dist.broadcast`, or sample in the caller"
+)
 
 
 class Plan:
@@ -29,6 +33,7 @@ class Plan:
         self.parts = parts
         self.devices = {part.rank: device for device, part in enumerate(parts)}
         self.steps = list(schedule(parts))
+        replicas.refuse_other_weights(parts)
         self.call = bind_like(parts[0].call, parts[0].program.call_spec.in_spec)
         self._by_rank = {part.rank: part for part in parts}
         self._examples = {part.rank: part.examples() for part in parts}
@@ -45,6 +50,8 @@ class Plan:
         }
         sameness = Sameness(parts, self.steps, keys)
         self.written = sameness.written
+        inputs = dict(zip((leaf.path for leaf in self.call.leaves()), self.inputs, strict=True))
+        replicas.refuse_mixed_operands(parts, inputs, sameness)
         self._refuse_what_may_differ(sameness, paths)
 
     def is_written(self, number: int) -> bool:
@@ -89,6 +96,13 @@ class Plan:
                     f"has other examples on rank {self.parts[0].rank} and rank {rank}; give it a "
                     "placement: Shard(dim), or Replicate() if all ranks are to get the same",
                 )
+            elif peers := self._parted_against_examples(number, split):
+                problems.add(
+                    leaf.path,
+                    f"this placement gives the input's shards to ranks {peers}, which work on one "
+                    "and the same example; give it a placement for each axis of the mesh, such as "
+                    "(Shard(0), Replicate())",
+                )
             elif not self._fit_together(number, split):
                 problems.add(leaf.path, "the ranks take shapes that do not make up one tensor")
         problems.raise_any(HEADLINE)
@@ -98,6 +112,19 @@ class Plan:
         first, *others = (self._example(rank, number, False) for rank in self.devices)
         pairs = zip(self.parts[1:], others, strict=True)
         return next((part.rank for part, each in pairs if not same_values(first, each)), None)
+
+    def _parted_against_examples(self, number: int, split: Split) -> list[int] | None:
+        """A group that gets several shards, though the examples differ only between such groups."""
+        if not split.dims or self._rank_with_another_example(number) is None:
+            return None
+        examples = {rank: self._example(rank, number, False) for rank in self.devices}
+        # The groups that all ranks use first lie along one axis of the mesh, and so on.
+        for groups in zip(*(part.place.groups.values() for part in self.parts), strict=False):
+            agree = all(same_values(examples[x[0]], examples[rank]) for x in groups for rank in x)
+            parted = [x for x in groups if len({split.indices[rank] for rank in x}) > 1]
+            if agree and parted:
+                return list(parted[0])
+        return None
 
     def _fit_together(self, number: int, split: Split) -> bool:
         """Whether the ranks' shapes for an input make up one tensor.
@@ -142,6 +169,8 @@ class Plan:
             ranks = _differing(split, values, sameness)
             if ranks:
                 advice = "reduce it in the model, or give it a Shard in output_placements"
+                if any(map(sameness.is_random, values.values())):
+                    advice = _IS_RANDOM
                 problems.add(path, f"{_NOT_THE_SAME} {ranks}; {advice}")
         for number, (leaf, split) in enumerate(zip(self.call.leaves(), self.inputs, strict=True)):
             values = {part.rank: part.inputs[number] for part in self.parts}
@@ -158,7 +187,7 @@ class Plan:
         first = self.parts[0]
         last = self.parts[-1]
         plain = (x for x in first.tensors if x in last.tensors and x not in first.place.weights)
-        differing = (x for x in plain if not same_values(first.tensors[x], last.tensors[x]))
+        differing = (x for x in plain if not first.has_same_weight(last, x))
         return next(differing, None) if first.place.weights else None
 
 

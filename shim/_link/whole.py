@@ -13,13 +13,13 @@ from torch import Tensor
 from torch.fx import Node, traceback
 from torch.utils import _pytree as pytree
 
-from ... import _compat
-from ..._compat import Leaf
-from ..._program import groups
-from ..._sizes import capture
-from ..._sizes.expressions import evaluator
-from ..._sizes.hooks import keep_records
-from ..._sizes.shape_env import sizes_of
+from .. import _compat
+from .._compat import Leaf
+from .._program import groups
+from .._sizes import capture
+from .._sizes.expressions import evaluator
+from .._sizes.hooks import keep_records
+from .._sizes.shape_env import sizes_of
 from . import transfers
 from .parts import Part
 from .plan import Plan
@@ -167,9 +167,10 @@ class _Run:
     def _collective(self, collective: Collective) -> None:
         calls = [self._value_of(_compat.arguments_of(step.node)) for step in collective.steps]
         devices = [self._plan.devices[step.part.rank] for step in collective.steps]
-        for receiver, (_, node) in enumerate(collective.steps):
-            with _line_of(node):
-                self._values[node] = transfers.result(node, calls, devices, receiver)
+        nodes = [step.node for step in collective.steps]
+        with _line_of(nodes[0]):
+            results = transfers.results(nodes[0], calls, devices)
+        self._values |= zip(nodes, results, strict=True)
 
     def _value_of(self, argument: Any) -> Any:
         return torch.fx.node.map_arg(argument, self._values.__getitem__)

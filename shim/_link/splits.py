@@ -11,13 +11,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._arguments.call import Call
-from ..._arguments.match import Pairs, match
-from ..._arguments.tree import Kind, TreeNode, is_sequence
-from ..._errors import Problems, StructureError, plural, with_article
-from ..._program.rank import Mesh, Placement, Sharding
-from ..._spec.align import is_container
-from ..._spec.readings import readings
+from .._arguments.call import Call
+from .._arguments.match import Pairs, match
+from .._arguments.tree import Kind, TreeNode, is_sequence
+from .._errors import Problems, StructureError, plural, with_article
+from .._program.rank import Mesh, Placement, Sharding
+from .._spec.align import is_container
+from .._spec.readings import readings
 from .parts import Part
 from .transfers import piece_of
 
@@ -81,17 +81,21 @@ class Split(NamedTuple):
         return sum(self._size(dim, (*index, at), shapes) for at in range(count))
 
 
-class ByPath(dict[str, int | None]):
-    """Placements from the command line: the sharded axis for a path, or None for `Replicate()`."""
+class ByPath(dict[str, list[int | None]]):
+    """Placements from the command line, by path: a sharded axis or None, for each mesh axis."""
 
     @classmethod
     def parse(cls, texts: Sequence[str]) -> ByPath:
         found = cls()
         for text in texts:
-            path, _, axis = text.rpartition("=")
-            if not (path and re.fullmatch(r"-?\d{1,9}|none", axis)):
-                raise StructureError(f"{text!r} is neither PATH=AXIS nor PATH=none")
-            found[path] = None if axis == "none" else int(axis)
+            path, _, given = text.rpartition("=")
+            axes = given.replace(" ", "").split(",")
+            if not (path and all(re.fullmatch(r"-?\d{1,9}|none", each) for each in axes)):
+                raise StructureError(
+                    f"{text!r} is not PATH=AXIS, PATH=none, or one of each for the axes of the "
+                    "mesh, as in x=0,none"
+                )
+            found[path] = [None if each == "none" else int(each) for each in axes]
         return found
 
 
@@ -181,8 +185,11 @@ def _at_paths(nodes: Iterable[TreeNode], spec: ByPath, problems: Problems) -> Pa
     known = {node.path: node for node in nodes}
     for path in spec.keys() - known.keys():
         problems.add_unknown("", "path", path, known)
-    axes = {known[path]: axis for path, axis in spec.items() if path in known}
-    return [(node, Replicate() if axis is None else Shard(axis)) for node, axis in axes.items()]
+    pairs: Pairs = []
+    for path in [each for each in spec if each in known]:
+        placements = [Replicate() if axis is None else Shard(axis) for axis in spec[path]]
+        pairs += [(tensor, placements) for tensor in known[path].tensors() or [known[path]]]
+    return pairs
 
 
 def _is_placement(value: object) -> bool:

@@ -1,4 +1,7 @@
-"""Each collective as transfers between devices, and arithmetic on the device that receives."""
+"""Each collective as transfers between devices, and arithmetic on one of them.
+
+All goes through the group's first member, so that n ranks make at most 2(n - 1) transfers.
+"""
 
 from __future__ import annotations
 
@@ -9,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from ... import _compat
-from ..._compat import NamedArguments
+from .. import _compat
+from .._compat import NamedArguments
 
 _REDUCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "sum": torch.add,
@@ -59,16 +62,23 @@ def senders(node: Node, count: int) -> Sequence[int]:
     return range(count) if source is None else [source]
 
 
-def result(
-    node: Node, calls: Sequence[NamedArguments], devices: Sequence[int], receiver: int
-) -> Tensor:
-    """Compute what one member gets. All add up in the same order, so that they round alike."""
+def results(node: Node, calls: Sequence[NamedArguments], devices: Sequence[int]) -> list[Tensor]:
+    """Compute what each member gets. `calls` has the arguments of each."""
     sent = _SENT[_compat.name_of_function(node.target)]
-    own = calls[receiver]
-    pieces = []
-    for sender in senders(node, len(calls)):
-        piece = sent(calls[sender], receiver, len(calls))
-        pieces.append(piece if sender == receiver else transfer(piece, devices[receiver]))
+    hub, *others = senders(node, len(calls))
+    arrived = [calls[hub]]
+    arrived += [calls[at] | {"input": transfer(calls[at]["input"], devices[hub])} for at in others]
+
+    @functools.cache
+    def result_for(receiver: int) -> Tensor:
+        return _combined([sent(each, receiver, len(calls)) for each in arrived], calls[hub])
+
+    found = [result_for(0 if sent is _whole else at) for at in range(len(calls))]
+    return [x if at == hub else transfer(x, devices[at]) for at, x in enumerate(found)]
+
+
+def _combined(pieces: list[Tensor], own: NamedArguments) -> Tensor:
+    """Reduce or join what the members have sent to one of them."""
     if len(pieces) == 1:
         return pieces[0].clone(memory_format=torch.contiguous_format)
     if "reduce_op" not in own:
@@ -77,7 +87,7 @@ def result(
     if own["reduce_op"] != "avg":
         return total
     rounding = None if total.is_floating_point() else "trunc"
-    return torch.div(total, len(calls), rounding_mode=rounding)
+    return torch.div(total, len(pieces), rounding_mode=rounding)
 
 
 def _whole(arguments: NamedArguments, receiver: int, count: int) -> Tensor:

@@ -1,0 +1,39 @@
+"""Export this rank's part of a language model, without its weights, to RANK.pt2."""
+
+import sys
+
+import torch
+import transformers
+from accelerate import init_empty_weights
+
+import shim  # noqa: F401
+
+
+class Step(torch.nn.Module):
+    """Takes the new tokens and gives the next logits. The cache is its state."""
+
+    def __init__(self, model, ranks):
+        super().__init__()
+        self.model = model
+        self.cache = transformers.StaticCache(model.config, max_cache_len=256)
+        heads = model.config.num_key_value_heads // ranks
+        self.cache.early_initialization(1, heads, model.config.head_dim, model.dtype, "cpu")
+        for number, layer in enumerate(self.cache.layers):
+            for name in "keys", "values", "cumulative_length":
+                self.register_buffer(f"{name}{number}", getattr(layer, name), persistent=False)
+
+    def forward(self, ids):
+        return self.model(ids, past_key_values=self.cache, logits_to_keep=1).logits[:, -1]
+
+
+torch.distributed.init_process_group("gloo")
+rank, ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
+config = transformers.AutoConfig.from_pretrained(sys.argv[1])
+with init_empty_weights():
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+plan, _, mesh = model.prepare_distribute_model(transformers.DistributedConfig(tp_size=ranks))
+model = model.maybe_distribute_model(model, plan, mesh)
+model.tie_weights()
+ids = torch.zeros(1, 4, dtype=torch.int64)
+program = torch.export.export(Step(model, ranks), (ids,), dynamic_shapes={1: "tokens"})
+torch.export.save(program, f"{rank}.pt2")

@@ -19,9 +19,10 @@ from shim._iree.check import blame, varying
 from shim._iree.check.comparing import CannotCheck, Expectation
 from shim._iree.lower import measured
 from shim._iree.lower.measured import FAILS, RIGHT, WRONG
-from shim._iree.run.compiler import PORTABLE, Compiler
+from shim._iree.run.compiler import Compiler
 from shim._iree.run.entry import Entry
 from shim._iree.run.machine import Array, Invocation, Machine, Refusal, Setup
+from shim._iree.targets import GENERIC
 from shim._trials.tolerance import outline
 
 from . import awkward
@@ -78,7 +79,7 @@ def _verdicts(batch: Sequence[ExportedProgram], operator: str | None) -> list[Ve
 def _front_end(program: ExportedProgram) -> Verdict:
     try:
         compiler = Compiler(aot.export(program).mlir_module, [], ["--compile-to=input"])
-        compiler.compile(PORTABLE, timeout=_SECONDS / 5)
+        compiler.compile(GENERIC, timeout=_SECONDS / 5)
     except Exception as error:
         return _failure(error)
     return "", ""
@@ -105,9 +106,9 @@ def _in_a_fork(work: Callable[[], list[Verdict]]) -> list[Verdict]:
 
 def _try_together(batch: Sequence[ExportedProgram], operator: str | None) -> list[Verdict]:
     try:
-        module = programs.imported({f"case{at}": x for at, x in enumerate(batch)}, PORTABLE)
+        module = programs.imported({f"case{at}": x for at, x in enumerate(batch)})
         compiler = Compiler(module.mlir, module.programs, ["--mlir-disable-threading"])
-        binary = compiler.compile(PORTABLE, timeout=_SECONDS)
+        binary = compiler.compile(GENERIC, timeout=_SECONDS)
         machine = Machine(Setup(binary, 1, 1, {}))
     except Exception as error:
         return [_failure(error)]
@@ -154,7 +155,7 @@ def _is_near(actual: object, expected: object) -> bool:
 
 def _compile_and_run(program: ExportedProgram, invocation: Invocation) -> list[Array]:
     compiler = Compiler(aot.export(program).mlir_module, [program], [])
-    return Machine(Setup(compiler.compile(PORTABLE, _SECONDS), 1, 1, {})).run(invocation)
+    return Machine(Setup(compiler.compile(GENERIC, _SECONDS), 1, 1, {})).run(invocation)
 
 
 def _calls(entry: Entry) -> Iterator[list[torch.Tensor]]:

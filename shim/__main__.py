@@ -62,6 +62,12 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     compile.add_argument(
         "--weights", metavar="FILE.irpa", help="keep the weights out of the binary"
     )
+    text = "the whole model's safetensors file or folder, which fills the archive"
+    compile.add_argument("--checkpoint", metavar="PATH", help=text)
+    text = "host, generic, a CPU such as x86-64-v3, hip:gfx942, cuda:sm_80, vulkan or metal"
+    compile.add_argument("--target", help=text)
+    text = "check the code even if the checkpoint is large, with all its weights in memory"
+    compile.add_argument("--check", action="store_true", help=text)
     compile.add_argument("--flag", action="append", default=[], help="one for iree-compile")
     run = commands.add_parser(
         "run",
@@ -109,20 +115,21 @@ def _link(options: argparse.Namespace) -> None:
     from ._files.commands import check_paths
     from ._link.linking import link
     from ._link.splits import ByPath
+    from ._progress import phase, shown
 
     check_paths(options.files, [options.output])
-    program = link(
-        options.files,
-        placements=ByPath.parse(options.shard),
-        output_placements=ByPath.parse(options.shard_output),
-    )
-    torch.export.save(program, options.output)
+    placements = ByPath.parse(options.shard)
+    output_placements = ByPath.parse(options.shard_output)
+    with shown():
+        program = link(options.files, placements=placements, output_placements=output_placements)
+        with phase("saving"):
+            torch.export.save(program, options.output)
 
 
 def _compile(options: argparse.Namespace) -> None:
     from ._iree import command
 
-    command.run(options.files, options.output, options.weights, options.flag)
+    command.run(options)
 
 
 def _show_status() -> int:

@@ -9,14 +9,16 @@ from .._errors import LoadError, StructureError
 from . import container
 
 
-def check_paths(inputs: Collection[str], outputs: Sequence[str]) -> None:
+def check_paths(
+    inputs: Collection[str], outputs: Sequence[str], also_read: Sequence[str] = ()
+) -> None:
     """Raise unless each input is a saved program, and each output can be a file of its own."""
     for path in inputs:
         reason = container.why_it_is_no_program(path)
         if reason:
             raise LoadError(f"{path} {reason}")
     for number, path in enumerate(outputs):
-        if any(_is_same_file(path, each) for each in inputs):
+        if any(_is_same_file(path, each) for each in (*inputs, *also_read)):
             raise StructureError(f"{path} is an input too, and would be lost; name another output")
         if any(_is_same_file(path, each) for each in outputs[:number]):
             raise StructureError(f"{path} is named for two outputs; give each its own file")

@@ -34,6 +34,14 @@ def with_tensors(
     return internals.with_values(program, state_dict, with_changes(program.constants))
 
 
+def with_plain_weights(program: ExportedProgram) -> ExportedProgram:
+    """Take apart each weight that wraps other tensors, as one that torchao has quantized does."""
+    if not any(hasattr(x, "__tensor_flatten__") for x in _compat.tensors_of(program).values()):
+        return program
+    plain: ExportedProgram = editable(program).run_decompositions({})
+    return plain
+
+
 def copied(module: GraphModule) -> GraphModule:
     """A module with graphs of its own, whose nodes keep their names."""
     graph = copy.deepcopy(module.graph)

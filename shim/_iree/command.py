@@ -2,60 +2,90 @@
 
 from __future__ import annotations
 
+import argparse
 import contextlib
-import logging
 import os
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 import torch
-from iree.turbine import aot
 from iree.turbine.support.conversions import TORCH_DTYPE_TO_IREE_TYPE_ASM as _ASM
-from torch.export import ExportedProgram
 
-from .. import _compat
 from .._errors import StructureError
 from .._explain.explain import explain
 from .._files import commands
-from .._files.targets import drafted, raise_if_full
-from . import pipeline, programs
+from .._files.targets import drafted
+from .._progress import log, shown
+from . import externals, pipeline, programs, targets
+from .checkpoints import Checkpoint
 from .run.archives import Archives
-from .run.compiler import PORTABLE, Compiler, expanded, names_a_target, require_one_release
+from .run.compiler import Compiler, expanded, require_one_release
 from .run.entry import Entry
-from .run.progress import log, phase
+from .run.module import Module
+from .targets import Target
+
+# Bytes of a checkpoint's weights that are checked unasked. The check holds them all, twice.
+_MOST_CHECKED = 768 * 2**20
 
 
-def run(files: Sequence[str], output: str, weights: str | None, flags: Sequence[str]) -> None:
-    """Compile and check. Nothing is written unless the code is right, or cannot be run here."""
+def run(options: argparse.Namespace) -> None:
+    """Compile and check. Nothing is written unless the code is right, or cannot be checked."""
     require_one_release()
-    flags = expanded(flags)
-    flags = flags if names_a_target(flags) else [*PORTABLE, *flags]
-    if weights and not weights.endswith(".irpa"):
-        raise StructureError(f"{weights}: IREE knows an archive by the suffix .irpa")
-    by_name = _by_entry_point(files)
-    commands.check_paths(by_name.values(), [output, weights] if weights else [output])
-    with _progress_shown(), contextlib.ExitStack() as drafts:
-        binary = Path(drafts.enter_context(drafted(output)))
-        archive = Path(drafts.enter_context(drafted(weights))) if weights else None
-        with phase("loading"):
-            loaded = programs.loaded(by_name)
-        if archive:
-            _externalize(loaded, archive)
-        with phase("importing"):
-            module = programs.imported(loaded, flags)
-        is_read = archive and any(each.external for each in module.globals)
-        archives = Archives(archive if archive and is_read else (), module.globals)
-        # Only a module with accessors shows its state, so such a one is checked first.
-        opened = module.with_accessors()
-        modules = [opened, module] if opened.accessible else [module]
-        for each in modules:
-            compiler = Compiler(each.mlir, each.programs, flags)
-            built = pipeline.build(pipeline.Job(each, compiler, archives, True), compiler.targets())
-        binary.write_bytes(built.binary)
+    flags = expanded(options.flag)
+    target = targets.chosen(options.target, flags) or targets.SHIPPED
+    files = _by_entry_point(options.files)
+    checkpoint = _checked_paths(options, files.values())
+    with shown(), contextlib.ExitStack() as drafts:
+        binary = Path(drafts.enter_context(drafted(options.output)))
+        loaded: externals.Programs = programs.loaded(files)
+        if not checkpoint:
+            externals.refuse_unfilled(loaded)
+        archive = None
+        if options.weights:
+            archive = Path(drafts.enter_context(drafted(options.weights)))
+            loaded = externals.archived(loaded, archive, checkpoint)
+        module = programs.imported(loaded)
+        read = archive if archive and module.has_externals() else ()
+        archives = Archives(read, module.globals, are_copies=not checkpoint)
+        check = options.check or not checkpoint or _is_small(archive)
+        job = pipeline.Job(module, Compiler(module.mlir, module.programs, flags), archives, check)
+        binary.write_bytes(_built(job, target))
     for entry in module.entries:
         print(f"{entry.name}: {explain(entry.program)}\n")
-        print(shlex.join(_command_for(entry, output, weights, compiler.devices)), end="\n\n")
+    for entry in module.entries:
+        print(shlex.join(_command_for(entry, options, target, job.compiler.devices)))
+
+
+def _checked_paths(options: argparse.Namespace, files: Collection[str]) -> Checkpoint | None:
+    """Refuse paths that would lose a file, and open the checkpoint if there is one."""
+    if options.weights and not options.weights.endswith(".irpa"):
+        raise StructureError(f"{options.weights}: IREE knows an archive by the suffix .irpa")
+    if options.checkpoint and not options.weights:
+        raise StructureError("--checkpoint fills an archive; name that with --weights FILE.irpa")
+    checkpoint = Checkpoint(options.checkpoint) if options.checkpoint else None
+    outputs = list(filter(None, [options.output, options.weights]))
+    kept = [checkpoint.path, *checkpoint.files] if checkpoint else []
+    commands.check_paths(files, outputs, list(map(str, kept)))
+    return checkpoint
+
+
+def _is_small(archive: Path | None) -> bool:
+    size = archive.stat().st_size if archive else 0
+    if size > _MOST_CHECKED:
+        message = "the code is unchecked: that takes about %.0f GB of memory; --check does it"
+        log.warning(message, 1 + 3 * size / 1e9)
+    return size <= _MOST_CHECKED
+
+
+def _built(job: pipeline.Job, target: Target) -> bytes:
+    """The binary. Only a module with accessors shows its state, so such a one is checked first."""
+    opened: Module = job.module.with_accessors()
+    if opened.accessible and job.check and not target.why_not_here():
+        compiler = Compiler(opened.mlir, opened.programs, job.compiler.flags)
+        is_tuned = pipeline.build(job._replace(module=opened, compiler=compiler), target).is_tuned
+        target = target._replace(is_tuned=is_tuned)
+    return pipeline.build(job, target).binary
 
 
 def _by_entry_point(files: Sequence[str]) -> dict[str, str]:
@@ -72,31 +102,15 @@ def _by_entry_point(files: Sequence[str]) -> dict[str, str]:
     return found
 
 
-def _externalize(loaded: Mapping[str, ExportedProgram], archive: Path) -> None:
-    """Mark each weight and buffer as external, and save it once, under its first name."""
-    builder = aot.ParameterArchiveBuilder()
-    for program in loaded.values():
-        signature = program.graph_signature
-        tensors = _compat.tensors_of(program)
-        for name in (*signature.parameters, *signature.buffers):
-            tensor = tensors[name]
-            # The importer copies a tensor of bools, which loses the mark.
-            if aot.ExternalTensorTrait.get(tensor) is None and tensor.dtype != torch.bool:
-                aot.ExternalTensorTrait(external_scope="model", external_name=name).set(tensor)
-                builder.add_tensor(name, tensor)
-    try:
-        builder.save(archive)
-    except Exception:
-        raise_if_full(archive)
-        raise
-
-
-def _command_for(entry: Entry, output: str, weights: str | None, devices: int) -> Iterator[str]:
+def _command_for(
+    entry: Entry, options: argparse.Namespace, target: Target, devices: int
+) -> Iterator[str]:
     """The words of a command that runs the function on zeros, at the sizes of its trace."""
-    yield from ("iree-run-module", f"--module={output}", f"--function={entry.name}")
-    yield from ["--device=local-task"] * devices
-    if weights:
-        yield f"--parameters=model={weights}"
+    yield from ("iree-run-module", f"--module={options.output}", f"--function={entry.name}")
+    for number in range(devices):
+        yield f"--device={target.driver}" + ("" if target.is_cpu else f"://{number}")
+    if options.weights:
+        yield f"--parameters={externals.SCOPE}={options.weights}"
     assert entry.check.sizes
     for at in entry.taken:
         traced = entry.check.leaves[at].value
@@ -105,16 +119,3 @@ def _command_for(entry: Entry, output: str, weights: str | None, devices: int) -
             yield f"--input={'x'.join([*map(str, shape), _ASM[traced.dtype]])}=0"
         else:
             yield f"--input={shape[0]}"
-
-
-@contextlib.contextmanager
-def _progress_shown() -> Iterator[None]:
-    handler = logging.StreamHandler()
-    level = log.level
-    log.addHandler(handler)
-    log.setLevel(logging.INFO)
-    try:
-        yield
-    finally:
-        log.setLevel(level)
-        log.removeHandler(handler)

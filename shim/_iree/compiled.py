@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,83 +15,138 @@ from iree.turbine import aot
 from torch.utils import _pytree as pytree
 
 from .. import _compat
-from .._errors import SizeError
+from .._errors import SizeError, StructureError
 from .._trials.running import Copies
 from .._verify.comparing import CompiledFunction
 from .._verify.verdict import Verdict
-from . import pipeline, programs
+from . import externals, pipeline, programs, targets
 from .check.checking import Checker
+from .checkpoints import Checkpoint
 from .pipeline import Job
 from .programs import Program
 from .run.archives import Archives, File, Parameters
-from .run.compiler import PORTABLE, Compiler, expanded, names_a_target, require_one_release
+from .run.compiler import Compiler, expanded, require_one_release
 from .run.entry import Entry
-from .run.machine import Array, CannotRun, Invocation, Machine, Refusal
+from .run.machine import Array, CannotRun, Invocation, Machine, Refusal, Setup
 from .run.module import Module, State, by_name
+from .targets import Target
+
+# Bytes of weights that go into the module. Each step to a binary makes another copy of those.
+_MOST_INLINED = 2**26
 
 
 def compile_iree(
     output: aot.ExportOutput | Program | Mapping[str, Program],
     *,
+    target: str | None = None,
     flags: Sequence[str] = (),
     parameters: Parameters = (),
+    checkpoint: File | None = None,
     check: bool = True,
     cache: File | None = None,
 ) -> Compiled:
-    """Compile the result of `aot.export`, a program or a file, for as many CPU devices as it uses.
+    """Compile the result of `aot.export`, a program or a file, for as many devices as it uses.
 
     A mapping gives each of its programs or files an entry point of that name, and they share the
-    weights and buffers that have one name. `flags` go to the compiler, and replace a default of the
-    same name. `parameters` are archives for the scope "model", or by scope. With `check`, each
-    entry point runs on its example and on a second call, and must give what its program
-    does. `cache` is a folder that keeps what has been compiled and checked.
+    weights and buffers that have one name.
+
+    Args:
+        target: the machine, such as "x86-64-v3" or "hip:gfx942". Without it, calls run code for
+            this CPU, and `binary` is for the default target.
+        flags: for the compiler. Each replaces a default of the same name.
+        parameters: archives for the scope "model", or by scope.
+        checkpoint: the whole model's safetensors file or folder, which gives the weights.
+        check: whether each entry point has to give what its program does, on two calls.
+        cache: a folder that keeps what has been compiled and checked.
 
     Raises:
         RuntimeError: IREE cannot compile it, or the compiled code is wrong or crashes in the check.
-        StructureError: the archives do not fit the program, or programs differ in a weight.
+        StructureError: the weights or the flags do not fit, or programs differ in a weight.
     """
     require_one_release()
     flags = expanded(flags)
+    named = targets.chosen(target, flags)
+
+    def job_for(module: Module, parameters: Parameters, are_copies: bool = False) -> Job:
+        module = module.with_accessors()
+        archives = Archives(parameters, module.globals, are_copies=are_copies)
+        return Job(module, Compiler(module.mlir, module.programs, flags), archives, check, cache)
+
+    if checkpoint is not None and (parameters or isinstance(output, aot.ExportOutput)):
+        raise StructureError("`checkpoint` is for programs or files, and in place of `parameters`")
     if isinstance(output, aot.ExportOutput):
-        module = Module.of(output).with_accessors()
-    else:
-        module = programs.imported(programs.loaded(output), flags).with_accessors()
-    archives = Archives(parameters, module.globals)
-    compiler = Compiler(module.mlir, module.programs, flags)
-    return Compiled(Job(module, compiler, archives, check, cache))
+        return Compiled(job_for(Module.of(output), parameters), named)
+    loaded = programs.loaded(output)
+    if checkpoint is None:
+        externals.refuse_unfilled(loaded)
+        if parameters or externals.are_marked(loaded) or externals.size_of(loaded) < _MOST_INLINED:
+            return Compiled(job_for(programs.imported(loaded), parameters), named)
+
+    folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+    archive = Path(folder.name, "weights.irpa")
+    source = None if checkpoint is None else Checkpoint(checkpoint)
+    archived = externals.archived(loaded, archive, source)
+    module = programs.imported(archived)
+    job = job_for(module, archive if module.has_externals() else (), are_copies=source is None)
+    job.archives.folder = folder
+    return Compiled(
+        job, named, lambda: job_for(programs.imported(externals.inlined(archived, archive)), ())
+    )
 
 
 class Compiled:
     """A compiled module. It has each exported function as an attribute."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(
+        self, job: Job, target: Target | None, shipped_job: Callable[[], Job] | None = None
+    ) -> None:
+        """Build the code that calls run. `shipped_job` is for `binary`, if `job` will not do."""
         self._job = job
-        built = pipeline.build(job, job.compiler.targets())
-        self._built = built
-        try:
-            machine = built.cannot_run or Machine(job.setup(built.binary))
-        except CannotRun as reason:
-            machine = str(reason)
+        self._target = target
+        self._shipped_job = shipped_job
+        self._built = pipeline.build(job, target or targets.HOST)
+        machine = _LateMachine(job.setup(self._built.binary), self._built.cannot_run)
+        if shipped_job is None:  # the archives are the user's, who may change them from now on
+            machine.loaded()
+        checker = job.checker(self._built, target or targets.HOST)
         for entry in job.module.entries:
-            setattr(self, entry.name, Function(entry, machine, job.checker(built)))
+            setattr(self, entry.name, Function(entry, machine, checker))
 
     @functools.cached_property
     def binary(self) -> bytes:
-        """The code for a generic CPU, or for the target in `flags`. It is built when first read."""
-        if self._built.target == PORTABLE or names_a_target(self._job.compiler.flags):
+        """The code for the named target, or else for the default. It is built when first read."""
+        if self._target and not self._shipped_job:
             return self._built.binary
-        return pipeline.build(self._job, [PORTABLE]).binary
+        job = self._shipped_job() if self._shipped_job else self._job
+        return pipeline.build(job, self._target or targets.SHIPPED).binary
 
     def __getattr__(self, name: str) -> Function:
         known = [key for key, each in vars(self).items() if isinstance(each, Function)]
         raise AttributeError(f"no exported program is called {name!r}, only {', '.join(known)}")
 
 
+class _LateMachine:
+    """Loads a binary and its weights when they are first needed."""
+
+    def __init__(self, setup: Setup, cannot_run: str) -> None:
+        self._setup = setup
+        self._machine: Machine | str = cannot_run
+        self._lock = threading.Lock()
+
+    def loaded(self) -> Machine | str:
+        """The machine, or the reason why the code cannot run here."""
+        with self._lock:
+            try:
+                self._machine = self._machine or Machine(self._setup)
+            except CannotRun as reason:
+                self._machine = str(reason)
+            return self._machine
+
+
 class Function(CompiledFunction):
     """One entry point of a compiled module, which is called like the model."""
 
-    def __init__(self, entry: Entry, machine: Machine | str, checker: Checker) -> None:
-        """Bind an entry point to a machine, or to the reason why the code cannot run here."""
+    def __init__(self, entry: Entry, machine: _LateMachine, checker: Checker) -> None:
         self._entry = entry
         self._check = entry.check
         self._machine = machine
@@ -129,6 +187,7 @@ class Function(CompiledFunction):
         return self._module.state_in(list(map(self._run, self._module.reading_state())))
 
     def _run(self, invocation: Invocation) -> list[Array]:
-        if isinstance(self._machine, str):
-            raise RuntimeError(f"cannot call {self._entry.name}: {self._machine}")
-        return self._machine.run(invocation)
+        machine = self._machine.loaded()
+        if isinstance(machine, str):
+            raise RuntimeError(f"cannot call {self._entry.name}: {machine}")
+        return machine.run(invocation)

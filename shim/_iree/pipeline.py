@@ -1,4 +1,4 @@
-"""From a module to a binary that has been checked: the cache, each target in turn, the verdict."""
+"""From a module to a binary that has been checked: the cache, the attempts, and the verdict."""
 
 from __future__ import annotations
 
@@ -7,20 +7,21 @@ from typing import NamedTuple, NoReturn
 
 import torch
 
+from .._progress import log, phase
 from .._verify.verdict import Unchecked, Wrong
 from .check.checking import Checker
 from .check.failures import explained
 from .run import cache
 from .run.archives import Archives, File
 from .run.cache import Built
-from .run.compiler import CompileError, Compiler, Target, names_a_target
+from .run.compiler import CompileError, Compiler
 from .run.machine import CannotRun, Crash, Setup
 from .run.module import Module
-from .run.progress import log, phase
+from .targets import HOST, Target
 
 
 class Job(NamedTuple):
-    """All that a build depends on, but for its targets."""
+    """All that a build depends on, but for its target."""
 
     module: Module
     compiler: Compiler
@@ -31,72 +32,78 @@ class Job(NamedTuple):
     def setup(self, binary: bytes) -> Setup:
         return Setup(binary, self.compiler.devices, torch.get_num_threads(), self.archives.files)
 
-    def checker(self, built: Built) -> Checker:
+    def checker(self, built: Built, target: Target) -> Checker:
+        target = target._replace(is_tuned=built.is_tuned)
         setup = self.setup(built.binary)
-        return Checker(self.module, self.archives, setup, built.target, self.compiler.flags)
+        return Checker(self.module, self.archives, setup, target, self.compiler.flags)
 
 
 _Failure = Wrong | CompileError | Crash
 
 
-def build(job: Job, targets: Sequence[Target]) -> Built:
-    """Build for the first target that is not wrong. Raise if there is none."""
+def build(job: Job, target: Target) -> Built:
+    """Compile for a target and check the code, or take it from the cache. Raise if it is wrong.
+
+    Code that cannot run here is unchecked. The module is then checked on this CPU in its place.
+    """
     path = None
     if job.cache is not None:
         given = [entry.given for entry in job.module.entries]
-        path = cache.path_of(job.cache, job.compiler, given, targets, job.archives)
-    cached = cache.read(path) if path else None
-    if cached and (cached.is_right or not job.check):
-        return cached
+        path = cache.path_of(job.cache, job.compiler, given, target, job.archives)
+    built = cache.read(path) if path else None
+    if not built or (job.check and not built.is_right):
+        built = _first_that_is_right(job, target, built)
+        if path:
+            cache.write(path, built)
+    if not built.is_tuned:
+        log.warning("the code for %s is not tuned, and may be several times slower", target.name)
+    if job.check and built.cannot_run:
+        is_right = target != HOST and build(job, HOST).is_right
+        instead = ". The same module is right on this machine's CPU" if is_right else ""
+        log.warning("the code is unchecked: %s%s", built.cannot_run, instead)
+    return built
 
+
+def _first_that_is_right(job: Job, target: Target, cached: Built | None) -> Built:
     failures: list[_Failure] = []
-    for target in targets:
-        outcome = _try(job, target, cached)
+    for attempt in job.compiler.attempts(target):
+        outcome = _try(job, attempt, cached)
         if isinstance(outcome, Built):
-            if path:
-                cache.write(path, outcome)
+            for failure in failures:
+                log.warning("the tuned code for %s cannot be used: %s", target.name, failure)
             return outcome
-        log.info("compile_iree cannot use %s: %s", target[-1], outcome)
-        is_repeated = _gist(outcome) in map(_gist, failures)
         failures.append(outcome)
-        if is_repeated or (isinstance(outcome, CompileError) and outcome.operators):
+        if isinstance(outcome, CompileError) and outcome.operators:  # as it would for any target
             break
-    _raise_for(failures, job, target)
+    _raise_for(failures, job, attempt)
 
 
 def _try(job: Job, target: Target, cached: Built | None) -> Built | _Failure:
-    """Compile for one target, unless the cache has that binary, and check it."""
+    """Compile once, unless the cache has that binary, and check it."""
     try:
-        with phase("compiling"):
-            is_cached = cached and cached.target == target
-            built = cached if cached and is_cached else Built(target, job.compiler.compile(target))
-        return _checked(job, built) if job.check else built
-    except CannotRun as failure:
-        if not names_a_target(job.compiler.flags):
-            return failure
-        log.warning("compile_iree has not checked the code: %s", failure)
-        return built._replace(cannot_run=str(failure))
+        if cached and cached.is_tuned == target.is_tuned:
+            built = cached
+        else:
+            with phase(f"compiling for {target.name}"):
+                binary = job.compiler.compile(target)
+            built = Built(target.is_tuned, binary, target.why_not_here() or "")
+        return _checked(job, built, target) if job.check and not built.cannot_run else built
+    except CannotRun as reason:
+        return built._replace(cannot_run=str(reason))
     except (CompileError, Crash) as failure:
         return failure
 
 
-def _checked(job: Job, built: Built) -> Built | Wrong:
+def _checked(job: Job, built: Built, target: Target) -> Built | Wrong:
     is_right = True
     for entry in job.module.entries:
-        match job.checker(built).verdict_on(entry):
+        match job.checker(built, target).verdict_on(entry):
             case Wrong() as wrong:
                 return wrong
             case Unchecked(reason):
                 log.warning("compile_iree has not checked %s: %s", entry.name, reason)
                 is_right = False
     return built._replace(is_right=is_right)
-
-
-def _gist(failure: _Failure) -> object:
-    """What went wrong, without the figures that differ between targets."""
-    if isinstance(failure, Wrong):
-        return failure.culprit or failure.reason
-    return failure.errors[:1] if isinstance(failure, CompileError) else failure.args
 
 
 def _raise_for(failures: Sequence[_Failure], job: Job, last_target: Target) -> NoReturn:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import torch
 from iree.turbine import aot
@@ -12,11 +12,12 @@ from torch.export import ExportedProgram
 
 from .. import _compat
 from .._errors import Problems, with_article
-from .._graph.programs import with_tensors
+from .._files.devices import on_the_cpu
+from .._graph.programs import with_plain_weights, with_tensors
+from .._progress import phase
 from .._trials.tolerance import outline, same_values
 from .run.archives import File
 from .run.module import Module
-from .tuning import tuned
 
 Program = ExportedProgram | File
 _HEADLINE = "cannot compile these programs as one module"
@@ -35,23 +36,21 @@ def loaded(programs: Program | Mapping[str, Program]) -> dict[str, ExportedProgr
     if not named:
         problems.add("", "there are none")
     problems.raise_any(_HEADLINE)
-    return _sharing({name: _load(each) for name, each in named.items()})
+    with phase("loading"):
+        return _sharing({name: with_plain_weights(on_the_cpu(x)) for name, x in named.items()})
 
 
-def imported(programs: Mapping[str, ExportedProgram], flags: Sequence[str] = ()) -> Module:
-    """Import programs into one module, spelt as is quickest on the target that the flags name."""
+def imported(programs: Mapping[str, ExportedProgram]) -> Module:
+    """Import programs into one module, with an entry point for each."""
     holder = aot.FxPrograms()
-    holder.programs = {name: ExportTargetDef(tuned(x, flags)) for name, x in programs.items()}
-    return Module.of(aot.export(holder), programs)
+    holder.programs = {name: ExportTargetDef(each) for name, each in programs.items()}
+    with phase("importing"):
+        return Module.of(aot.export(holder))
 
 
 def _can_be_an_attribute(name: object) -> bool:
     is_word = isinstance(name, str) and name.isascii() and name.isidentifier()
     return is_word and not str(name).startswith("_") and name != "binary"
-
-
-def _load(program: Program) -> ExportedProgram:
-    return program if isinstance(program, ExportedProgram) else torch.export.load(program)
 
 
 def _sharing(programs: dict[str, ExportedProgram]) -> dict[str, ExportedProgram]:
@@ -85,7 +84,8 @@ def _difference(one: torch.Tensor, other: torch.Tensor) -> str | None:
         return f"different types, {outline(one)} and {outline(other)},"
     if _marks(one) != _marks(other):
         return "different devices or external names"
-    is_external = aot.ExternalTensorTrait.get(one) is not None  # so its values do not count
+    # The values of such a weight come from an archive or a checkpoint, by its name.
+    is_external = aot.ExternalTensorTrait.get(one) is not None or (one.is_meta and other.is_meta)
     return None if is_external or same_values(one, other) else "different values"
 
 

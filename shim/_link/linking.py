@@ -16,6 +16,7 @@ from .._files.devices import Source
 from .._patches import is_in_force
 from .._program.reads import Reads
 from .._program.record import record_of, store
+from .._progress import phase
 from .._sizes.contract import Axis
 from .._sizes.expressions import Place
 from .._spec.dims import DimHint, HintType
@@ -40,11 +41,18 @@ def link(
         StructureError: a rank is missing, the programs are of different models, or an input or a
             result may differ between ranks and has no placement.
     """
-    from iree.turbine.aot import DeviceTensorTrait
-
     if not is_in_force("size-contract"):
         raise StructureError(f"{parts.HEADLINE}: the shim is off, or cannot check sizes here")
-    plan = Plan(parts.read(programs), placements, output_placements)
+    with phase("loading the ranks"):
+        ranks = parts.read(programs)
+    with phase("linking"):
+        return _linked(Plan(ranks, placements, output_placements))
+
+
+def _linked(plan: Plan) -> ExportedProgram:
+    """Export a module that runs all ranks, and mark each weight with its rank's device."""
+    from iree.turbine.aot import DeviceTensorTrait
+
     axes = {axis.place: axis for axis in _whole_axes(plan)}
     in_spec = plan.parts[0].program.call_spec.in_spec
     args, kwargs = in_spec.unflatten(plan.whole_examples(as_traced=True))

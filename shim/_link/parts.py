@@ -18,7 +18,7 @@ from .._errors import Problems, StructureError
 from .._files import devices
 from .._files.devices import Source
 from .._graph.aliasing import written_placeholders
-from .._graph.programs import editable, is_block, nodes_of
+from .._graph.programs import editable, is_block, nodes_of, with_plain_weights
 from .._program import groups
 from .._program.aliases import share_elements
 from .._program.inputs import exported_call, user_inputs
@@ -102,7 +102,7 @@ def read(sources: Iterable[Source]) -> list[Part]:
         elif reason:
             problems.add(name, reason)
         else:
-            parts[place.rank] = Part(_without_blocks(program), place, contract)
+            parts[place.rank] = Part(_without_blocks(with_plain_weights(program)), place, contract)
     if not (parts or problems):
         problems.add("programs", "is empty")
     problems.raise_any(HEADLINE)

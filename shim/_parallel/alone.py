@@ -32,7 +32,8 @@ def alone(function: Callable[..., object]) -> Callable[..., object]:
 
 class _StandIns(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(each not in (torch.Tensor, torch.nn.Parameter) for each in types):
+        # DTensor learns a result's shape from fake tensors.
+        if any(each.__name__ not in ("Tensor", "Parameter", "FakeTensor") for each in types):
             return NotImplemented  # a DTensor goes first, and comes back with its shards
         if func.namespace not in groups.NAMESPACES:
             return func(*args, **kwargs or {})

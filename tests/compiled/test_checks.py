@@ -34,7 +34,7 @@ def sine_is_wrong(monkeypatch):
 
 def compile_once(program):
     """With a target in the flags, no other is tried."""
-    return shim.compile_iree(program, flags=compiler.PORTABLE)
+    return shim.compile_iree(program, target="generic")
 
 
 def with_a_sine():
@@ -135,16 +135,16 @@ def test_a_crash_is_an_error(monkeypatch):
 def test_unchecked_code_is_not_cached_as_checked(tmp_path):
     program, without_example = (export(module(lambda self, x: x.sin()), (t(3),)) for _ in range(2))
     without_example._example_inputs = None
-    shim.compile_iree(without_example, flags=compiler.PORTABLE, cache=tmp_path)
-    shim.compile_iree(program, flags=compiler.PORTABLE, cache=tmp_path, check=False)
+    shim.compile_iree(without_example, target="generic", cache=tmp_path)
+    shim.compile_iree(program, target="generic", cache=tmp_path, check=False)
     with pytest.raises(RuntimeError, match="check=False"):
-        shim.compile_iree(program, flags=compiler.PORTABLE, cache=tmp_path)
+        shim.compile_iree(program, target="generic", cache=tmp_path)
 
 
 def test_flags_in_a_file_count_by_their_contents(tmp_path):
     program, flags = export(nn.ReLU(), (t(3),)), tmp_path / "flags"
     for level in "true", "false":
-        flags.write_text(f"{compiler.PORTABLE[0]}\n--iree-opt-const-eval={level}")
+        flags.write_text(f"--iree-llvmcpu-target-cpu=generic\n--iree-opt-const-eval={level}")
         shim.compile_iree(program, flags=[f"@{flags}"], cache=tmp_path / "cache", check=False)
     assert len(list((tmp_path / "cache").iterdir())) == 2
 

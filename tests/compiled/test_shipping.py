@@ -16,7 +16,7 @@ from torch.export import Dim, export
 
 import shim
 from shim.__main__ import main
-from shim._iree.run.compiler import PORTABLE, Compiler
+from shim._iree.run.compiler import Compiler
 from shim._iree.run.entry import as_array
 from shim._iree.run.machine import Invocation, Machine, Setup
 
@@ -26,7 +26,7 @@ pytestmark = pytest.mark.filterwarnings("error::shim.CompileWarning")
 
 
 def quickly(program, **options):
-    return shim.compile_iree(program, **{"flags": PORTABLE, "check": False} | options)
+    return shim.compile_iree(program, **{"target": "generic", "check": False} | options)
 
 
 def run_bare(binary, *args):
@@ -50,7 +50,7 @@ def test_the_binary_refuses_what_python_refuses():
     for sizes, message in refusals.items():
         with pytest.raises(RuntimeError, match=re.escape(message)):
             run_bare(binary, *map(t, sizes))
-    stripped = quickly(program, flags=[*PORTABLE, "--iree-opt-strip-assertions"]).binary
+    stripped = quickly(program, flags=["--iree-opt-strip-assertions"]).binary
     assert run_bare(stripped, t(33), t(33))[0].shape == [33]
 
 
@@ -121,7 +121,7 @@ def test_a_target_that_cannot_run_here_is_said_to_be_unchecked(caplog):
     flags = [f"--iree-llvmcpu-target-triple={other}-linux-gnu"]
     compiled = shim.compile_iree(export(nn.ReLU(), (torch.arange(3),)), flags=flags)
     assert compiled.binary
-    assert "has not checked the code: this machine cannot run the target" in caplog.text
+    assert "unchecked: this machine cannot run the target. The same module is right" in caplog.text
     with pytest.raises(RuntimeError, match="cannot call main"):
         compiled.main(torch.arange(3))
 

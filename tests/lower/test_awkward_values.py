@@ -9,7 +9,6 @@ from torch.export import export
 from torch.nn import functional
 
 import shim
-from shim._iree.run.compiler import PORTABLE
 
 from ..support import module, slow
 
@@ -86,7 +85,7 @@ def assert_right(values, functions):
 
     x, y = torch.cartesian_prod(values, values).t().contiguous().clone()
     program = export(module(forward), (torch.ones_like(x), torch.ones_like(y)), strict=False)
-    actual = shim.compile_iree(program, flags=PORTABLE, check=False).main(x, y)
+    actual = shim.compile_iree(program, target="generic", check=False).main(x, y)
     for name, results in forward(None, x, y).items():
         for ours, expected in zip(actual[name], results, strict=True):
             if (

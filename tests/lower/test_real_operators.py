@@ -15,7 +15,6 @@ from torch.export import export
 from torch.nn import functional
 
 import shim
-from shim._iree.run.compiler import PORTABLE
 
 from ..support import IREE, RELEASE, assert_same, module, only_on, output_of, python, slow, t
 
@@ -29,7 +28,7 @@ def assert_right(model, *args, shapes=None, tolerance=1e-4, route=export):
     model = model if isinstance(model, nn.Module) else module(model)
     eager, ours, theirs = copy.deepcopy((model, args, copy.deepcopy(args)))
     program = route(model, copy.deepcopy(args), dynamic_shapes=shapes, strict=False)
-    run = shim.compile_iree(program, flags=PORTABLE, check=False).main
+    run = shim.compile_iree(program, target="generic", check=False).main
     for _ in range(2):
         assert_same((run(*ours), ours), (eager(*theirs), theirs), rtol=tolerance, atol=tolerance)
 
@@ -190,7 +189,7 @@ def test_gathered_shards_are_right_or_refused():
         if IREE == (3, 2) and "Use IREE 3.3" in str(refusal):
             return
         raise
-    results = shim.compile_iree(output, flags=PORTABLE, check=False).main(*args)
+    results = shim.compile_iree(output, target="generic", check=False).main(*args)
     assert torch.allclose(torch.cat(results), torch.cat(model(*args)), atol=1e-4), "silently wrong"
 
 
@@ -205,7 +204,7 @@ def test_a_hidden_row_across_devices_is_right_or_refused():
         with pytest.raises(shim.StructureError, match="Use IREE"):
             exported()
     else:
-        result = shim.compile_iree(exported(), flags=PORTABLE, check=False).main(*args)
+        result = shim.compile_iree(exported(), target="generic", check=False).main(*args)
         assert not result.isnan().any()
 
 

@@ -10,7 +10,6 @@ from torch.nn import functional
 import shim
 from shim._iree import tuning
 from shim._iree.lower import measured, registry, rules
-from shim._iree.run.compiler import PORTABLE
 
 from ..support import assert_same, module, only_on, slow, t
 
@@ -21,7 +20,7 @@ IMAGE = {0: "batch", 2: "h", 3: "w"}
 
 def compiled(model, example, shapes=None):
     program = export(model, example, dynamic_shapes=shapes, strict=False)
-    return shim.compile_iree(program, flags=PORTABLE, check=False).main
+    return shim.compile_iree(program, target="generic", check=False).main
 
 
 def assert_right(model, example, other=None, shapes=None):
@@ -163,7 +162,7 @@ def test_convolutions_as_products(monkeypatch):
     program = export(model, (t(1, 3, 8, 10),), dynamic_shapes=IMAGE)
     output = aot.export(tuning.tuned(program, PORTABLE))
     assert str(output.mlir_module).count("torch.aten.conv") == 1
-    run, x = shim.compile_iree(output, flags=PORTABLE, check=False).main, t(3, 3, 9, 7)
+    run, x = shim.compile_iree(output, target="generic", check=False).main, t(3, 3, 9, 7)
     assert_same(run(x), model(x), rtol=1e-4, atol=1e-4)
 
 
@@ -205,7 +204,7 @@ def test_a_write_to_the_start_of_a_cache():
 @pytest.mark.mends("iree-branches", fails="cond")
 def test_both_branches_of_cond():
     model = module(lambda self, x: torch.cond(x.sum() > 0, lambda y: y.log(), lambda y: -y, (x,)))
-    run = shim.compile_iree(export(model, (torch.ones(3),)), flags=PORTABLE, check=False).main
+    run = shim.compile_iree(export(model, (torch.ones(3),)), target="generic", check=False).main
     for x in torch.ones(3) * 2, -torch.ones(3):
         assert_same(run(x), model(x))
 

@@ -9,14 +9,13 @@ from torch import nn
 from torch.export import export
 
 import shim
-from shim._iree.run.compiler import PORTABLE
 
 from ..support import assert_same, module, only_on, slow, t
 
 
 def assert_keeps_state(model, check=False):
     program = export(copy.deepcopy(model), (t(4),), strict=False)
-    run = shim.compile_iree(program, flags=PORTABLE, check=check).main
+    run = shim.compile_iree(program, target="generic", check=check).main
     for x in t(4), t(4), t(4):
         assert_same(run(x), model(x), rtol=1e-4, atol=1e-4)
         assert_same(run._state(), dict(model.named_buffers()), rtol=1e-4, atol=1e-4)
@@ -48,7 +47,7 @@ def test_a_buffer_that_views_another_is_refused_by_name():
 @pytest.mark.mends("bfloat16-weights", fails="failed to verify")
 def test_a_small_table_of_bfloat16():
     model, tokens = nn.Embedding(10, 8).bfloat16().requires_grad_(False), torch.tensor([1, 7, 3])
-    run = shim.compile_iree(export(model, (tokens,)), flags=PORTABLE, check=False).main
+    run = shim.compile_iree(export(model, (tokens,)), target="generic", check=False).main
     assert_same(run(tokens), model(tokens))
 
 

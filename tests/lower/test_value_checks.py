@@ -9,7 +9,6 @@ from torch.export import export
 from torch.nn import functional
 
 import shim
-from shim._iree.run.compiler import PORTABLE
 from shim._iree.run.entry import as_array, as_tensor
 from shim._iree.run.machine import Invocation, Machine, Setup
 
@@ -23,7 +22,9 @@ def bare(model, example, shapes=None, flags=()):
     model = model if isinstance(model, nn.Module) else module(model)
     output = aot.export(export(model, example, dynamic_shapes=shapes, strict=False))
     binary = compiler.compile_str(
-        str(output.mlir_module), target_backends=["llvm-cpu"], extra_args=[*PORTABLE, *flags]
+        str(output.mlir_module),
+        target_backends=["llvm-cpu"],
+        extra_args=["--iree-llvmcpu-target-cpu=generic", *flags],
     )
     machine = Machine(Setup(binary, 1, 1, {}))
 
@@ -99,7 +100,7 @@ def test_a_decoder_that_runs_past_its_cache_changes_nothing():
     state = {"length": at(0), "cache": torch.zeros(5, 3), "other": torch.zeros(5, 3)}
     model, given = module(forward, **state), torch.zeros(2)
     program = export(model, (t(2, 3), given.clone()), strict=False)
-    run = shim.compile_iree(program, flags=PORTABLE, check=False).main
+    run = shim.compile_iree(program, target="generic", check=False).main
     for _ in range(2):
         run(t(2, 3), given)
     before = run._state()
@@ -114,7 +115,7 @@ def test_a_branch_that_is_not_taken_may_have_any_index():
         return torch.cond(x.sum() > 0, lambda y, i: y[i], lambda y, i: y[:2] * 2, (x, places))
 
     program = export(module(forward), (torch.ones(3), at(0, 1)))
-    run = shim.compile_iree(program, flags=PORTABLE, check=False).main
+    run = shim.compile_iree(program, target="generic", check=False).main
     assert_same(run(-torch.ones(3), at(0, 2**40)), torch.full((2,), -2.0))
     with pytest.raises(RuntimeError, match="a size of 3"):
         run(torch.ones(3), at(0, 2**40))
@@ -160,7 +161,7 @@ def noisy(self, x):
 @pytest.mark.mends("random-seeds", fails="assert not")
 def test_random_numbers_follow_torchs_seed():
     program, x = export(module(noisy), (t(64),)), torch.zeros(64)
-    run = shim.compile_iree(program, flags=PORTABLE, check=False).main
+    run = shim.compile_iree(program, target="generic", check=False).main
 
     def drawn(seed):
         torch.manual_seed(seed)

@@ -14,14 +14,15 @@ from torch.utils import _pytree as pytree
 from ... import _compat
 from ..._compat import Leaf
 from ..._errors import StructureError
+from ..._progress import log, phase
 from ..._trials.tolerance import outline
 from ..._verify.verdict import Right, Unchecked, Verdict, Wrong
 from ..run.archives import Archives
-from ..run.compiler import Compiler, Target
+from ..run.compiler import Compiler
 from ..run.entry import Entry
 from ..run.machine import Array, Invocation, Refusal, Setup, run_apart
 from ..run.module import Module, State, by_name
-from ..run.progress import log, phase
+from ..targets import Target
 from . import blame, varying
 from .comparing import CannotCheck, Expectation
 
@@ -71,7 +72,8 @@ class Checker(NamedTuple):
         if changed:
             raise CannotCheck(f"{changed} has changed or is gone")
         own = _compat.tensors_of(entry.given) | _compat.tensors_of(entry.program)
-        return Expectation(entry, leaves, own | by_name(entry, {**self.archives.values(), **state}))
+        stored = {} if self.archives.are_copies else self.archives.values()
+        return Expectation(entry, leaves, own | by_name(entry, {**stored, **state}))
 
     def _compare(
         self, entry: Entry, leaves: Sequence[Leaf], state: State, expected: Expectation, call: str
@@ -115,8 +117,7 @@ def _example_of(entry: Entry) -> list[Leaf]:
     example = entry.program.example_inputs
     if not example:
         raise CannotCheck("the program has no example")
-    tensors = filter(torch.is_tensor, pytree.tree_leaves(example))
-    if any(each.is_meta or _compat.is_fake(each) for each in tensors):
+    if not _compat.has_values(*pytree.tree_leaves(example)):
         raise CannotCheck("its example has no values")
     try:
         return entry.leaves_of(*example)

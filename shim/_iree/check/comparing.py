@@ -16,9 +16,9 @@ from ..._compat import Leaf
 from ..._graph.editing import value_of
 from ..._graph.programs import calls_in, output_of
 from ..._program.inputs import user_inputs
+from ..._progress import log
 from ..._trials.tolerance import Tolerance, differences, largest_error, run_noting_chance, widened
 from ..run.entry import Entry
-from ..run.progress import log
 
 # A fault of IREE's is gross, and looking for one is slow.
 TOLERANCE = Tolerance(slack=10, is_free_of_chance=True)
@@ -164,7 +164,8 @@ def _in_place(
     names = [_after(x.target or next(paths)) for x in specs]
     after = list(before)
     for at, (spec, name) in enumerate(zip(specs, names, strict=True)):
-        if torch.is_tensor(before[at]) and (spec.kind != InputKind.PARAMETER or name in written):
+        is_real = torch.is_tensor(before[at]) and _compat.has_values(before[at])
+        if is_real and (spec.kind != InputKind.PARAMETER or name in written):
             after[at] = before[at].clone()
     outputs = Reference(program).results(after)
     changed = {
@@ -202,10 +203,10 @@ def _graph_inputs(
 ) -> list[Leaf]:
     rest = iter(leaves)
     inputs = []
-    for spec in program.graph_signature.input_specs:
+    for node, spec in zip(program.graph.nodes, program.graph_signature.input_specs, strict=False):
         value = next(rest) if spec.kind == InputKind.USER_INPUT else weights.get(spec.target or "")
         if torch.is_tensor(value):
-            if value.is_meta or _compat.is_fake(value):
+            if node.users and not _compat.has_values(value):
                 raise CannotCheck(f"{spec.target or spec.arg.name} has no values")
             value = value.detach()
         inputs.append(value)

@@ -15,7 +15,8 @@ from torch.fx import Node
 
 from ..._graph.programs import calls_in
 from ..._sizes.lines import described
-from ..run.compiler import CompileError, Compiler, Target
+from ..run.compiler import CompileError, Compiler
+from ..targets import Target
 from . import exposing
 
 # How long the search may take.

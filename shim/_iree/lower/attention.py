@@ -1,18 +1,21 @@
-"""Spell out the attention that IREE's own operator gets wrong. Any other stays fused."""
+"""Keep attention fused in a form that IREE gets right, and spell it out where there is none."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch.fx import Node
 
 from ..._compat import NamedArguments, arguments_of
 from ..._graph.editing import Emitter, Replacement, aten, value_of
+from ..._patches.iree import FUSES_MASKS
 from .rules import rule
 
 _FUSED = aten.scaled_dot_product_attention.default
 _FLASH = aten._scaled_dot_product_flash_attention_for_cpu.default  # what decomposing makes of it
+_HAS_FLOAT_MASK = "shim.has_float_mask"  # in the `meta` of a call that needs no more care
 _LARGEST_FLOAT = torch.finfo(torch.float32).max
 
 
@@ -22,13 +25,17 @@ def is_masked(node: Node) -> bool:
 
 @rule("attention-masks", _FUSED, _FLASH)
 def with_a_mask(emit: Emitter, node: Node) -> Replacement | None:
-    """Spell out attention that has a mask, no batch axis, or heads of a dynamic width."""
+    """Give attention its mask as floats. Spell it out if it has no batch axis or an odd width."""
     arguments = arguments_of(node)
     lacks_an_operand = node.target is _FUSED and "enable_gqa" not in arguments  # up to torch 2.4
     query = value_of(arguments["query"])
     has_odd_query = query.dim() == 2 or type(query.shape[-1]) is not int
-    is_affected = is_masked(node) or has_odd_query or lacks_an_operand
-    return _in_its_place(emit, node) if is_affected else None
+    if has_odd_query or lacks_an_operand:
+        return _in_its_place(emit, node)
+    if not is_masked(node) or _HAS_FLOAT_MASK in node.meta:
+        return None
+    can_be_fused = FUSES_MASKS.has_installed_iree() and not arguments["is_causal"]
+    return _in_its_place(emit, node, _with_a_mask_of_floats if can_be_fused else _spelt_out)
 
 
 @rule("attention-scale", _FUSED, _FLASH)
@@ -56,12 +63,6 @@ def of_any_kind(emit: Emitter, node: Node) -> Replacement | None:
     return _in_its_place(emit, node)
 
 
-@rule("iree-operators", _FUSED, _FLASH)
-def if_causal(emit: Emitter, node: Node) -> Replacement | None:
-    """Spell out causal attention, for a target on which IREE's own is slow."""
-    return _in_its_place(emit, node) if arguments_of(node)["is_causal"] else None
-
-
 @rule("dynamic-softmax", aten._softmax.default, aten.softmax.int)
 def softmax(emit: Emitter, node: Node) -> Node | None:
     """Spell out a softmax over a dynamic axis."""
@@ -77,14 +78,46 @@ def softmax(emit: Emitter, node: Node) -> Node | None:
     return emit.cast(emit(aten.exp.default, logarithm), result.dtype)
 
 
-def _in_its_place(emit: Emitter, node: Node) -> Replacement | None:
-    """Spell out attention, unless the call has dropout or its logsumexp is read."""
+def _in_its_place(
+    emit: Emitter, node: Node, spell: Callable[[Emitter, NamedArguments], Node] | None = None
+) -> Replacement | None:
+    """Respell attention, by default as its formula, unless it has dropout or gives a logsumexp."""
     arguments = arguments_of(node)
     reads_logsumexp = node.target is _FLASH and any(x.args[1] and x.users for x in node.users)
     if arguments["dropout_p"] or reads_logsumexp:
         return None
-    result = _spelt_out(emit, arguments)
+    result = (spell or _spelt_out)(emit, arguments)
     return [result] if node.target is _FLASH else result
+
+
+def _with_a_mask_of_floats(emit: Emitter, arguments: NamedArguments) -> Node:
+    """Call fused attention. A row that sees no key would be NaN, so it sees all and is cleared."""
+    query, key, value, mask = (arguments[name] for name in ("query", "key", "value", "attn_mask"))
+    like = {"dtype": value_of(query).dtype, "device": value_of(query).device}
+    zero, one = (emit(aten.scalar_tensor.default, each, **like) for each in (0.0, 1.0))
+    if value_of(mask).dtype == torch.bool:
+        visible = mask
+        bias = zero
+    else:
+        visible = emit(aten.ne.Scalar, mask, -math.inf)
+        # IREE scales the mask by log2(e), which would take the lowest float to -inf.
+        lowest = torch.finfo(value_of(query).dtype).min / 2
+        bias = emit(aten.clamp.default, emit.cast(mask, value_of(query).dtype), lowest)
+    # A float, since IREE cannot tile a product beside a tensor of bools.
+    sees_any = emit(aten.amax.default, emit.where(visible, one, 0.0), [-1], True)
+    hidden = emit.where(emit(aten.eq.Scalar, sees_any, 0), zero, -math.inf)
+    bias = emit(aten.where.self, visible, bias, hidden)
+    bias = emit(aten.expand.default, bias, [*emit.sizes(query)[:-1], emit.size(key, -2)])
+    if _heads(key) != _heads(query) or _heads(value) != _heads(query):
+        key, value = (_for_each_head(emit, each, query) for each in (key, value))
+    result = emit(_FUSED, query, key, value, bias, scale=arguments["scale"])
+    result.meta[_HAS_FLOAT_MASK] = True
+    return emit(aten.mul.Tensor, result, sees_any)
+
+
+def _heads(tensor: Node) -> str:
+    """The number of heads as text, which can be compared without a guard."""
+    return str(value_of(tensor).shape[-3:-2])
 
 
 def _spelt_out(emit: Emitter, arguments: NamedArguments) -> Node:

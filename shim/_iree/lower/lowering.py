@@ -19,7 +19,8 @@ from ... import _compat
 from ..._compat import Original
 from ..._errors import LoweringError, StructureError, joined
 from ..._export.decomposing import with_further_guards
-from ..._graph.programs import editable, nodes_of, rename_outputs, spans_devices
+from ..._graph.moving import moved_to_cpu
+from ..._graph.programs import editable, nodes_of, rename_outputs, spans_devices, with_plain_weights
 from ..._patches import is_in_force
 from ..._patches.iree import MASKS_ACROSS_DEVICES
 from ..._program.groups import collectives_in
@@ -55,9 +56,9 @@ _LOWERED: weakref.WeakKeyDictionary[compiled_module.CompiledModule, dict[Exporte
 _LOWERED = weakref.WeakKeyDictionary()
 
 
-def apply_rules(program: ExportedProgram, chosen: Sequence[rules.Rule] | None = None) -> None:
-    """Rewrite each graph of a program in place, by the registry unless other rules are chosen."""
-    table = rules.Table(registry.RULES if chosen is None else chosen)
+def apply_rules(program: ExportedProgram) -> None:
+    """Rewrite each graph of a program in place, by the rules of the registry."""
+    table = rules.Table(registry.RULES)
     for module in list(program.graph_module.modules()):
         if isinstance(module, GraphModule) and module in program.graph_module.modules():
             rules.apply(table, module.graph)
@@ -189,7 +190,7 @@ def _lower(program: ExportedProgram) -> Lowered:
         )
     if is_in_force("iree-operators"):
         try:
-            program = functional(program)
+            program = functional(with_plain_weights(moved_to_cpu(program)))
         except RuntimeError:  # torch names no tensor if this is why
             state.refuse_views([program], {x: name for name, x in program.named_buffers()})
             raise

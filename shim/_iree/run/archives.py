@@ -23,10 +23,15 @@ _Key = tuple[str, str]  # a scope and a name
 class Archives:
     """The parameter archives of one module."""
 
-    def __init__(self, parameters: Parameters, globals: Sequence[Global]) -> None:
+    def __init__(
+        self, parameters: Parameters, globals: Sequence[Global], *, are_copies: bool = False
+    ) -> None:
         """Open the archives, and raise unless they hold each external global as its type says."""
+        self.are_copies = are_copies  # of the programs' own values, so a check need not read them
+        self.folder: object = None  # a temporary one that holds them, which lives as long as this
         scopes = parameters if isinstance(parameters, Mapping) else {"model": parameters}
         self.files = {scope: list(_paths(each)) for scope, each in scopes.items() if each}
+        self._globals = [each for each in globals if each.external]
         self._wanted = {each.external: each for each in globals if each.external}
         by_file = dict(self._open())
         self._stamps = {file: _stamp(file) for _, file in by_file}
@@ -46,7 +51,8 @@ class Archives:
     def values(self) -> dict[str, torch.Tensor]:
         """The tensor of each external global, by its symbol. Each is a view of a mapped file."""
         entries = _first_of_each(dict(self._open()))
-        return {x.symbol: _as_tensor(entries[key], x.like) for key, x in self._wanted.items()}
+        by_key = {key: as_tensor(entries[key], each.like) for key, each in self._wanted.items()}
+        return {each.symbol: by_key[each.external] for each in self._globals if each.external}
 
     def _open(self) -> Iterator[tuple[tuple[str, str], dict[_Key, ParameterArchiveEntry]]]:
         for scope, files in self.files.items():
@@ -92,7 +98,7 @@ def _misfit(entry: ParameterArchiveEntry, wanted: Global) -> str | None:
     return None if entry.raw.length == wanted.like.nbytes else f"{entry.raw.length} bytes"
 
 
-def _as_tensor(entry: ParameterArchiveEntry, like: torch.Tensor) -> torch.Tensor:
+def as_tensor(entry: ParameterArchiveEntry, like: torch.Tensor) -> torch.Tensor:
     if entry.raw.is_splat:
         pattern = torch.tensor(list(bytes(entry.raw.splat_pattern)), dtype=torch.uint8)
         data = pattern.repeat(entry.raw.length // len(pattern))

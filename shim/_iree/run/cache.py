@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import json
 import platform
-import subprocess
 import zipfile
 import zlib
 from collections.abc import Sequence
@@ -15,23 +13,23 @@ from types import SimpleNamespace
 from typing import NamedTuple
 
 import torch
-from iree import _runtime_libs
 from torch.export import ExportedProgram
 
 from ..._files.targets import drafted
 from ..._patches import VERSION
 from ..._patching.changes import installed
+from ..._progress import log
+from ..targets import Target, features_here
 from .archives import Archives, File
-from .compiler import Compiler, Target
-from .progress import log
+from .compiler import Compiler
 
 _DAMAGE = (OSError, EOFError, KeyError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error)
 
 
 class Built(NamedTuple):
-    """A binary, and the target that it was compiled for."""
+    """A binary, and what is known of it."""
 
-    target: Target
+    is_tuned: bool
     binary: bytes
     cannot_run: str = ""  # why this machine cannot run it
     is_right: bool = False  # whether the check has shown that, for every entry point
@@ -41,7 +39,7 @@ def path_of(
     folder: File,
     compiler: Compiler,
     programs: Sequence[ExportedProgram],
-    targets: Sequence[Target],
+    target: Target,
     archives: Archives,
 ) -> Path:
     """Where the entry for this build is, or is to be."""
@@ -55,8 +53,10 @@ def path_of(
                 while chunk := file.read(2**24):
                     digest.update(chunk)
     releases = VERSION, torch.__version__, installed("iree-base-compiler")
-    flags = list(map(compiler.all_flags, targets))
-    digest.update(repr((releases, flags, list(archives.files), _processor())).encode())
+    flags = compiler.all_flags(target)
+    digest.update(
+        repr((releases, flags, list(archives.files), platform.machine(), features_here())).encode()
+    )
     return Path(folder, f"{digest.hexdigest()}.zip")
 
 
@@ -66,7 +66,7 @@ def read(path: Path) -> Built | None:
         with zipfile.ZipFile(path) as entry:
             about = json.loads(entry.read("about.json"))
             binary = entry.read("model.vmfb")
-            return Built(tuple(about["target"]), binary, about["cannot_run"], about["is_right"])
+            return Built(about["is_tuned"], binary, about["cannot_run"], about["is_right"])
     except _DAMAGE as error:
         log.info("compile_iree finds no whole entry in its cache: %s", error)
         return None
@@ -74,7 +74,7 @@ def read(path: Path) -> Built | None:
 
 def write(path: Path, built: Built) -> None:
     """Write an entry beside its place and rename it, so that a reader sees all of it or none."""
-    about = {"target": built.target, "cannot_run": built.cannot_run, "is_right": built.is_right}
+    about = {"is_tuned": built.is_tuned, "cannot_run": built.cannot_run, "is_right": built.is_right}
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with drafted(path) as draft, zipfile.ZipFile(draft, "w") as entry:
@@ -82,10 +82,3 @@ def write(path: Path, built: Built) -> None:
             entry.writestr("model.vmfb", built.binary)
     except OSError as error:
         log.warning("compile_iree cannot write to its cache: %s", error)
-
-
-@functools.cache
-def _processor() -> str:
-    """The features of this CPU, as IREE sees them."""
-    tool = Path(_runtime_libs.__file__).with_name("iree-cpuinfo")
-    return platform.machine() + subprocess.check_output([tool], encoding="utf-8")

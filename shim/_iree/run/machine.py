@@ -183,6 +183,8 @@ def _import_paths() -> tuple[list[str], list[str]]:
 @functools.cache
 def _driver(threads: int) -> runtime.HalDriver:
     """Make a driver. It reads the flag once, so that is put back for the user's own drivers."""
+    if threads == 1:  # which runs on the caller's thread, and so wakes no other
+        return runtime._binding.create_hal_driver("local-sync")
     runtime.flags.parse_flags(f"--task_topology_group_count={threads}")
     try:
         return runtime._binding.create_hal_driver("local-task")

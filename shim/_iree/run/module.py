@@ -52,8 +52,7 @@ class Module(NamedTuple):
     accessible: Sequence[Global] = ()  # the state that `with_accessors` has opened up
 
     @classmethod
-    def of(cls, output: aot.ExportOutput, given: Mapping[str, ExportedProgram] = {}) -> Module:
-        """Read a module. `given` has the user's program for each entry point that was tuned."""
+    def of(cls, output: aot.ExportOutput) -> Module:
         info = aot.CompiledModule.get_info(output.compiled_module)
         programs = []
         entries = []
@@ -67,10 +66,12 @@ class Module(NamedTuple):
             if definition.public:
                 devices = {at: int(x.ordinal) for at, x in (definition.arg_device or {}).items()}
                 name = definition.export_name or "main"
-                users = given.get(name, definition.exported_program)
-                entries.append(Entry(name, program, users, devices, symbols))
+                entries.append(Entry(name, program, definition.exported_program, devices, symbols))
         mlir = output.mlir_module
         return cls(mlir, programs, entries, list(_globals_in(mlir, dtypes)))
+
+    def has_externals(self) -> bool:
+        return any(each.external for each in self.globals)
 
     def with_accessors(self) -> Module:
         """A copy with two more functions, since the runtime can neither read nor write a global."""

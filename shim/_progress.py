@@ -1,4 +1,4 @@
-"""Say what a long compile is doing: on a terminal's stderr, and elsewhere in the log."""
+"""Say what a long step is doing: on a terminal's stderr, and elsewhere in the log."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 log = logging.getLogger("shim")
 _SECONDS_ON_A_TERMINAL = 1
@@ -24,7 +24,7 @@ def phase(doing: str) -> Iterator[None]:
     def report() -> None:
         line = ""
         while not done.wait(_SECONDS_ON_A_TERMINAL if is_terminal else _SECONDS_IN_A_LOG):
-            line = f"compile_iree: {doing}, {time.monotonic() - start:.0f} s"
+            line = f"shim: {doing}, {time.monotonic() - start:.0f} s"
             if is_terminal:
                 print(f"\r{line}", end="", file=sys.stderr, flush=True)
             else:
@@ -39,4 +39,18 @@ def phase(doing: str) -> Iterator[None]:
     finally:
         done.set()
         reporter.join()
-        log.info("compile_iree: %s took %.1f s", doing, time.monotonic() - start)
+        log.info("%s took %.1f s", doing, time.monotonic() - start)
+
+
+@contextmanager
+def shown() -> Iterator[None]:
+    """Print the log to stderr, each line once, whatever handlers a library has added above it."""
+    handler = logging.StreamHandler()
+    with ExitStack() as undo:
+        undo.callback(log.setLevel, log.level)
+        undo.callback(setattr, log, "propagate", log.propagate)
+        undo.callback(log.removeHandler, handler)
+        log.addHandler(handler)
+        log.setLevel(logging.INFO)
+        log.propagate = False
+        yield

@@ -1,0 +1,132 @@
+"""Spell a convolution as one tiled product, of its windows and its kernels.
+
+The windows are gathered straight into the tiles that IREE's microkernel takes, since packing them
+afterwards would cost half as much as the product.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from iree.compiler import ir
+from iree.compiler.dialects import linalg
+
+from ..lower import mlir
+from . import tensors
+from .tensors import Size, constant_of, flatten, narrow, permute, shape_of, size, view
+
+OPERATIONS = tuple(f"torch.aten.{name}" for name in ("conv1d", "conv2d", "convolution"))
+_PIXELS = 8  # in a tile; they are neighbours along the last axis
+_MOST_COPIES = 49  # of its input that a convolution may hold
+
+
+class _Axis(NamedTuple):
+    """How the kernel moves along one axis of the image."""
+
+    kernel: int
+    stride: int
+    padding: int
+    dilation: int
+
+    @property
+    def reach(self) -> int:
+        return (self.kernel - 1) * self.dilation + 1
+
+
+def as_a_product(convolution: ir.Operation, lanes: int) -> ir.Value | None:
+    """Compute a dense convolution of float32, on a CPU whose vectors hold `lanes` floats."""
+    image, weight, bias, *_ = convolution.operands
+    axes = _axes_of(convolution)
+    if axes is None:
+        return None
+    rank = len(axes)
+    filters = size(weight, 0)
+    assert isinstance(filters, int)
+    counts = [
+        tensors.shifted_quotient(size(image, at), 2 * x.padding - x.reach + x.stride, x.stride)
+        for at, x in enumerate(axes, 2)
+    ]
+    tiles = [
+        size(image, 0),
+        *counts[:-1],
+        tensors.shifted_quotient(counts[-1], _PIXELS - 1, _PIXELS),
+    ]
+    windows = _windows(image, axes, tiles)
+    kernels = _kernels(weight, lanes)
+    total = tensors.zeros([size(windows, 0), size(kernels, 0), _PIXELS, lanes])
+    product = linalg.mmt4d(_builtin(windows), _builtin(kernels), outs=[_builtin(total)])
+    result = mlir.create("torch_c.from_builtin_tensor", total.type, product)
+
+    result = view(result, [*tiles, size(kernels, 0), _PIXELS, lanes])
+    result = permute(result, [0, rank + 1, rank + 3, *range(1, rank + 1), rank + 2])
+    result = flatten(flatten(result, rank + 2, rank + 3), 1, 2)
+    result = narrow(narrow(result, 1, 0, filters), rank + 1, 0, counts[-1])
+    if tensors.is_tensor(bias):
+        result = tensors.aten("add.Tensor", None, result, view(bias, [filters] + [1] * rank), 1)
+    return result
+
+
+def _axes_of(convolution: ir.Operation) -> list[_Axis] | None:
+    """The axes of a convolution, or None if it is of a kind that is left to IREE."""
+    image, weight, _, stride, padding, dilation, *rest, groups = convolution.operands
+    shape = shape_of(weight)
+    is_transposed = bool(rest) and constant_of(rest[0])
+    is_dense = constant_of(groups) == 1 and not is_transposed
+    result = shape_of(convolution.results[0])
+    is_plain = tensors.dtype_of(image) == "f32" and len(result) == len(shape) and 0 not in result
+    lists = [list(map(constant_of, each.owner.operands)) for each in (stride, padding, dilation)]
+    if not (is_dense and is_plain and all(shape)) or any(None in each for each in lists):
+        return None
+    rank = len(shape) - 2
+    axes = list(map(_Axis, shape[2:], *((each * rank)[:rank] for each in lists)))
+    return axes if math.prod(x.kernel / x.stride for x in axes) <= _MOST_COPIES else None
+
+
+def _windows(image: ir.Value, axes: Sequence[_Axis], tiles: Sequence[Size]) -> ir.Value:
+    """Gather the windows of an image as `[tile, channel and place in the kernel, pixel, 1]`."""
+    rank = len(axes)
+    amounts = [(each.padding, each.padding) for each in axes]
+    amounts[-1] = axes[-1].padding, axes[-1].padding + (_PIXELS - 1) * axes[-1].stride
+    image = tensors.pad(image, amounts)
+    indices = ["d0", f"d{rank + 1}"]
+    for at, (axis, count) in enumerate(zip(axes, tiles[1:], strict=True), 1):
+        per_tile = _PIXELS if at == rank else 1
+        pixel = f"(d{at} * {_PIXELS} + d{2 * rank + 2})" if at == rank else f"d{at}"
+        indices.append(f"{pixel} * {axis.stride} + d{rank + 1 + at} * {axis.dilation}")
+        if isinstance(count, int):  # MLIR may demand that all of a static axis is read
+            image = narrow(image, at + 1, 0, (count * per_tile - 1) * axis.stride + axis.reach)
+    empty = tensors.zeros([*tiles, size(image, 1), *(each.kernel for each in axes), _PIXELS])
+    windows = flatten(flatten(_gathered(image, indices, empty), rank + 1, 2 * rank + 1), 0, rank)
+    return tensors.aten("unsqueeze", [*shape_of(windows), 1], windows, 3)
+
+
+def _gathered(source: ir.Value, indices: Sequence[str], like: ir.Value) -> ir.Value:
+    """A tensor whose element at `d0, d1, ...` is the source's at these affine indices."""
+    rank = len(shape_of(like))
+    loops = ", ".join(f"d{at}" for at in range(rank))
+    maps = f"[affine_map<({loops}) -> ({', '.join(indices)})>, affine_map<({loops}) -> ({loops})>]"
+    kinds = f"[{', '.join(['#linalg.iterator_type<parallel>'] * rank)}]"
+    inputs = [_builtin(source)]
+    outputs = [_builtin(like)]
+    copy = linalg.GenericOp(
+        [outputs[0].type], inputs, outputs, ir.Attribute.parse(maps), ir.Attribute.parse(kinds)
+    )
+    body = copy.regions[0].blocks.append(ir.F32Type.get(), ir.F32Type.get())
+    with ir.InsertionPoint(body):
+        linalg.YieldOp([body.arguments[0]])
+    return mlir.create("torch_c.from_builtin_tensor", like.type, copy.result)
+
+
+def _kernels(weight: ir.Value, lanes: int) -> ir.Value:
+    """Lay the kernels out as `[tile, channel and place in the kernel, filter, 1]`."""
+    rows = flatten(weight, 1, len(shape_of(weight)) - 1)
+    filters, length = (each or 0 for each in shape_of(rows))
+    rows = tensors.pad(rows, [(0, -filters % lanes), (0, 0)])
+    count = math.ceil(filters / lanes)
+    return view(permute(view(rows, [count, lanes, length]), [0, 2, 1]), [count, length, lanes, 1])
+
+
+def _builtin(tensor: ir.Value) -> ir.Value:
+    return mlir.create("torch_c.to_builtin_tensor", mlir.builtin_type(tensor), tensor)

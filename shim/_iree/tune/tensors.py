@@ -1,0 +1,125 @@
+"""Add calls of torch's operators to an MLIR function, and work out the types of their results."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Sequence
+
+from iree.compiler import ir
+
+from ..lower import mlir
+
+Shape = list[int | None]  # None is a dynamic size
+Size = int | ir.Value
+
+_TENSOR_TYPE = re.compile(r"!torch\.vtensor<\[(.*)\],(.+)>")
+_DTYPE_CODES = {"f16": 5, "f32": 6, "f64": 7, "bf16": 15}  # as in torch's `ScalarType`
+
+
+def is_tensor(value: ir.Value) -> bool:
+    return bool(_TENSOR_TYPE.match(str(value.type)))
+
+
+def shape_of(tensor: ir.Value) -> Shape:
+    sizes = _TENSOR_TYPE.findall(str(tensor.type))[0][0].split(",")
+    return [None if each == "?" else int(each) for each in sizes if each]
+
+
+def dtype_of(tensor: ir.Value) -> str:
+    return str(_TENSOR_TYPE.findall(str(tensor.type))[0][1])
+
+
+def constant_of(value: ir.Value) -> float | None:
+    """The number that a value is, or None if it is no constant number."""
+    attributes = getattr(value.owner, "attributes", {})
+    return attributes["value"].value if "value" in attributes else None
+
+
+def aten(name: str, shape: Shape | None, *arguments: object, dtype: str = "") -> ir.Value:
+    """Call an operator. By default the result has the shape and dtype of its first operand."""
+    operands = list(map(_operand, arguments))
+    shape = shape_of(operands[0]) if shape is None else shape
+    sizes = ",".join("?" if each is None else str(each) for each in shape)
+    result = f"!torch.vtensor<[{sizes}],{dtype or dtype_of(operands[0])}>"
+    return mlir.create(f"torch.aten.{name}", result, *operands)
+
+
+def size(tensor: ir.Value, axis: int) -> Size:
+    static = shape_of(tensor)[axis]
+    if static is not None:
+        return static
+    return mlir.create("torch.aten.size.int", "!torch.int", tensor, mlir.integer(axis))
+
+
+def shifted_quotient(dividend: Size, shift: int, divisor: int) -> Size:
+    """`(dividend + shift) // divisor`."""
+    if isinstance(dividend, int):
+        return (dividend + shift) // divisor
+    total = mlir.create("torch.aten.add.int", "!torch.int", dividend, mlir.integer(shift))
+    return mlir.create("torch.aten.floordiv.int", "!torch.int", total, mlir.integer(divisor))
+
+
+def cast(tensor: ir.Value, dtype: str) -> ir.Value:
+    if dtype_of(tensor) == dtype:
+        return tensor
+    return aten("to.dtype", None, tensor, _DTYPE_CODES[dtype], False, False, None, dtype=dtype)
+
+
+def zeros(sizes: Sequence[Size]) -> ir.Value:
+    options = _DTYPE_CODES["f32"], None, None, None
+    return aten("zeros", _static(sizes), list(sizes), *options, dtype="f32")
+
+
+def view(tensor: ir.Value, sizes: Sequence[Size]) -> ir.Value:
+    return aten("view", _static(sizes), tensor, list(sizes))
+
+
+def permute(tensor: ir.Value, order: Sequence[int]) -> ir.Value:
+    return aten("permute", [shape_of(tensor)[axis] for axis in order], tensor, list(order))
+
+
+def flatten(tensor: ir.Value, first: int, last: int) -> ir.Value:
+    shape = shape_of(tensor)
+    merged = shape[first : last + 1]
+    total = None if None in merged else math.prod(each or 0 for each in merged)
+    return aten(
+        "flatten.using_ints", [*shape[:first], total, *shape[last + 1 :]], tensor, first, last
+    )
+
+
+def narrow(tensor: ir.Value, axis: int, start: int, end: Size) -> ir.Value:
+    shape = shape_of(tensor)
+    shape[axis] = end - start if isinstance(end, int) else None
+    return aten("slice.Tensor", shape, tensor, axis, start, end, 1)
+
+
+def pad(tensor: ir.Value, amounts: Sequence[tuple[int, int]], value: float = 0.0) -> ir.Value:
+    """Pad the last axes, each by so much before it and after it."""
+    shape = shape_of(tensor)
+    for axis, amount in enumerate(amounts, len(shape) - len(amounts)):
+        length = shape[axis]
+        shape[axis] = None if length is None else length + sum(amount)
+    flat = [each for amount in reversed(amounts) for each in amount]
+    return aten("constant_pad_nd", shape, tensor, flat, value) if any(flat) else tensor
+
+
+def _static(sizes: Sequence[Size]) -> Shape:
+    return [each if isinstance(each, int) else None for each in sizes]
+
+
+def _operand(value: object) -> ir.Value:
+    match value:
+        case None:
+            return mlir.create("torch.constant.none", "!torch.none")
+        case bool():
+            return mlir.constant("torch.constant.bool", "!torch.bool", str(value).lower())
+        case int():
+            return mlir.integer(value)
+        case float():
+            number = ir.FloatAttr.get(ir.F64Type.get(), value)
+            return mlir.constant("torch.constant.float", "!torch.float", str(number))
+        case list():
+            items = map(_operand, value)
+            return mlir.create("torch.prim.ListConstruct", "!torch.list<int>", *items)
+    return value

@@ -14,7 +14,6 @@ import time
 import timeit
 import traceback
 import tracemalloc
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType
@@ -355,7 +354,6 @@ def _linking() -> Figures:
         dist.destroy_process_group()
         return program
 
-    warnings.filterwarnings("ignore", "under the fake process group")
     shim.link([export(0, 1), export(1, 1)])  # imports all that either needs
     programs: list[torch.export.ExportedProgram] = []
     exporting = min(_best(lambda: programs.append(export(len(programs), 30)), 1) for _ in range(2))

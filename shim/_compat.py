@@ -10,7 +10,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import CodeType
 from typing import Any, TypeAlias, TypeVar
 
@@ -124,12 +124,19 @@ def without_tracers() -> Iterator[None]:
         yield
 
 
-def flagged_as_exporting() -> AbstractContextManager[None]:
+@contextmanager
+def flagged_as_exporting() -> Iterator[None]:
     """Set torch's flags as export sets them. Libraries ask for those, and then read no values."""
-    from torch.export import _trace
+    from torch._export import utils
 
-    flagged: AbstractContextManager[None] = vars(_trace)["_compiling_state_context"]()
-    return flagged
+    with ExitStack() as stack:
+        if hasattr(utils, "_compiling_state_context"):
+            stack.enter_context(utils._compiling_state_context())
+        else:
+            for flag in {"_is_compiling_flag", "_is_exporting_flag"} & vars(torch.compiler).keys():
+                stack.callback(setattr, torch.compiler, flag, getattr(torch.compiler, flag))
+                setattr(torch.compiler, flag, True)
+        yield
 
 
 def address_of(tensor: torch.Tensor) -> int:

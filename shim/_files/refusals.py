@@ -35,7 +35,7 @@ _HELD = (int, float, str, torch.dtype, torch.device, torch.layout, torch.memory_
 
 
 def is_ordinary(program: ExportedProgram) -> bool:
-    """Whether it is of the kind that every release reads back: aten's operators on tensors."""
+    """Whether it is of the kind that every release reads back: plain operators on tensors."""
     signature = program.graph_signature
     specs = [spec.arg for spec in (*signature.input_specs, *signature.output_specs)]
     has_only_tensors = all(isinstance(each, TensorArgument) for each in specs)
@@ -47,8 +47,8 @@ def _is_ordinary_node(node: torch.fx.Node) -> bool:
         return False
     if node.op != "call_function" or node.target is operator.getitem or is_arithmetic(node):
         return True
-    is_atens = getattr(node.target, "namespace", None) == "aten"
-    return is_atens and _DEPENDS_ON_DATA.isdisjoint(_compat.target_of(node).tags)
+    is_known = getattr(node.target, "namespace", None) in ("aten", "_c10d_functional", "iree")
+    return is_known and _DEPENDS_ON_DATA.isdisjoint(_compat.target_of(node).tags)
 
 
 def _sizes_in(node: torch.fx.Node) -> Iterator[sympy.Expr]:

@@ -7,6 +7,7 @@ sees half of one.
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import errno
 import io
 import os
@@ -14,8 +15,8 @@ import shutil
 import stat
 import tempfile
 import uuid
-from collections.abc import Iterator
-from typing import IO
+from collections.abc import Callable, Iterator
+from typing import IO, Any
 
 from .._errors import both_classes
 from .container import File
@@ -62,6 +63,15 @@ def raise_if_full(draft: File) -> None:
                 raise error from None
 
 
+def close_archive(close: Callable[..., None], writer: Any, /, *error: object) -> None:
+    """Close torch's writer. If that fails, never free it: it would try again, and abort Python."""
+    try:
+        close(writer, *error)
+    except Exception:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(writer.archive_file))
+        raise
+
+
 @contextlib.contextmanager
 def _replacing(path: str, place: str) -> Iterator[str]:
     # Torch writes a file's name into its archive, so the draft has the same, in a folder.
@@ -81,6 +91,8 @@ def _replacing(path: str, place: str) -> Iterator[str]:
         with contextlib.suppress(OSError):  # not every system can open a folder
             _flush(os.path.dirname(place), os.O_RDONLY)
     finally:
+        with contextlib.suppress(OSError):  # a writer that has failed may hold the draft open
+            os.truncate(draft, 0)
         shutil.rmtree(folder, ignore_errors=True)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch.export import ExportedProgram
@@ -17,9 +18,11 @@ Shared = Mapping[str, tuple[str, str]]  # by a tensor's name: another program, a
 
 
 def with_plain_values(program: ExportedProgram) -> ExportedProgram:
-    """Resolve conjugated and negated views. Torch writes their bytes, and not their flag."""
+    """Resolve conjugated and negated views, whose flag torch drops, and views of meta tensors."""
 
     def resolved(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.is_meta and tensor.storage_offset():  # torch takes the offset for an address
+            return like(tensor, torch.empty_like(tensor))
         if not (tensor.is_conj() or tensor.is_neg()):
             return tensor
         return like(tensor, tensor.detach().resolve_conj().resolve_neg())
@@ -94,6 +97,16 @@ def read_as_tensors(read: Original, /, *args: object, **kwargs: object) -> objec
     for each in config.config.values():
         each.is_param = False
     return config
+
+
+def read_flat(read: Original, data: bytes, tensor_meta: Any, /, *args: object) -> object:
+    """Make a weight on the meta device without torch's warning that it has no bytes."""
+    if tensor_meta.device.type != "meta":
+        return read(data, tensor_meta, *args)
+    from torch._export.serde.serialize import deserialize_scalar_type, deserialize_size
+
+    dtype = deserialize_scalar_type(tensor_meta.dtype)
+    return torch.empty(deserialize_size(tensor_meta.sizes), dtype=dtype, device="meta")
 
 
 def make_parameters(load: Original, archive_reader: object, model_name: str) -> object:

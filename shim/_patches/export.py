@@ -249,6 +249,11 @@ PATCHES = (
                 "torch._subclasses.fake_tensor:FakeTensorConverter.from_real_tensor",
                 "_program.meta_weights:make_fake",
             ),
+            Wrap(
+                "torch.export.pt2_archive._package:_create_flat_tensor_from_bytes",
+                "_files.weights:read_flat",
+                Releases("2.9", "2.12"),
+            ),
         ),
     ),
     Patch(

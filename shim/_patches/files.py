@@ -118,7 +118,14 @@ PATCHES = (
         "whole-files",
         SUPPORTED,
         "A `save` that fails may already have destroyed the file that it was to replace.",
-        (_SAVE,),
+        (
+            _SAVE,
+            Wrap(
+                f"{_PACKAGE}:PT2ArchiveWriter.__exit__",
+                "_files.targets:close_archive",
+                Releases("2.8", "2.15"),
+            ),
+        ),
     ),
     Patch(
         "older-files",

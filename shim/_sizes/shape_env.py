@@ -244,7 +244,7 @@ class Symbols:
             are_sizes = self._ints.isdisjoint(roots)
             if not (are_sizes and _holds_from(2, answer)):
                 yield Guard(holds, line, is_excusable=answer.is_guess)
-            elif not _holds_from(0, answer):
+            elif not (_holds_from(0, answer) or _holds_at_every_small_size(answer)):
                 yield Guard(holds, line, is_excusable=True)
 
     def is_about_a_stride(self, answer: Answer) -> bool:
@@ -335,6 +335,16 @@ def _holds_from(least: int, answer: Answer) -> bool:
     return bool(own) and _holds_for_roots(least, answer, roots | own)
 
 
+def _holds_at_every_small_size(answer: Answer) -> bool:
+    """Whether an answer about a single size, such as `n * n >= n`, holds at 0 and at 1."""
+    symbols = answer.expr.free_symbols
+    if len(symbols) != 1 or any(settled(each, answer.shape_env) != each for each in symbols):
+        return False
+    with contextlib.suppress(Exception):
+        return all(answer.expr.xreplace(dict.fromkeys(symbols, n)) == answer.value for n in (0, 1))
+    return False
+
+
 def _holds_for_roots(least: int, answer: Answer, roots: dict[sympy.Symbol, sympy.Expr]) -> bool:
     """The same, with each symbol of the answer written in terms of its root."""
     import sympy
@@ -351,6 +361,8 @@ def _holds_for_roots(least: int, answer: Answer, roots: dict[sympy.Symbol, sympy
     with contextlib.suppress(Exception):  # what cannot be proved binds
         expr = answer.expr.xreplace(shifted)
         if expr == answer.value or expr.expand() == answer.value:
+            return True
+        if expr.is_Relational and expr.func((expr.lhs - expr.rhs).expand(), 0) == answer.value:
             return True
         bounds = bound_sympy(expr, dict.fromkeys(expr.free_symbols, ValueRanges(0, _LARGEST_SIZE)))
         return bool(bounds.lower == bounds.upper == answer.value)

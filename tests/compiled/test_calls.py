@@ -11,7 +11,9 @@ from iree.turbine import aot
 from torch.export import Dim, export
 
 import shim
-from shim._iree.run import compiler, progress
+from shim import _progress as progress
+from shim._iree import targets
+from shim._iree.run import compiler
 
 from ..support import IREE, Pair, Split, assert_same, dim, module, only_on, t
 
@@ -120,8 +122,8 @@ def test_a_compiler_and_a_runtime_of_different_releases(monkeypatch):
         shim.compile_iree(export(torch.nn.ReLU(), (t(3),)))
 
 
-@pytest.mark.parametrize("flags", [[], compiler.PORTABLE], ids=["none", "named"])
-def test_portable_code_is_compiled_when_it_is_first_read(monkeypatch, flags):
+@pytest.mark.parametrize("flags", [[], targets.GENERIC.flags], ids=["none", "named"])
+def test_shipped_code_is_compiled_when_it_is_first_read(monkeypatch, flags):
     seen, original = [], compiler.Compiler.compile
 
     def note(self, target):
@@ -132,7 +134,7 @@ def test_portable_code_is_compiled_when_it_is_first_read(monkeypatch, flags):
     compiled = shim.compile_iree(export(torch.nn.ReLU(), (t(3),)), flags=flags, check=False)
     assert len(seen) == 1
     assert compiled.binary is compiled.binary
-    assert (len(seen), seen[-1]) == (1 if flags else 2, compiler.PORTABLE)
+    assert (len(seen), seen[-1]) == ((1, targets.GENERIC) if flags else (2, targets.SHIPPED))
 
 
 def test_a_long_phase_shows_on_a_terminal(monkeypatch, capsys):
@@ -140,4 +142,4 @@ def test_a_long_phase_shows_on_a_terminal(monkeypatch, capsys):
     monkeypatch.setattr(progress, "_SECONDS_ON_A_TERMINAL", 0.01)
     with progress.phase("compiling"):
         time.sleep(0.3)
-    assert "\rcompile_iree: compiling, 0 s" in capsys.readouterr().err
+    assert "\rshim: compiling, 0 s" in capsys.readouterr().err

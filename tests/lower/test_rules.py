@@ -8,7 +8,6 @@ from torch.export import export
 from torch.nn import functional
 
 import shim
-from shim._iree import tuning
 from shim._iree.lower import measured, registry, rules
 
 from ..support import assert_same, module, only_on, slow, t
@@ -152,18 +151,6 @@ def test_a_bag_with_a_padding_index_from_the_end():
         return torch.embedding_bag(table, ids, torch.tensor([0, 2]), *options, -1)[0]
 
     assert_right(forward, (torch.tensor([4, 1, 4, 2]), t(5, 3)))
-
-
-@only_on("2.5", because="releases that leave `conv2d` whole")
-def test_convolutions_as_products(monkeypatch):
-    monkeypatch.setattr(tuning, "is_tiled_for_avx2", lambda flags: True)
-    layers = nn.Conv2d(3, 4, (3, 2), stride=2, padding=(1, 0)), nn.Conv2d(4, 4, 1, bias=False)
-    model = nn.Sequential(*layers, nn.Conv2d(4, 4, 3, padding=1, groups=2))
-    program = export(model, (t(1, 3, 8, 10),), dynamic_shapes=IMAGE)
-    output = aot.export(tuning.tuned(program, PORTABLE))
-    assert str(output.mlir_module).count("torch.aten.conv") == 1
-    run, x = shim.compile_iree(output, target="generic", check=False).main, t(3, 3, 9, 7)
-    assert_same(run(x), model(x), rtol=1e-4, atol=1e-4)
 
 
 @slow

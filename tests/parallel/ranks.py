@@ -35,8 +35,7 @@ def on_each_rank(function, world_size=2):
     """What `function(rank)` returns on each rank in turn."""
     results = []
     for rank in range(world_size):
-        with as_rank(rank, world_size), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "under the fake process group")
+        with as_rank(rank, world_size):
             torch.manual_seed(0)
             results.append(function(rank))
     return results

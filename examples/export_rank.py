@@ -1,4 +1,4 @@
-"""Export this rank's part of a language model, without its weights, to RANK.pt2."""
+"""Save this rank's part of a language model, without weights: export_rank.py MODEL DTYPE."""
 
 import sys
 
@@ -12,7 +12,7 @@ import shim  # noqa: F401
 class Step(torch.nn.Module):
     """Takes the new tokens and gives the next logits. The cache is its state."""
 
-    def __init__(self, model, ranks):
+    def __init__(self, model):
         super().__init__()
         self.model = model
         self.cache = transformers.StaticCache(model.config, max_cache_len=256)
@@ -28,12 +28,12 @@ class Step(torch.nn.Module):
 
 torch.distributed.init_process_group("gloo")
 rank, ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
-config = transformers.AutoConfig.from_pretrained(sys.argv[1])
+name, dtype = sys.argv[1:]
+config = transformers.AutoConfig.from_pretrained(name)
 with init_empty_weights():
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
 plan, _, mesh = model.prepare_distribute_model(transformers.DistributedConfig(tp_size=ranks))
 model = model.maybe_distribute_model(model, plan, mesh)
 model.tie_weights()
-ids = torch.zeros(1, 4, dtype=torch.int64)
-program = torch.export.export(Step(model, ranks), (ids,), dynamic_shapes={1: "tokens"})
+program = torch.export.export(Step(model), (torch.ones(1, 4).long(),), dynamic_shapes={1: "tokens"})
 torch.export.save(program, f"{rank}.pt2")

@@ -243,59 +243,6 @@ def _decoding() -> Figures:
     ]
 
 
-def _processor_time(run: Callable[..., Any], *args: Any) -> float:
-    return min(timeit.repeat(lambda: run(*args), timer=time.process_time, number=1, repeat=5))
-
-
-def _compiled() -> Figures:
-    """It needs turbine and transformers, and downloads two models."""
-    from transformers import AutoModel, ResNetConfig, ResNetModel
-
-    text = _model(lambda self, *args: self.inner(*args)[0])
-    ids = torch.randint(999, (8, 43))
-    speech = _model(type(text).forward)
-    shapes = {0: "batch", 1: "seq"}
-    text.inner = AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
-    speech.inner = AutoModel.from_pretrained("openai/whisper-tiny").encoder
-    resnet = _model(type(text).forward)
-    sizes = {"depths": [2, 2, 2, 2], "hidden_sizes": [64, 128, 256, 512]}
-    resnet.inner = ResNetModel(ResNetConfig(layer_type="basic", **sizes))
-    images = (torch.randn(2, 3, 224, 224),)
-    cases = {
-        "ResNet-18, dynamic batch": (resnet, images, {0: "batch"}, "1.5x"),
-        "ResNet-18, dynamic image": (resnet, images, {0: "batch", 2: "h", 3: "w"}, "1.5x"),
-        "a decoder of 2 layers": (_decoder(2), (torch.randn(8, 43, 512),), shapes, "1.5x"),
-        "all-MiniLM-L6-v2": (text, (ids, torch.ones_like(ids)), shapes, "towards 1x"),
-        "whisper-tiny's encoder": (speech, (torch.randn(1, 80, 3000),), None, "towards 1x"),
-    }
-    figures = []
-    for name, (model, args, spec, target) in cases.items():
-        model.eval().requires_grad_(False)
-        program = torch.export.export(model, args, dynamic_shapes=spec, strict=False)
-        ratio = _processor_time(shim.compile_iree(program).main, *args) / _processor_time(
-            model, *args
-        )
-        figures.append((f"compiled code, to eager: {name}", f"{ratio:.2f}x", target))
-    return figures
-
-
-def _shipping() -> Figures:
-    """It needs turbine. Set ATEN_CPU_CAPABILITY=avx2, for eager to have the same instructions."""
-    model = _decoder(2).requires_grad_(False)
-    x = torch.randn(8, 43, 512)
-    dims = {0: torch.export.Dim("batch", max=64), 1: torch.export.Dim("seq", max=512)}
-    program = torch.export.export(model, (x,), dynamic_shapes=dims)
-    avx2 = "--iree-llvmcpu-target-cpu=x86-64-v3"
-    checked = shim.compile_iree(program, flags=[avx2]).main
-    stripped = shim.compile_iree(program, flags=[avx2, "--iree-opt-strip-assertions"]).main
-    to_eager = _processor_time(checked, x) / _processor_time(model, x)
-    cost = statistics.median(_time(checked, x) / _time(stripped, x) for _ in range(40))
-    return [
-        ("the decoder compiled for x86-64-v3, to eager", f"{to_eager:.2f}x", "1.5x"),
-        ("the same, to one without its assertions on sizes", f"{cost:.3f}x", "1.01x"),
-    ]
-
-
 def _storing() -> Figures:
     model = torch.nn.Sequential(*(torch.nn.Linear(4096, 4096, bias=False) for _ in range(8)))
     program = torch.export.export(model, (torch.ones(2, 4096),))
@@ -412,7 +359,7 @@ def _refusing() -> Figures:
 
 
 _ALL = (_exporting, _scaling, _calling, _replaying, _decoding, _storing, _importing, _refusing)
-_BY_NAME_ONLY = (_images, _compiled, _shipping, _linking)
+_BY_NAME_ONLY = (_images, _linking)
 _MEASURES = {each.__name__.lstrip("_"): each for each in (*_ALL, *_BY_NAME_ONLY)}
 
 if __name__ == "__main__":

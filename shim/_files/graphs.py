@@ -19,6 +19,7 @@ from torch.utils._pytree import TreeSpec
 
 from .._compat import Original, child_specs, set_example_inputs
 from .._patches import is_in_force
+from .._patches.steps import step
 from . import structures
 from .vetting import classes, loading
 
@@ -44,13 +45,24 @@ def read(
         state.classes.update(_classes_of_the_example(serialized_graph_module))
     with lock:
         result = deserialize(self, serialized_graph_module, *args, **kwargs)
-    if is_in_force("loaded-derived-dims"):
-        ranges = self.shape_env.var_to_range
-        for derived in [each for each in ranges if not each.is_Symbol]:
-            del ranges[derived]
-    if is_in_force("loaded-loops"):
-        _give_loops_tuples(result.graph_module)
+    _repair_ranges(self)
+    _give_loops_tuples(result.graph_module)
     return result
+
+
+@step("loaded-derived-dims")
+def _repair_ranges(reader: Any) -> None:
+    """Give a range to each symbol and to nothing else. A file has none for that of a stride."""
+    from torch.utils._sympy.numbers import int_oo
+    from torch.utils._sympy.value_ranges import ValueRanges
+
+    ranges = reader.shape_env.var_to_range
+    for derived in [each for each in ranges if not each.is_Symbol]:
+        del ranges[derived]
+    for each in reader.symbol_name_to_symbol.values():
+        is_size = getattr(each, "is_Symbol", False) is True and each.is_positive
+        if is_size and each not in ranges:
+            reader.shape_env._update_var_to_range(each, ValueRanges(1, int_oo))
 
 
 def know_functions(deserialize: Original, self: Any, serialized_graph: object) -> object:
@@ -75,6 +87,7 @@ def restore_bools(loaded: ExportedProgram) -> None:
             each.value = example
 
 
+@step("loaded-loops")
 def _give_loops_tuples(root: torch.fx.GraphModule) -> None:
     """Give each `while_loop` the tuples that it needs, where a file has only lists."""
     for module in (each for each in root.modules() if isinstance(each, torch.fx.GraphModule)):

@@ -73,7 +73,6 @@ class Checkpoint:
             problems.add(key, f"its placement does not give the rank's {list(like.shape)}")
 
     def tensor(self, key: str) -> torch.Tensor:
-        """Read one tensor. Its file is opened anew, so that the pages go when the tensor does."""
         with _opened(self._homes[key]) as tensors:
             tensor: torch.Tensor = tensors.get_tensor(key)
         return tensor
@@ -125,7 +124,8 @@ def _opened(file: Path) -> Iterator[Any]:
     import safetensors
 
     try:
-        tensors = safetensors.safe_open(file, "pt")
+        # The system refuses to map a file that is larger than its memory, as torch would map it.
+        tensors = safetensors.safe_open(file, "pt", backend="pread")
     except (safetensors.SafetensorError, OSError) as error:
         raise StructureError(
             f"{file} is no whole safetensors file; is it missing, cut short, a Git LFS pointer "

@@ -26,7 +26,7 @@ from .run.archives import as_tensor
 
 Programs = Mapping[str, ExportedProgram]
 SCOPE = "model"
-_PIECE = 2**24  # elements that are cast and written at a time
+_PIECE = 2**20  # elements that are cast and written at a time
 
 
 @dataclasses.dataclass

@@ -175,7 +175,7 @@ PATCHES = (
     Patch(
         "loaded-derived-dims",
         Releases("2.7"),
-        "A loaded program with a derived dim cannot be decomposed.",
+        "A loaded program with a derived dim, or a dynamic stride, cannot be decomposed.",
         (_READ_GRAPH,),
     ),
     Patch(

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextvars import ContextVar
 from types import FrameType
@@ -22,7 +23,7 @@ from .._spec.dims import DimSpec, bounds_of, name_of
 from . import internals
 from .contract import Axis, Contract, Guard, Operation, distinct
 from .dtypes import Dtypes, Recorded
-from .expressions import Expr, Place, Shapes, places, size, substitute
+from .expressions import COMPARISONS, OPERATIONS, Expr, Place, Shapes, places, size, substitute
 from .functions import reads_a_layout
 from .internals import is_foreign
 from .layouts import Layouts
@@ -306,5 +307,29 @@ def _without_repeats(contract: Contract) -> Contract:
 
 
 def _can_fail(holds: Expr) -> bool:
-    is_identity = isinstance(holds, tuple) and holds[0] == "==" and holds[1] == holds[2]
-    return not is_identity and any(places(holds))
+    """Whether a condition depends on a size. In `n - n <= 0` the sizes cancel."""
+    read = list(places(holds))
+    if len(read) == len(set(read)) or not (isinstance(holds, tuple) and holds[0] in COMPARISONS):
+        return bool(read)
+    test, left, right = holds
+    if left == right:
+        return not OPERATIONS[test](0, 0)
+    terms = _linear_terms(("+", left, ("*", -1, right)))
+    constant = terms.pop(1, 0)
+    return any(terms.values()) or not OPERATIONS[test](constant, 0)
+
+
+def _linear_terms(expr: Expr, factor: int = 1) -> Counter[Expr]:
+    """The coefficient of each term of a sum. That of its number is under 1."""
+    terms = Counter[Expr]()
+    match expr:
+        case int():
+            terms[1] = factor * expr
+        case "+", *parts:
+            for part in parts:
+                terms.update(_linear_terms(part, factor))
+        case "*", int() as number, other:
+            terms = _linear_terms(other, factor * number)
+        case _:
+            terms[expr] = factor
+    return terms

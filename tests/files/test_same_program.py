@@ -156,3 +156,11 @@ def test_threads_save_and_load_at_once():
     with ThreadPoolExecutor(4) as pool:
         for loaded in list(pool.map(reloaded, [program] * 24)):
             assert_runs(loaded, model, t(3), 2)
+
+
+@only_on("2.7", because="releases that keep a stride's own symbol")
+def test_a_loaded_program_with_a_dynamic_stride_can_be_decomposed():
+    model = module(lambda self, x, mask: x + mask.to("cpu", torch.bool))
+    args = torch.ones(1, 8), torch.ones(1, 9)[:, 1:].clone()
+    program = torch.export.export(model, args, dynamic_shapes={1: "n"})
+    assert_same(reloaded(program).run_decompositions({}).module()(*args), model(*args))

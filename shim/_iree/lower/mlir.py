@@ -43,6 +43,8 @@ def _check(condition: ir.Value, statuses: tuple[int, int], message: str) -> ir.O
     i32 = ir.IntegerType.get_signless(32)
     choices = (arith.constant(i32, each) for each in statuses)
     status = create("arith.select", i32, create("torch_c.to_i1", "i1", condition), *choices)
+    # The compiler fails on a check that it has found to be always met.
+    status = create("util.optimization_barrier", i32, status)
     return ir.Operation.create(FAILURE, [], [status], {"message": ir.StringAttr.get(message)})
 
 

@@ -24,7 +24,7 @@ from iree.turbine import aot
 
 from shim._iree.lower import internals, measured, operators
 from shim._iree.lower.measured import BUT, FAILS, RIGHT, UNTRIED, WRONG
-from shim._patches.iree import SWEPT
+from shim._iree.releases import SWEPT
 from shim._patching.changes import iree_release
 
 from . import samples, trying

@@ -67,7 +67,7 @@ The sweep also makes the calls of `matrix/awkward.py`, which the figures below d
 | What | IREE | Sizes | Right | Refused or not compiled | Wrong |
 |---|---|---|---|---|---|
 {}
-The first rows decide [what reaches IREE](iree.md#what-reaches-iree), and
+The first rows decide [what reaches IREE](tuning.md#what-reaches-iree), and
 `shim/_iree/lower/measured.csv` has them by name. [operators.json](operators.json) has the names of
 the others. Wrong under the shim: {}.
 """
@@ -110,7 +110,7 @@ def patches_page() -> str:
 
 def operators_page() -> str:
     from shim._iree.lower import measured
-    from shim._patches.iree import SWEPT
+    from shim._iree.releases import SWEPT
 
     results = json.loads((DOCS / "operators.json").read_text("utf-8"))
     rows = []

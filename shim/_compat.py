@@ -20,10 +20,6 @@ from torch.utils import _pytree as pytree
 
 from ._patching.changes import release_of
 
-# What a mend wraps. Its signature differs between releases, so a mend forwards the rest.
-Original = Callable[..., Any]
-# A leaf of a call or a result: a tensor, a number or a constant, real or traced.
-Leaf: TypeAlias = Any
 # The arguments of one call of an operator, by the names in its schema.
 NamedArguments = dict[str, Any]
 Json = dict[str, Any]  # an object of a record, or of a file of torch's
@@ -187,7 +183,7 @@ def never_compile(*codes: CodeType) -> None:
         torch._dynamo.eval_frame.skip_code(code)
 
 
-def check_sizes(program: ExportedProgram, leaves: list[Leaf]) -> None:
+def check_sizes(program: ExportedProgram, leaves: list[Any]) -> None:
     """Run torch's own check on a call's flat inputs."""
     args, kwargs = pytree.tree_unflatten(leaves, program.call_spec.in_spec)
     program._check_input_constraints(pytree.tree_leaves_with_path((args, kwargs)))

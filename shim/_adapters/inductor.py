@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from inspect import Signature
 from typing import Any
 
@@ -13,7 +14,6 @@ from .. import _compat
 from .._arguments.call import Call, argument_paths
 from .._arguments.conform import conform_or_raise
 from .._arguments.tree import Kind, TreeNode, build_from_spec
-from .._compat import Original
 from .._files import structures
 from .._patches import is_in_force
 from .._program.modules import check_of
@@ -23,7 +23,11 @@ _CHECK = "shim.check"  # in a package's metadata
 
 
 def write_settings(
-    flatten: Original, gm: torch.fx.GraphModule, args: Any, kwargs: Any = None, **options: Any
+    flatten: Callable[..., Any],
+    gm: torch.fx.GraphModule,
+    args: Any,
+    kwargs: Any = None,
+    **options: Any,
 ) -> Any:
     """Put into a package's settings what its calls have to meet."""
     check = check_of(gm)
@@ -39,7 +43,11 @@ def write_settings(
 
 
 def _with_specs(
-    flatten: Original, gm: torch.fx.GraphModule, args: Any, kwargs: Any = None, **options: Any
+    flatten: Callable[..., Any],
+    gm: torch.fx.GraphModule,
+    args: Any,
+    kwargs: Any = None,
+    **options: Any,
 ) -> Any:
     """Flatten a call as torch does, and write its structures where torch cannot."""
     in_spec = _compat.input_spec_of(gm)
@@ -58,7 +66,7 @@ def _with_specs(
     return inputs, settings | dict(zip(names, texts, strict=True))
 
 
-def call_package(run: Original, self: Any, /, *args: object, **kwargs: object) -> object:
+def call_package(run: Callable[..., Any], self: Any, /, *args: object, **kwargs: object) -> object:
     """Call a package, with the arguments in the containers and the order that it was made for."""
     in_text, out_text = self.loader.get_call_spec()
     if not in_text:

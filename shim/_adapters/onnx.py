@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from .._arguments.call import bind
-from .._compat import Original
 from .._errors import StructureError
 from .._spec.align import align, is_container
 from .._spec.emit import emit
 
 
-def raise_refusal(capture: Original, /, *args: object, **kwargs: object) -> object:
+def raise_refusal(capture: Callable[..., Any], /, *args: object, **kwargs: object) -> object:
     """Raise a refusal of the shim's at once.
 
     After a failure the exporter tries other tracers, some of which ignore the spec.
@@ -24,7 +24,9 @@ def raise_refusal(capture: Original, /, *args: object, **kwargs: object) -> obje
     return result
 
 
-def spell_out_spec(export: Original, model: Any, args: Any, *rest: Any, **options: Any) -> Any:
+def spell_out_spec(
+    export: Callable[..., Any], model: Any, args: Any, *rest: Any, **options: Any
+) -> Any:
     """Give the ONNX exporter the spec in the order of the graph's inputs.
 
     The exporter pairs the flattened spec with those inputs, one by one.

@@ -13,7 +13,6 @@ import torch
 from torch.utils._pytree import TreeSpec
 
 from .. import _compat
-from .._compat import Leaf
 from .._errors import CallError, with_article
 from .tree import Kind, TreeNode, build, is_sequence, refuse_too_large
 
@@ -38,15 +37,15 @@ class Call:
         count = len(self.arguments) - len(self.keywords)
         return tuple(values[:count]), dict(zip(self.keywords, values[count:], strict=True))
 
-    def values(self, new: Mapping[TreeNode, Leaf] = {}) -> Arguments:
+    def values(self, new: Mapping[TreeNode, Any] = {}) -> Arguments:
         """The call as `(args, kwargs)`, with the leaves in `new` replaced."""
         return self.split([node.replace(new) if new else node.value for node in self.arguments])
 
-    def rebuilt(self, new: Mapping[TreeNode, Leaf]) -> Arguments:
+    def rebuilt(self, new: Mapping[TreeNode, Any]) -> Arguments:
         """The same with every container new, so that a model may change them."""
         return self.split([node.rebuild(new) for node in self.arguments])
 
-    def holding(self, leaves: Sequence[Leaf]) -> Arguments:
+    def holding(self, leaves: Sequence[Any]) -> Arguments:
         """The call in new containers, with a value for each leaf in order."""
         return self.rebuilt(dict(zip(self.leaves(), leaves, strict=True)))
 

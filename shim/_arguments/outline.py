@@ -11,7 +11,6 @@ from typing import Any
 
 from torch.utils import _pytree as pytree
 
-from .._compat import Leaf
 from .conform import is_opaque
 from .tree import TreeNode
 
@@ -31,7 +30,7 @@ class Outline:
         self.has_only_leaves = not any(self.children)
 
 
-def collect(outline: Outline, container: Any, leaves: list[Leaf]) -> bool:
+def collect(outline: Outline, container: Any, leaves: list[Any]) -> bool:
     """Append the container's leaves, or return False if it differs from the outline."""
     if type(container) is not outline.cls:
         return False

@@ -13,7 +13,6 @@ from torch.fx.immutable_collections import immutable_dict, immutable_list
 from torch.utils import _pytree as pytree
 
 from .. import _compat
-from .._compat import Leaf
 from .._errors import Problems, StructureError
 
 MAX_DEPTH = 100
@@ -46,7 +45,7 @@ class TreeNode:
 
     path: str
     kind: Kind
-    value: Leaf = None
+    value: Any = None
     children: tuple[TreeNode, ...] = ()
     keys: tuple[Key, ...] = ()  # of a mapping, or field names; empty if children only have places
     type: Any = None  # the entry in torch's pytree registry; None for a leaf
@@ -70,7 +69,7 @@ class TreeNode:
         """A new container like this node's, with `values` for its children."""
         return pytree.SUPPORTED_NODES[self.type].unflatten_fn(list(values), self.context)
 
-    def replace(self, new: Mapping[TreeNode, Leaf]) -> Any:
+    def replace(self, new: Mapping[TreeNode, Any]) -> Any:
         """The value with some leaves replaced. Only the containers above them are rebuilt."""
         if self.type is None:
             return new.get(self, self.value)
@@ -79,7 +78,7 @@ class TreeNode:
             return self.value
         return self.holding(values)
 
-    def rebuild(self, new: Mapping[TreeNode, Leaf]) -> Any:
+    def rebuild(self, new: Mapping[TreeNode, Any]) -> Any:
         """The value with some leaves replaced and every container new, for a model to fill."""
         if self.type is None:
             return new.get(self, self.value)

@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import IO, overload
 
 import torch
 from torch.export import ExportedProgram
@@ -56,9 +56,19 @@ class Report:
         return "\n".join([summary, "", *lines, "", self.source])
 
 
+@overload
+def explain(model: str | os.PathLike[str] | IO[bytes]) -> file_report.FileReport: ...
+@overload
+def explain(model: ExportedProgram | torch.nn.Module) -> interface.Interface: ...
+@overload
+def explain(
+    model: object, args: object, kwargs: object = None, dynamic_shapes: object = None
+) -> Report: ...
+@overload
+def explain(model: object, *, kwargs: object, dynamic_shapes: object = None) -> Report: ...
 def explain(
     model: object, args: object = None, kwargs: object = None, dynamic_shapes: object = None
-) -> Any:
+) -> Report | interface.Interface | file_report.FileReport:
     """Report each input that the exported graph would have. Traces nothing.
 
     Given only a program or the path of a saved one, report what it takes and gives.

@@ -97,7 +97,9 @@ def _report(archive: Archive) -> FileReport:
         kept = archive.record_of(name)
         signature = graph["graph_module"]["module_call_graph"][0]["signature"]
         needs_shim |= any(structures.needs_shim(signature[x]) for x in ("in_spec", "out_spec"))
-        programs[name] = _interface(graph, record.read(kept) if kept else record.Record(None, None))
+        programs[name] = _interface(
+            graph, record.from_file(kept) if kept else record.Record(None, None)
+        )
         about = json.loads(kept) if kept else about
     writer = migration.writer_of(graph)
     schema = graph["schema_version"]

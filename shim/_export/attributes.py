@@ -6,7 +6,7 @@ node's `unflatten_fn` with None for its tensors. It gets a stand-in with their l
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
@@ -16,12 +16,11 @@ from torch.utils import _pytree as pytree
 
 from .. import _compat
 from .._arguments.snapshot import preserved
-from .._compat import Original
 from .state import current
 
 
 @contextmanager
-def watch(detect_assignment: Original, mod: torch.nn.Module) -> Iterator[None]:
+def watch(detect_assignment: Callable[..., Any], mod: torch.nn.Module) -> Iterator[None]:
     """Run torch's check for assigned attributes on a stand-in, if the module holds such nodes."""
     nodes = [node for value in vars(mod).values() for node in _nodes_in(value)]
     if not nodes or current.get() is None:

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
 from .. import _compat
-from .._compat import Original
 from .._graph.editing import Emitter, aten, value_of
 from .._graph.programs import calls_in, editable, rename_outputs
 from .._parallel.alone import alone
@@ -34,7 +34,9 @@ _ATTENTIONS = (
 )
 
 
-def decompose(run: Original, self: ExportedProgram, /, *args: object, **options: object) -> object:
+def decompose(
+    run: Callable[..., Any], self: ExportedProgram, /, *args: object, **options: object
+) -> object:
     """Decompose a program, and add to its record what the new trace has assumed."""
     with one_at_a_time(), leaks.undone(None), symbols.kept(self) as results:
         record = record_of(self)
@@ -68,7 +70,7 @@ def _contract(
     if not is_in_force("size-contract"):
         again = again._replace(needs_torch_guards=True)
     contract = record.contract.traced_again(again)
-    if not (contract.axes and is_in_force("small-sizes")):
+    if not contract.axes:
         return contract
     # What was shown of the source's graph has to be shown of this one.
     shown = [x for x in contract.guards if any(y is Finding.AGREES for _, y in x.findings)]

@@ -11,11 +11,11 @@ import torch
 from .. import _compat
 from .._errors import Problems
 from .._patches import is_in_force
+from .._patches.steps import step
 from .._sizes.constraints import Constraints
 from .._sizes.shape_env import static_size
 from .._spec.dims import (
     DimHint,
-    DimSpec,
     admits,
     as_hint,
     is_dynamic,
@@ -29,15 +29,14 @@ from .hints import unconstrained_dim
 from .state import ExampleAxis, Export, Traced
 
 
-def stand_ins(export: Export, reads_auto: bool = _compat.HAS_AUTO) -> dict[ExampleAxis, DimSpec]:
+@step("named-axes", otherwise=lambda *_, **__: {})
+def stand_ins(export: Export, reads_auto: bool = _compat.HAS_AUTO) -> dict[ExampleAxis, object]:
     """What to give torch for each dim that it cannot read."""
-    if not is_in_force("named-axes"):
-        return {}
     dims = [axis.dim for axis in export.axes if is_named(axis.dim)]
     named = {name_of(dim): dim for dim in [*map(root_of, dims), *dims]}
     auto_works = _compat.HINTS_MIX_WITH_DIMS or (reads_auto and not named)
 
-    found: dict[ExampleAxis, DimSpec] = {}
+    found: dict[ExampleAxis, object] = {}
     for axis in export.axes:
         dim = axis.dim
         if type(dim) is int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,7 +10,6 @@ from torch.export import Dim, ExportedProgram
 from torch.utils import _pytree as pytree
 
 from .._arguments.tree import TreeNode
-from .._compat import Original
 from .._spec.dims import DimHint, as_hint, axes_of, is_dynamic
 from . import dims
 from .pipeline import in_progress, read_call, write_spec
@@ -24,7 +24,7 @@ def export_for_training(
 
 
 def read_hints(
-    entry: Original,
+    entry: Callable[..., Any],
     f: Any,
     args: Any,
     kwargs: Any = None,

@@ -9,7 +9,6 @@ import torch
 
 from .._arguments.tensors import resized, twin
 from .._arguments.tree import TreeNode
-from .._patches import is_in_force
 from .._patches.steps import step, unchanged
 from .._trials.running import tensors_in
 from .state import Export
@@ -23,14 +22,24 @@ def replacements(export: Export) -> dict[TreeNode, torch.Tensor]:
     for axis, size in export.widened.items():
         sizes.setdefault(axis.node, {})[axis.index] = size
     new = {node: resized(node.value, sizes[node]) for node in sizes}
-    if is_in_force("aliased-examples"):
-        # The tracers tell tensors apart by identity, the model's own weights among them.
-        seen = set(map(id, tensors_in(export.model)))
-        for node in export.call.tensors():
-            if id(node.value) in seen and node not in new:
-                _log.debug("%s: %s: copied, because it is used twice", export.call.title, node.path)
-                new[node] = twin(node.value)
-            seen.add(id(node.value))
+    return _with_copies_of_repeated(new, export)
+
+
+@step("aliased-examples", otherwise=unchanged)
+def _with_copies_of_repeated(
+    replaced: dict[TreeNode, torch.Tensor], export: Export
+) -> dict[TreeNode, torch.Tensor]:
+    """Add a copy of each example that is also an earlier example or a weight of the model.
+
+    The tracers tell tensors apart by identity, and would make one input of the two.
+    """
+    new = dict(replaced)
+    seen = set(map(id, tensors_in(export.model)))
+    for node in export.call.tensors():
+        if id(node.value) in seen and node not in new:
+            _log.debug("%s: %s: copied, because it is used twice", export.call.title, node.path)
+            new[node] = twin(node.value)
+        seen.add(id(node.value))
     return new
 
 

@@ -7,6 +7,7 @@ dropped just before torch checks it.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -14,8 +15,7 @@ import torch
 from torch.export import Dim
 
 from .. import _compat
-from .._compat import Leaf, Original
-from .._spec.dims import DimHint, DimSpec, HintType
+from .._spec.dims import DimHint, HintType
 from .state import current
 
 if TYPE_CHECKING:
@@ -34,12 +34,14 @@ def with_bounds(hint: Any, min: int | None = None, max: int | None = None) -> Di
     return DimHint(HintType[hint.name])(min, max)
 
 
-def unconstrained_dim(number: int) -> DimSpec:
+def unconstrained_dim(number: int) -> object:
     """A named dim that stands for a hint. `relax` knows it by its name."""
     return Dim(f"{_UNCONSTRAINED}{number}")
 
 
-def relax(produce_guards: Original, shape_env: ShapeEnv, *args: Any, **options: Any) -> Any:
+def relax(
+    produce_guards: Callable[..., Any], shape_env: ShapeEnv, *args: Any, **options: Any
+) -> Any:
     """Let torch check its guards, without the constraints of the dims that stand for hints."""
     names = shape_env.source_name_to_debug_name
     free = {source for source, name in names.items() if name.startswith(_UNCONSTRAINED)}
@@ -67,11 +69,11 @@ def relax(produce_guards: Original, shape_env: ShapeEnv, *args: Any, **options: 
 
 
 def skip_fixed_axes(
-    process: Original,
+    process: Callable[..., Any],
     fake_mode: object,
     graph_module: torch.fx.GraphModule,
     num_lifted_params_buffers: int,
-    example_inputs: list[Leaf],
+    example_inputs: list[Any],
 ) -> object:
     """Leave out the constraints on axes that have become static.
 

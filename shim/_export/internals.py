@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram, dynamic_shapes
 
-from .._compat import MODULE_HAS_GUARDS, RELEASE, RESOLVES_STAR_ARGS_IN_GUARDS, Original
+from .._compat import MODULE_HAS_GUARDS, RELEASE, RESOLVES_STAR_ARGS_IN_GUARDS
 
 
 def check_spec(model: Any, args: Any, kwargs: Any, spec: Any) -> None:
     """Run the checks that torch's export makes of a spec before it traces."""
     if RELEASE < (2, 5):
-        process: Original = dynamic_shapes._process_dynamic_shapes
+        process: Callable[..., Any] = dynamic_shapes._process_dynamic_shapes
         process(model, args, kwargs, spec)
     else:
         combined = dynamic_shapes._combine_args(model, args, kwargs)

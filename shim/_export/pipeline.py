@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -14,14 +14,13 @@ from .. import _compat
 from .._arguments.call import bind
 from .._arguments.snapshot import preserved
 from .._arguments.tree import refuse_too_large
-from .._compat import Original
 from .._errors import CallError, StructureError, with_torchs_words
 from .._parallel import collectives
 from .._patches import is_in_force, patcher
 from .._patches.steps import no_context, step, unchanged
 from .._program import meta_weights, registry
 from .._program.modules import check_of
-from .._spec.normalize import as_torch_wants, read, resolve, spell_out_default
+from .._spec.normalize import as_torch_wants, resolve, specs_of_leaves, spell_out_default
 from .._trials import stand_ins
 from . import (
     dims,
@@ -41,7 +40,7 @@ from .state import Export, Traced, current, one_at_a_time
 
 
 def export(
-    trace: Original,
+    trace: Callable[..., Any],
     mod: torch.nn.Module,
     args: Any,
     kwargs: Any = None,
@@ -71,7 +70,7 @@ def export(
         raise errors[0]
 
 
-def _trace_and_record(trace: Original, export: Export) -> ExportedProgram:
+def _trace_and_record(trace: Callable[..., Any], export: Export) -> ExportedProgram:
     """Make one attempt: trace the model, and give the program what torch has left out."""
     export.examples = examples.replacements(export)
     export.stand_ins = dims.stand_ins(export)
@@ -109,7 +108,7 @@ def read_call(
     specs = {}
     if is_in_force("spec-structure"):
         spec = resolve(model, call, spec)
-        specs = read(call, spec)
+        specs = specs_of_leaves(call, spec)
     if _compat.is_compiled(model) and not is_strict:
         model = examples.uncompiled(model)
     return Export(model, call, spec, specs, options)

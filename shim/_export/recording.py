@@ -19,7 +19,7 @@ from .._sizes.check import SizeCheck
 from .._sizes.contract import Contract, Finding
 from .._sizes.expressions import Place
 from .._sizes.shape_env import torch_bounds
-from .._spec.dims import DimSpec, is_named, name_of
+from .._spec.dims import is_named, name_of
 from .._trials import small_sizes
 from . import sharded, variants, writes
 from .state import Export, Traced
@@ -87,7 +87,7 @@ def _contract(export: Export, traced: Traced) -> Contract | None:
     )
 
 
-def _declared(export: Export, traced: Traced) -> dict[Place, DimSpec]:
+def _declared(export: Export, traced: Traced) -> dict[Place, object]:
     named = {name_of(axis.dim): axis.dim for axis in export.axes if is_named(axis.dim)}
     declared = {
         (traced.numbers[axis.node], axis.index): named.get(name_of(axis.dim), axis.dim)

@@ -11,7 +11,6 @@ import torch
 from torch.utils import _pytree as pytree
 
 from .. import _compat
-from .._compat import Original
 from .._patches import is_in_force, patcher
 from .state import Export, current
 
@@ -33,14 +32,14 @@ def noted(export: Export) -> Iterator[None]:
 
 
 def note_outermost(
-    finish: Original, graph: object, tx: Any, /, *args: object, **kwargs: object
+    finish: Callable[..., Any], graph: object, tx: Any, /, *args: object, **kwargs: object
 ) -> object:
     """Note the result of the frame that dynamo compiles."""
     _note(tx, lambda: tx.stack[-1])
     return finish(graph, tx, *args, **kwargs)
 
 
-def note_inlined(run: Original, tx: Any, /) -> None:
+def note_inlined(run: Callable[..., Any], tx: Any, /) -> None:
     """Note the result of a function that dynamo has inlined."""
     run(tx)
     _note(tx, lambda: tx.symbolic_result)

@@ -21,7 +21,7 @@ from .._program import meta_weights
 from .._program.inputs import input_numbers, traced_inputs
 from .._sizes.capture import Capture
 from .._sizes.code import ModelCode
-from .._spec.dims import DimSpec, Specs, axes_of
+from .._spec.dims import Specs, axes_of
 from .._trials.running import tensors_in
 from .changes import Changes
 
@@ -32,7 +32,7 @@ class ExampleAxis:
 
     node: TreeNode
     index: int
-    dim: DimSpec = field(compare=False)
+    dim: object = field(compare=False)
 
     @property
     def example(self) -> int:
@@ -53,7 +53,7 @@ class Export:
     widened: dict[ExampleAxis, int] = field(default_factory=dict)
     examples: dict[TreeNode, torch.Tensor] = field(default_factory=dict)  # in place of the caller's
     # What torch is given for the dims that it cannot read.
-    stand_ins: dict[ExampleAxis, DimSpec] = field(default_factory=dict)
+    stand_ins: dict[ExampleAxis, object] = field(default_factory=dict)
     capture: Capture = field(default_factory=Capture)
     results: list[Any] = field(default_factory=list)  # what the model returned, if it got so far
     changes: Changes = field(default_factory=Changes)

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Callable
+from typing import Any
 
 from .._arguments.snapshot import preserved
 from .._arguments.tree import build
-from .._compat import Original
 from .._spec.dims import is_dynamic
 from .._spec.emit import emit_node
 from .state import current
 
 
-def order_constraints(make_constraints: Original, *args: object, **kwargs: object) -> object:
+def order_constraints(
+    make_constraints: Callable[..., Any], *args: object, **kwargs: object
+) -> object:
     """Give torch the spec in the order of the graph's inputs.
 
     Torch pairs the graph's inputs with a spec that it flattens in the order of the signature.
@@ -30,7 +33,7 @@ def order_constraints(make_constraints: Original, *args: object, **kwargs: objec
     return make_constraints(*bound.args, **bound.kwargs)
 
 
-def keep_unread_axes(init: Original, *args: object, **kwargs: object) -> None:
+def keep_unread_axes(init: Callable[..., Any], *args: object, **kwargs: object) -> None:
     """Keep the dynamic axes of inputs that the model does not read.
 
     Dynamo makes up a placeholder for a tensor that it did not visit, and misses some axes.
@@ -52,7 +55,7 @@ def keep_unread_axes(init: Original, *args: object, **kwargs: object) -> None:
 
 
 def keep_containers(
-    trace: Original,
+    trace: Callable[..., Any],
     f: object,
     args: object,
     kwargs: object = None,

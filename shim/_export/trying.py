@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from typing import Any
 
 import torch
 
-from .._compat import Leaf
 from .._parallel.alone import alone
 from .._sizes.contract import Contract
 from .._trials import small_sizes, subjects
@@ -44,7 +44,7 @@ class Eager:
         return self._side(subjects.of_model(self._module, self.traced.program))
 
     @functools.cached_property
-    def small_run(self) -> tuple[list[Leaf], Outcome | None]:
+    def small_run(self) -> tuple[list[Any], Outcome | None]:
         """Inputs at the least sizes that take the way of the trace, and what the model gives."""
         shapes = small_sizes.samples_of(self._contract, self.traced.program).smallest()
         watched = self.model._replace(subject=self.model.subject._replace(function=self._watched))

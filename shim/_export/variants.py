@@ -11,13 +11,13 @@ import functools
 import itertools
 from collections import UserDict, namedtuple
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 
 from .._arguments.call import Arguments, Call
 from .._arguments.conform import Change
 from .._arguments.tree import Kind, TreeNode
-from .._compat import Leaf
 from .._errors import Problems
 from .._graph.aliasing import written_placeholders
 from .._program.inputs import user_inputs
@@ -30,7 +30,7 @@ from .._trials.comparison import Comparison
 from .state import Export, Traced
 from .trying import Eager
 
-_MakeCall = Callable[[Sequence[Leaf]], Arguments]
+_MakeCall = Callable[[Sequence[Any]], Arguments]
 
 _TELL_A_CLASS = ("isinstance", "type", "__class__", "hasattr", "MATCH_CLASS", "MATCH_MAPPING")
 _WALK_A_DICT = ("values", "items", "keys", "GET_ITER", "list", "tuple", "iter", "popitem")
@@ -116,7 +116,7 @@ def _repeated(
     call: Call,
     groups: Sequence[Sequence[int]],
     again: Callable[[torch.Tensor], torch.Tensor],
-    leaves: Sequence[Leaf],
+    leaves: Sequence[Any],
 ) -> Arguments:
     """The call with the first tensor of each group in the place of the others."""
     leaves = list(leaves)
@@ -126,7 +126,7 @@ def _repeated(
     return call.holding(leaves)
 
 
-def _restrided(call: Call, numbers: Collection[int], leaves: Sequence[Leaf]) -> Arguments:
+def _restrided(call: Call, numbers: Collection[int], leaves: Sequence[Any]) -> Arguments:
     """The call with each of these tensors packed if it was not, and otherwise with gaps."""
     leaves = list(leaves)
     for at in numbers:
@@ -136,14 +136,14 @@ def _restrided(call: Call, numbers: Collection[int], leaves: Sequence[Leaf]) -> 
     return call.holding(leaves)
 
 
-def _changed(call: Call, change: Change, leaves: Sequence[Leaf]) -> Arguments:
+def _changed(call: Call, change: Change, leaves: Sequence[Any]) -> Arguments:
     """The call with this change made to each container that it applies to."""
     values = dict(zip(call.leaves(), leaves, strict=True))
     args, kwargs = call.split([_rebuilt(node, change, values) for node in call.arguments])
     return args, dict(reversed(kwargs.items())) if change is Change.ORDER else kwargs
 
 
-def _rebuilt(node: TreeNode, change: Change, values: Mapping[TreeNode, Leaf]) -> object:
+def _rebuilt(node: TreeNode, change: Change, values: Mapping[TreeNode, Any]) -> object:
     if node.type is None or node.kind is Kind.REGISTERED:
         return node.rebuild(values)
     children = [_rebuilt(child, change, values) for child in node.children]

@@ -15,9 +15,9 @@ import torch
 from torch.export import ExportedProgram
 
 from .. import _compat
-from .._compat import Original
 from .._errors import LoadError, StructureError, joined
 from .._patches import VERSION, is_in_force, patcher
+from .._patches.steps import no_context, step
 from .._patching.changes import release_of
 from .._program import record
 from . import (
@@ -41,8 +41,13 @@ _Result = TypeVar("_Result")
 # Set within `save` and `load`, which call the functions for packages that we wrap too.
 _is_nested = ContextVar("is_nested", default=False)
 
+# Other callers need these three whether or not the patch is in force.
+_needs_migration = step("older-files")(migration.is_needed)
+_checksums_checked = step("damaged-files", otherwise=no_context)(Archive.checksums_checked)
+_why_it_is_no_program = step("other-files")(container.why_it_is_no_program)
 
-def save(write: Original, ep: ExportedProgram, f: File, **options: object) -> None:
+
+def save(write: Callable[..., Any], ep: ExportedProgram, f: File, **options: object) -> None:
     """Save a program with its record."""
     if not isinstance(ep, ExportedProgram):
         write(ep, f, **options)
@@ -51,7 +56,7 @@ def save(write: Original, ep: ExportedProgram, f: File, **options: object) -> No
 
 
 def package(
-    write: Original, f: File, *, exported_programs: object = None, **options: object
+    write: Callable[..., Any], f: File, *, exported_programs: object = None, **options: object
 ) -> object:
     """Save a package, with a record for each of its programs."""
     given = exported_programs
@@ -62,12 +67,12 @@ def package(
     return os.fspath(f) if isinstance(f, os.PathLike) else f
 
 
-def load(read: Original, f: File, **options: Any) -> ExportedProgram:
+def load(read: Callable[..., Any], f: File, **options: Any) -> ExportedProgram:
     """Load a program with its record, and migrate it if its schema is an earlier one."""
 
     def read_or_migrate() -> ExportedProgram:
         with container.opened(f) as archive:
-            if archive and is_in_force("older-files") and migration.is_needed(archive.entries):
+            if archive and _needs_migration(archive.entries):
                 return migration.load(archive.entries, **options)
         program: ExportedProgram = read(f, **options)
         return program
@@ -75,7 +80,7 @@ def load(read: Original, f: File, **options: Any) -> ExportedProgram:
     return _load(read_or_migrate, f, lambda program: {MAIN: program}, Loading())
 
 
-def load_package(read: Original, f: File, **options: object) -> object:
+def load_package(read: Callable[..., Any], f: File, **options: object) -> object:
     """Load a package, with the record of each of its programs, and none of its libraries yet."""
     if _is_nested.get():
         return read(f, **options)
@@ -92,16 +97,15 @@ def load_package(read: Original, f: File, **options: object) -> object:
     return contents
 
 
+def _save_in_place(write: Callable[[File, Programs], object], f: File, programs: Programs) -> None:
+    with _nested():
+        write(f, programs)
+
+
+@step("whole-files", otherwise=_save_in_place)
 def _save(write: Callable[[File, Programs], object], f: File, programs: Programs) -> None:
     """Write programs through torch's `write`, and add their records to the archive."""
-    if not is_in_force("whole-files"):
-        with _nested():
-            write(f, programs)
-        return
-    shared = weights.shared_between(programs)
-    records = {
-        x: _record_of(programs[x], shared[x]) for x in programs if is_in_force("saved-record")
-    }
+    records = _records_of(programs)
     with graphs.lock:
         programs = {name: _storable(each) for name, each in programs.items()}
     with targets.written_whole(f) as target:
@@ -110,12 +114,7 @@ def _save(write: Callable[[File, Programs], object], f: File, programs: Programs
                 write(target, programs)
         except Exception as error:
             targets.raise_if_full(target)
-            if not is_in_force("unheld-programs"):
-                raise
-            for program in programs.values():
-                refusal = refusals.for_writing(program, error)
-                if refusal is not error:
-                    raise refusal from error
+            _refuse_unheld(programs, error)
             raise
         is_rewound = not isinstance(target, str | os.PathLike) and target.tell() == 0
         with targets.opened_for_update(target) as file, zipfile.ZipFile(file, "a") as entries:
@@ -127,19 +126,27 @@ def _save(write: Callable[[File, Programs], object], f: File, programs: Programs
 
 def _storable(program: ExportedProgram) -> ExportedProgram:
     """The program, or a copy that this release can write and read back."""
-    if is_in_force("saved-arithmetic"):
-        program = arithmetic.storable(program)
-    if is_in_force("saved-record"):
-        program = devices.without_traits(program)
-    if is_in_force("saved-views"):
-        program = weights.with_plain_values(program)
-    if is_in_force("unheld-programs") and not refusals.is_ordinary(program):
-        _rehearse(program)
+    program = arithmetic.storable(program)
+    program = devices.without_traits(program)
+    program = weights.with_plain_values(program)
+    _rehearse(program)
     return program
 
 
+@step("unheld-programs")
+def _refuse_unheld(programs: Programs, error: Exception) -> None:
+    """After a failed write, raise an error that names what a file cannot hold, if there is any."""
+    for program in programs.values():
+        refusal = refusals.for_writing(program, error)
+        if refusal is not error:
+            raise refusal from error
+
+
+@step("unheld-programs")
 def _rehearse(program: ExportedProgram) -> None:
     """Refuse a graph that torch writes and cannot read. One that it cannot write fails later."""
+    if refusals.is_ordinary(program):
+        return
     try:
         artifact = internals.serialize(weights.without_values(program))
     except Exception as error:
@@ -151,6 +158,12 @@ def _rehearse(program: ExportedProgram) -> None:
         internals.deserialize_artifact(artifact)
     except Exception as error:
         raise refusals.for_reading_back(program, error) from error
+
+
+@step("saved-record", otherwise=lambda _: {})
+def _records_of(programs: Programs) -> dict[str, bytes]:
+    shared = weights.shared_between(programs)
+    return {name: _record_of(each, shared[name]) for name, each in programs.items()}
 
 
 def _record_of(program: ExportedProgram, shared: weights.Shared) -> bytes:
@@ -172,16 +185,15 @@ def _load(
 ) -> _Result:
     """Read a file through torch's `read`, and restore the record of each program in it."""
     patcher.run_probes()
-    if is_in_force("loaded-blocks"):
-        internals.register_higher_order_operators()
+    internals.register_higher_order_operators()
     is_path = isinstance(f, str | os.PathLike)
     with container.opened(f) as archive, contextlib.ExitStack() as stack:
         texts = {name: archive.record_of(name) for name in archive.graphs()} if archive else {}
         for text in texts.values():
             devices.register_operators(text)
         state.has_contracts = bool(texts) and all(map(_replaces_guards, texts.values()))
-        if archive and texts and is_in_force("damaged-files"):
-            stack.enter_context(archive.checksums_checked(meanwhile=is_path))
+        if archive and texts:
+            stack.enter_context(_checksums_checked(archive, meanwhile=is_path))
         if not isinstance(f, str | os.PathLike) and archive:
             f.seek(archive.position)
         try:
@@ -203,9 +215,9 @@ def _load(
         graphs.restore_deques(program)
         graphs.restore_bools(program)
         text = texts.get(name)
-        if text is not None and is_in_force("saved-record"):
+        if text is not None:
             _restore_record(program, text, container.record_entry(name))
-    if len(programs) > 1 and is_in_force("loaded-weights"):
+    if len(programs) > 1:
         records = {name: json.loads(text) for name, text in texts.items() if text}
         weights.share(programs, {name: x.get("weights") or {} for name, x in records.items()})
     return result
@@ -221,16 +233,16 @@ def _why_unreadable(f: File, archive: Archive | None, error: Exception) -> str |
     is_damaged = archive and type(error) is zipfile.BadZipFile
     if isinstance(error, StructureError | OSError) or is_damaged:  # these say it themselves
         return None
-    reason = container.why_it_is_no_program(f) if is_in_force("other-files") else None
+    reason = _why_it_is_no_program(f)
     if reason or not archive:
         return reason
-    device = devices.missing_in(archive) if is_in_force("other-files") else None
+    device = devices.missing_in(archive)
     if device:
         return (
             f"holds tensors on {device}, which this machine lacks. Load it on one that has it, "
             "move it with torch.export.passes.move_to_device_pass, and save it again."
         )
-    writer = _later_writer(archive) if is_in_force("newer-files") else None
+    writer = _later_writer(archive)
     if writer:
         return (
             f"was saved by torch {writer}, and torch {torch.__version__} cannot load it. "
@@ -239,11 +251,12 @@ def _why_unreadable(f: File, archive: Archive | None, error: Exception) -> str |
     return None
 
 
+@step("saved-record")
 def _restore_record(program: ExportedProgram, text: bytes, entry: str) -> None:
     try:
-        found = record.read(text, program)
+        found = record.from_file(text, program)
         about = json.loads(text)
-        if is_in_force("loaded-weights") and about.get("weights"):
+        if about.get("weights"):
             weights.restore(program, about["weights"])
         if about.get("devices"):
             devices.restore(program, about["devices"])
@@ -255,6 +268,7 @@ def _restore_record(program: ExportedProgram, text: bytes, entry: str) -> None:
         record.store(program, found)
 
 
+@step("newer-files")
 def _later_writer(archive: Archive) -> str | None:
     """The release that saved the file, if it is later than this one."""
     with contextlib.suppress(ValueError, KeyError, TypeError):

@@ -7,21 +7,24 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
 from .. import _compat
-from .._compat import Original
 from .._errors import Problems
 from .._graph import arithmetic
 from .._graph.editing import Emitter, become
 from .._graph.programs import editable, nodes_of
+from .._patches.steps import step, unchanged
 
 _NEVER_SAVED = (math.ceil, math.floor, round, operator.abs, getattr(torch, "sym_sum", ...))
 
 
+@step("saved-arithmetic", otherwise=unchanged)
 def storable(program: ExportedProgram) -> ExportedProgram:
     """The program, or a copy whose arithmetic this release's files can hold."""
     if not any(map(_is_unsaved, nodes_of(program))):
@@ -40,7 +43,7 @@ def storable(program: ExportedProgram) -> ExportedProgram:
     return program
 
 
-def write_nan(to_json: Original, obj: object) -> object:
+def write_nan(to_json: Callable[..., Any], obj: object) -> object:
     """Write NaN as the text that torch reads. Torch means to, but tests for NaN with `==`."""
     return "NaN" if isinstance(obj, float) and math.isnan(obj) else to_json(obj)
 

@@ -7,18 +7,18 @@ import importlib
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
-from typing import IO
+from typing import IO, Any
 
 import torch
 from torch.export import ExportedProgram
 
 from .. import _compat
-from .._compat import Original
 from .._graph.moving import moved_to_cpu
 from .._graph.programs import nodes_of, with_tensors
 from .._patches import patcher
+from .._patches.steps import step, unchanged
 from . import weights
 from .container import Archive
 
@@ -40,13 +40,13 @@ def on_the_cpu(source: Source) -> ExportedProgram:
         _is_for_the_cpu.reset(token)
 
 
-def read_device(read: Original, /, *args: object, **kwargs: object) -> torch.device:
+def read_device(read: Callable[..., Any], /, *args: object, **kwargs: object) -> torch.device:
     """Read a device of a graph or a weight, within `on_the_cpu` as the CPU."""
     device: torch.device = read(*args, **kwargs)
     return torch.device("cpu") if _is_for_the_cpu.get() and device.type != "meta" else device
 
 
-def restore_storage(restore: Original, storage: object, location: str) -> object:
+def restore_storage(restore: Callable[..., Any], storage: object, location: str) -> object:
     """Put a pickled tensor on its device, within `on_the_cpu` on the CPU."""
     return restore(storage, "cpu" if _is_for_the_cpu.get() and location != "meta" else location)
 
@@ -62,6 +62,7 @@ def describe(program: ExportedProgram) -> dict[str, int] | None:
     return {name: int(trait.ordinal) for name, trait in traits.items() if trait}
 
 
+@step("saved-record", otherwise=unchanged)
 def without_traits(program: ExportedProgram) -> ExportedProgram:
     """A copy whose weights lack turbine's mark of their device, which the record holds."""
 
@@ -75,6 +76,7 @@ def without_traits(program: ExportedProgram) -> ExportedProgram:
     return with_tensors(program, unmarked)
 
 
+@step("other-files")
 def missing_in(archive: Archive) -> str | None:
     """A kind of device that the file's tensors are on, and that torch cannot find here."""
     graphs = b"".join(map(archive.read, archive.graphs().values()))

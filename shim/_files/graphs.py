@@ -9,6 +9,7 @@ import os
 import re
 import threading
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from torch.export.graph_signature import ConstantArgument, InputKind
 from torch.utils import _pytree as pytree
 from torch.utils._pytree import TreeSpec
 
-from .._compat import Original, child_specs, set_example_inputs
+from .._compat import child_specs, set_example_inputs
 from .._patches import is_in_force
 from .._patches.steps import step
 from . import structures
@@ -32,8 +33,8 @@ if hasattr(os, "register_at_fork"):  # a thread that holds the lock is not in th
     os.register_at_fork(after_in_child=lock._at_fork_reinit)  # type: ignore[attr-defined]
 
 
-def read(
-    deserialize: Original,
+def read_graph(
+    deserialize: Callable[..., Any],
     self: Any,
     serialized_graph_module: object,
     *args: object,
@@ -65,7 +66,7 @@ def _repair_ranges(reader: Any) -> None:
             reader.shape_env._update_var_to_range(each, ValueRanges(1, int_oo))
 
 
-def know_functions(deserialize: Original, self: Any, serialized_graph: object) -> object:
+def know_functions(deserialize: Callable[..., Any], self: Any, serialized_graph: object) -> object:
     """Let the reader parse torch's own functions of sizes.
 
     Torch writes sizes with its own sympy functions, and reads them back without.
@@ -142,7 +143,7 @@ def _has_deque(spec: TreeSpec) -> bool:
     return spec.type is deque or any(map(_has_deque, child_specs(spec)))
 
 
-def write_module_stack(serialize: Original, self: object, node: torch.fx.Node) -> object:
+def write_module_stack(serialize: Callable[..., Any], self: object, node: torch.fx.Node) -> object:
     """Write a node's modules so that they can be read back.
 
     Torch joins the names with commas. Where that cannot be split again, they are kept apart.
@@ -160,7 +161,9 @@ def write_module_stack(serialize: Original, self: object, node: torch.fx.Node) -
     return metadata
 
 
-def read_module_stack(deserialize: Original, self: object, metadata: dict[str, str]) -> object:
+def read_module_stack(
+    deserialize: Callable[..., Any], self: object, metadata: dict[str, str]
+) -> object:
     """Read a node's modules from the exact copy, where `write_module_stack` has left one."""
     meta = deserialize(self, metadata)
     text = metadata.get(EXACT_STACK)

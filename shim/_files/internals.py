@@ -11,6 +11,7 @@ import torch
 from torch.export import ExportedProgram
 
 from .._compat import RELEASE
+from .._patches.steps import step
 
 
 def serialize(program: ExportedProgram) -> Any:
@@ -34,6 +35,7 @@ def holds_constant(value: object) -> bool:
     return is_operator or (isinstance(value, complex) and RELEASE >= (2, 9))
 
 
+@step("loaded-blocks")
 def register_higher_order_operators() -> None:
     """Import the modules that register them, which tracing does and `load` does not."""
     import torch._higher_order_ops as package

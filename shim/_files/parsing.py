@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Hashable
-
-from .._compat import Original
+from collections.abc import Callable, Hashable
+from typing import Any
 
 _SCHEMA = "torch._export.serde.schema"
 _type_hints: dict[type, dict[str, object]] = {}
@@ -14,7 +13,9 @@ _sizes: weakref.WeakKeyDictionary[object, tuple[object, dict[Hashable, object]]]
 _sizes = weakref.WeakKeyDictionary()
 
 
-def type_hints(resolve: Original, obj: object, /, *args: object, **kwargs: object) -> object:
+def type_hints(
+    resolve: Callable[..., Any], obj: object, /, *args: object, **kwargs: object
+) -> object:
     """Resolve type hints only once for each class of torch's schema."""
     if not (isinstance(obj, type) and obj.__module__ == _SCHEMA):
         return resolve(obj, *args, **kwargs)
@@ -23,7 +24,9 @@ def type_hints(resolve: Original, obj: object, /, *args: object, **kwargs: objec
     return dict(_type_hints[obj])
 
 
-def size_expression(parse: Original, reader: object, expr_str: str, hint: object = None) -> object:
+def size_expression(
+    parse: Callable[..., Any], reader: object, expr_str: str, hint: object = None
+) -> object:
     """Parse each text once for each graph. A second time would only repeat what it notes."""
     shape_env = vars(reader)["shape_env"]
     if reader not in _sizes or _sizes[reader][0] is not shape_env:

@@ -10,12 +10,13 @@ import contextlib
 import dataclasses
 import json
 from collections import defaultdict, namedtuple
+from collections.abc import Callable
 from typing import Any
 
 from torch.utils import _pytree as pytree
 from torch.utils._pytree import TreeSpec
 
-from .._compat import Json, Original, child_specs
+from .._compat import Json, child_specs
 from .._errors import StructureError
 from . import contexts
 from .vetting import classes, loading
@@ -28,7 +29,7 @@ _SIDES = {"in_spec": "input", "out_spec": "output"}
 _EXACT_CONTEXT = "shim.v2:context"  # beside torch's own, which has lists for tuples
 
 
-def write(serialize: Original, self: Any, module_call_signature: Any) -> Any:
+def write(serialize: Callable[..., Any], self: Any, module_call_signature: Any) -> Any:
     """Serialise a call's signature, with each structure that torch cannot write in our notation."""
     texts = {f: dumps(getattr(module_call_signature, f), side) for f, side in _SIDES.items()}
     ours = {field: text for field, text in texts.items() if needs_shim(text)}
@@ -36,7 +37,7 @@ def write(serialize: Original, self: Any, module_call_signature: Any) -> Any:
     return dataclasses.replace(serialize(self, left_to_torch), **ours)
 
 
-def read(deserialize: Original, self: Any, module_call_signature: Any) -> Any:
+def read_signature(deserialize: Callable[..., Any], self: Any, module_call_signature: Any) -> Any:
     """Deserialise a call's signature, some of whose structures may be in our notation."""
     texts = {field: getattr(module_call_signature, field) for field in _SIDES}
     ours = {field: loads(text) for field, text in texts.items() if needs_shim(text)}

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 
 from .. import _compat
-from .._compat import Json, Original
+from .._compat import Json
 from .._graph.programs import with_tensors
+from .._patches.steps import step, unchanged
 
 Described = Json  # the record's JSON under `weights`
 Shared = Mapping[str, tuple[str, str]]  # by a tensor's name: another program, and its name there
 
 
+@step("saved-views", otherwise=unchanged)
 def with_plain_values(program: ExportedProgram) -> ExportedProgram:
     """Resolve conjugated and negated views, whose flag torch drops, and views of meta tensors."""
 
@@ -53,6 +55,7 @@ def shared_between(programs: Mapping[str, ExportedProgram]) -> dict[str, Shared]
     return shared
 
 
+@step("loaded-weights")
 def share(programs: Mapping[str, ExportedProgram], described: Mapping[str, Described]) -> None:
     """Give the loaded programs of a package one tensor again for each that they shared."""
     tensors = {key: _compat.tensors_of(each) for key, each in programs.items()}
@@ -75,6 +78,7 @@ def describe(program: ExportedProgram, shared: Shared) -> Described:
     }
 
 
+@step("loaded-weights")
 def restore(program: ExportedProgram, described: Described) -> None:
     """Tie and freeze the weights of a loaded program as they were."""
     tensors = _compat.tensors_of(program)
@@ -91,7 +95,7 @@ def restore(program: ExportedProgram, described: Described) -> None:
         holder.update({name: tensors[name] for name in holder if name in tensors})
 
 
-def read_as_tensors(read: Original, /, *args: object, **kwargs: object) -> object:
+def read_as_tensors(read: Callable[..., Any], /, *args: object, **kwargs: object) -> object:
     """Have parameters read as tensors. Torch makes each trainable, which fails for integers."""
     config = read(*args, **kwargs)
     for each in config.config.values():
@@ -99,7 +103,7 @@ def read_as_tensors(read: Original, /, *args: object, **kwargs: object) -> objec
     return config
 
 
-def read_flat(read: Original, data: bytes, tensor_meta: Any, /, *args: object) -> object:
+def read_flat(read: Callable[..., Any], data: bytes, tensor_meta: Any, /, *args: object) -> object:
     """Make a weight on the meta device without torch's warning that it has no bytes."""
     if tensor_meta.device.type != "meta":
         return read(data, tensor_meta, *args)
@@ -109,7 +113,7 @@ def read_flat(read: Original, data: bytes, tensor_meta: Any, /, *args: object) -
     return torch.empty(deserialize_size(tensor_meta.sizes), dtype=dtype, device="meta")
 
 
-def make_parameters(load: Original, archive_reader: object, model_name: str) -> object:
+def make_parameters(load: Callable[..., Any], archive_reader: object, model_name: str) -> object:
     """Make parameters of the weights that `read_as_tensors` has had read as plain tensors."""
     from torch.export.pt2_archive import _package, constants
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 import math
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from .._compat import Original
 from .editing import Emitter, Size, become, value_of
 from .programs import nodes_of
 
@@ -61,7 +61,7 @@ def is_arithmetic(node: Node) -> bool:
     return node.op == "call_function" and isinstance(value_of(node), numbers)
 
 
-def _fold(node: Node, combine: Original, terms: list[Size]) -> None:
+def _fold(node: Node, combine: Callable[..., Any], terms: list[Size]) -> None:
     *others, last = terms
     step = functools.partial(Emitter(node).compute, combine)
     become(node, combine, functools.reduce(step, others), last)

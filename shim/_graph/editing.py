@@ -12,7 +12,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import Argument, map_arg
 from torch.utils import _pytree as pytree
 
-from .._compat import Original, target_of
+from .._compat import target_of
 from . import internals
 
 aten = torch.ops.aten
@@ -28,7 +28,7 @@ class Emitter:
     def __init__(self, node: Node) -> None:
         self._node = node
 
-    def __call__(self, function: Original, /, *args: object, **kwargs: object) -> Node:
+    def __call__(self, function: Callable[..., Any], /, *args: object, **kwargs: object) -> Node:
         return self._add(function, args, kwargs, self.result_of(function, args, kwargs))
 
     def renew_value(self) -> None:
@@ -44,7 +44,7 @@ class Emitter:
             return value
         return self._add(function, args, {}, value)
 
-    def effect(self, function: Original, *args: object) -> Node:
+    def effect(self, function: Callable[..., Any], *args: object) -> Node:
         """Add a call that has no result, such as an assertion."""
         return self._add(function, args, {}, None)
 
@@ -86,7 +86,7 @@ class Emitter:
                 copies[node].meta = self._meta(value_of(node)) | _line_of(node)
         return list(map_arg(output.args[0], copies.__getitem__))
 
-    def trace(self, function: Original) -> Replacement:
+    def trace(self, function: Callable[..., Any]) -> Replacement:
         """Add what a function of tensors does when it is given the node's arguments."""
         node = self._node
 
@@ -113,13 +113,13 @@ class Emitter:
     def _mode(self) -> internals.FakeTensorMode:
         return internals.fake_mode_of(self._node.graph)
 
-    def result_of(self, function: Original, args: object, kwargs: object) -> Any:
+    def result_of(self, function: Callable[..., Any], args: object, kwargs: object) -> Any:
         """What a call gives for the traced values. No node is added."""
         values, named_values = _values_of((args, kwargs))
         with internals.without_guards(self._mode):
             return function(*values, **named_values)
 
-    def _add(self, function: Original, args: Any, kwargs: Any, value: object) -> Node:
+    def _add(self, function: Callable[..., Any], args: Any, kwargs: Any, value: object) -> Node:
         with self._node.graph.inserting_before(self._node):
             new = self._node.graph.call_function(function, args, kwargs)
         new.meta = self._meta(value)
@@ -150,7 +150,7 @@ def replace(node: Node, replacement: Replacement) -> None:
     node.graph.erase_node(node)
 
 
-def become(node: Node, function: Original, *args: Argument) -> None:
+def become(node: Node, function: Callable[..., Any], *args: Argument) -> None:
     """Change a node's call. It keeps its name, by which the program's signature may know it."""
     node.target = function
     node.args = args

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
@@ -13,7 +14,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 from torch.utils import _pytree as pytree
 
-from .._compat import Leaf, OpOverload
+from .._compat import OpOverload
 
 __all__ = ["FakeTensor", "FakeTensorMode"]
 
@@ -64,7 +65,7 @@ def with_graph_module(program: ExportedProgram, module: GraphModule) -> Exported
 
 
 def with_values(
-    program: ExportedProgram, state_dict: dict[str, Leaf], constants: dict[str, Leaf]
+    program: ExportedProgram, state_dict: dict[str, Any], constants: dict[str, Any]
 ) -> ExportedProgram:
     """A copy of a program that holds other weights and constants."""
     copied = copy.copy(program)

@@ -27,8 +27,8 @@ def moved_to_cpu(program: ExportedProgram) -> ExportedProgram:
         return program
     copy = editable(with_tensors(program, _moved_weight))
     for node in nodes_of(copy):
-        node.args = torch.fx.node.map_aggregate(node.args, _moved_argument)  # type: ignore[assignment]
-        node.kwargs = torch.fx.node.map_aggregate(node.kwargs, _moved_argument)  # type: ignore[assignment]
+        node.args = torch.fx.node.map_aggregate(node.args, _moved_argument)
+        node.kwargs = torch.fx.node.map_aggregate(node.kwargs, _moved_argument)
         if "val" in node.meta:
             node.meta["val"] = pytree.tree_map_only(torch.Tensor, _moved_value, node.meta["val"])
     for node in list(filter(_is_gpu_attention, nodes_of(copy))):

@@ -7,7 +7,7 @@ That is after tracing, so their own wrappers look for a wrong name first.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import MethodType
 from typing import Any
 
@@ -18,7 +18,6 @@ from torch.export import ExportedProgram
 from .._arguments.call import Call, bind, bind_like
 from .._arguments.match import match, match_keys
 from .._arguments.tree import Key, Kind, TreeNode
-from .._compat import Original
 from .._errors import Problems, StructureError, plural, with_article
 from .._program.inputs import exported_call, has_call
 from .._program.record import record_of
@@ -26,7 +25,7 @@ from .._spec.align import is_container
 from .._spec.readings import names
 
 
-def by_name(init: Original, self: Any, target: Any, *rest: Any, **options: Any) -> None:
+def by_name(init: Callable[..., Any], self: Any, target: Any, *rest: Any, **options: Any) -> None:
     """Turn the names in an entry point's `arg_device` into the numbers that turbine takes."""
     arg_device = options.get("arg_device")
     if arg_device:
@@ -38,14 +37,14 @@ def by_name(init: Original, self: Any, target: Any, *rest: Any, **options: Any) 
 
 
 def check_numbers(
-    attributes: Original, affinities: Any, arguments_count: int, context: object
+    attributes: Callable[..., Any], affinities: Any, arguments_count: int, context: object
 ) -> object:
     """Refuse a key that is no argument's number, which turbine would pass over."""
     _refuse_other_keys(affinities or {}, arguments_count)
     return attributes(affinities, arguments_count, context)
 
 
-def check_export(export: Original, model: Any, /, *args: Any, **options: Any) -> object:
+def check_export(export: Callable[..., Any], model: Any, /, *args: Any, **options: Any) -> object:
     """Refuse a wrong name in the `arg_device` of `aot.export`, before the model is traced."""
     if isinstance(model, torch.nn.Module):
         example = args if options.get("args") is None else options["args"]
@@ -57,7 +56,9 @@ def check_export(export: Original, model: Any, /, *args: Any, **options: Any) ->
     return export(model, *args, **options)
 
 
-def check_program(export: Original, builder: Any, /, f: Any = None, **options: Any) -> object:
+def check_program(
+    export: Callable[..., Any], builder: Any, /, f: Any = None, **options: Any
+) -> object:
     """Refuse a wrong name in the `arg_device` of `export_program`, before it is traced."""
     if f is not None:
         _refuse_before_tracing(MethodType(f, builder.root_module), options.get("args"), options)

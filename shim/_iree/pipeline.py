@@ -50,7 +50,7 @@ def build(job: Job, target: Target) -> Built:
     if job.cache is not None:
         given = [entry.given for entry in job.module.entries]
         path = cache.path_of(job.cache, job.compiler, given, target, job.archives)
-    built = cache.read(path) if path else None
+    built = cache.look_up(path) if path else None
     if not built or (job.check and not built.is_right):
         built = _first_that_is_right(job, target, built)
         if path:

@@ -14,7 +14,7 @@ from iree import _runtime_libs
 from iree.compiler.tools.binaries import find_tool
 
 from .._errors import Problems, StructureError
-from .._patches.iree import HAS_LOCAL_DEVICE, NAMES_ROCM
+from .releases import HAS_LOCAL_DEVICE, NAMES_ROCM
 
 _CPU = "local" if HAS_LOCAL_DEVICE.has_installed_iree() else "llvm-cpu"
 _CPU_FLAG = "--iree-llvmcpu-target-cpu"

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 from torch.export import Dim, ExportedProgram
 
 from .. import _compat
 from .._arguments.tree import TreeNode
-from .._compat import Leaf
 from .._errors import StructureError
 from .._files.devices import Source
 from .._patches import is_in_force
@@ -44,7 +44,7 @@ def link(
     if not is_in_force("size-contract"):
         raise StructureError(f"{parts.HEADLINE}: the shim is off, or cannot check sizes here")
     with phase("loading the ranks"):
-        ranks = parts.read(programs)
+        ranks = parts.load_all(programs)
     with phase("linking"):
         return _linked(Plan(ranks, placements, output_placements))
 
@@ -90,7 +90,7 @@ def _whole_axes(plan: Plan) -> Iterator[Axis]:
 def _spec(plan: Plan, axes: dict[Place, Axis]) -> object:
     """A spec with a hint for each axis. The ranks' contracts say what is demanded of it."""
     leaves = plan.call.leaves()
-    specs: dict[TreeNode, Leaf] = {}
+    specs: dict[TreeNode, Any] = {}
     for leaf, dim in axes:
         if isinstance(leaves[leaf].value, torch.Tensor):
             specs.setdefault(leaves[leaf], {})[dim] = DimHint(HintType.AUTO)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 from torch.export import ExportedProgram
@@ -13,7 +14,6 @@ from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from .. import _compat
-from .._compat import Leaf
 from .._errors import Problems, StructureError
 from .._files import devices
 from .._files.devices import Source
@@ -76,14 +76,14 @@ class Part:
         shard = self.shard_of(name)
         return shard.shape is not None and shard == other.shard_of(name)
 
-    def examples(self) -> list[Leaf] | None:
+    def examples(self) -> list[Any] | None:
         """The leaves of the call that it was exported with, if it has kept them."""
         example = self.program.example_inputs
         leaves = pytree.tree_leaves(example) if example else []
         return leaves if len(leaves) == len(self.inputs) else None
 
 
-def read(sources: Iterable[Source]) -> list[Part]:
+def load_all(sources: Iterable[Source]) -> list[Part]:
     """Load the programs, and put them in the order of their ranks."""
     if isinstance(sources, ExportedProgram | str | os.PathLike):
         raise StructureError(f"{HEADLINE}\n  programs: give a list, with one for each rank")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +12,6 @@ from torch.fx import Node
 from .._arguments.call import bind_like
 from .._arguments.tensors import resized
 from .._arguments.tree import TreeNode, build
-from .._compat import Leaf
 from .._errors import Problems
 from .._trials.tolerance import same_values
 from . import replicas, splits
@@ -57,7 +57,7 @@ class Plan:
     def is_written(self, number: int) -> bool:
         return any(part.inputs[number] in self.written for part in self.parts)
 
-    def shards(self, number: int, *, as_traced: bool) -> dict[Index, Leaf]:
+    def shards(self, number: int, *, as_traced: bool) -> dict[Index, Any]:
         """The examples of one input, as they were given or at the sizes that were traced."""
         holders = self.inputs[number].holders()
         return {x: self._example(ranks[0], number, as_traced) for x, ranks in holders.items()}
@@ -70,7 +70,7 @@ class Plan:
         holders = self.inputs[number].holders().items()
         return {index: self._by_rank[ranks[0]].contract.example[number] for index, ranks in holders}
 
-    def _example(self, rank: int, number: int, as_traced: bool) -> Leaf:
+    def _example(self, rank: int, number: int, as_traced: bool) -> Any:
         part = self._by_rank[rank]
         examples = self._examples[rank]
         traced = part.call.leaves()[number].value

@@ -14,11 +14,10 @@ from torch.fx import Node, traceback
 from torch.utils import _pytree as pytree
 
 from .. import _compat
-from .._compat import Leaf
 from .._program import groups
 from .._sizes import capture
 from .._sizes.expressions import evaluator
-from .._sizes.hooks import keep_records
+from .._sizes.hooks import discarding_guards
 from .._sizes.shape_env import sizes_of
 from . import transfers
 from .parts import Part
@@ -85,12 +84,12 @@ class _Run:
 
     def __init__(self, plan: Plan, whole: torch.nn.Module) -> None:
         self._plan = plan
-        self._values: dict[Node, Leaf] = {}
+        self._values: dict[Node, Any] = {}
         for part in plan.parts:
             for node, name in part.weights.items():
                 self._values[node] = _attribute(whole, f"rank{part.rank}.{name}")
 
-    def results(self, leaves: Sequence[Leaf]) -> object:
+    def results(self, leaves: Sequence[Any]) -> object:
         plan = self._plan
         for number, leaf in enumerate(leaves):
             self._scatter(number, leaf)
@@ -126,7 +125,7 @@ class _Run:
                 # Asking this during the trace makes it a condition of every call.
                 bool(whole.shape[dim] % split.count_along(dim) == 0)
         for part in plan.parts:
-            shard = keep_records(split.cut, whole, split.indices[part.rank], shapes)
+            shard = discarding_guards(split.cut, whole, split.indices[part.rank], shapes)
             shard = shard.contiguous() if split.dims else shard
             self._values[part.inputs[number]] = transfers.transfer(shard, plan.devices[part.rank])
 
@@ -147,11 +146,11 @@ class _Run:
         for axis in part.contract.axes:
             size = shapes[axis.place[0]][axis.place[1]]
             if axis.equals is not None:
-                keep_records(bool, size == evaluator(axis.equals)(shapes))
+                discarding_guards(bool, size == evaluator(axis.equals)(shapes))
             if axis.lower > 2:
-                keep_records(bool, size >= axis.lower)
+                discarding_guards(bool, size >= axis.lower)
             if axis.upper is not None:
-                keep_records(bool, size <= axis.upper)
+                discarding_guards(bool, size <= axis.upper)
 
     def _step(self, step: Step) -> None:
         part, node = step

@@ -18,7 +18,6 @@ import torch.distributed as dist
 from torch.utils import _pytree as pytree
 
 from .. import _compat
-from .._compat import Original
 from .._errors import Problems, StructureError, joined
 from .._patches import patcher
 from .._program import groups
@@ -75,7 +74,9 @@ def refuse_unrecorded(module: torch.fx.GraphModule, lost: Callable[[torch.fx.Nod
     problems.raise_any(_HEADLINE)
 
 
-def _record(name: str, original: Original, /, *args: object, **kwargs: object) -> _Done | None:
+def _record(
+    name: str, original: Callable[..., Any], /, *args: object, **kwargs: object
+) -> _Done | None:
     """Call the functional collective `name` in place of an in-place one, if a tensor is traced."""
     from torch.distributed import _functional_collectives as functional
 
@@ -105,7 +106,7 @@ def _record(name: str, original: Original, /, *args: object, **kwargs: object) -
     return _Done() if is_async else None
 
 
-def refuse(original: Original, /, *args: object, **kwargs: object) -> object:
+def refuse(original: Callable[..., Any], /, *args: object, **kwargs: object) -> object:
     """Refuse a function that no program can hold, if it is being traced."""
     from torch.fx.experimental import proxy_tensor
 
@@ -114,7 +115,7 @@ def refuse(original: Original, /, *args: object, **kwargs: object) -> object:
     return original(*args, **kwargs)
 
 
-def _refusal(function: Original, reason: str) -> StructureError:
+def _refusal(function: Callable[..., Any], reason: str) -> StructureError:
     return StructureError(f"{_HEADLINE}\n  {function.__name__} at {current_line()}: {reason}")
 
 

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from .. import _compat
-from .._compat import Original
 from .._errors import Problems, StructureError
 from . import internals
 from .local import HEADLINE, is_dtensor
 
 
-def destroy_group(destroy: Original, /, *args: object, **kwargs: object) -> None:
+def destroy_group(destroy: Callable[..., Any], /, *args: object, **kwargs: object) -> None:
     """Destroy a process group, and empty DTensor's caches, which hold its meshes.
 
     The meshes of two ranks compare equal, so the next rank would be handed this one's.
@@ -25,7 +25,7 @@ def destroy_group(destroy: Original, /, *args: object, **kwargs: object) -> None
         internals.clear_dtensor_caches()
 
 
-def scatter(send: Original, output: torch.Tensor, /, *args: Any, **kwargs: Any) -> object:
+def scatter(send: Callable[..., Any], output: torch.Tensor, /, *args: Any, **kwargs: Any) -> object:
     """Scatter the shards of a tensor. A fake group sends none, so mark the shard as unfilled."""
     work = send(output, *args, **kwargs)
     if dist.is_initialized() and dist.get_backend() == "fake" and not output.is_meta:

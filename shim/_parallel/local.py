@@ -117,12 +117,9 @@ class _Trace:
     def __init__(self, model: torch.nn.Module) -> None:
         self.model = model
         self.state: dict[str, Any] = dict(model.named_parameters()) | dict(model.named_buffers())
-        every: dict[str, Any] = {"remove_duplicate": False}
-        self.weights = {
-            name: place.sharding_of(each)
-            for name, each in (*model.named_parameters(**every), *model.named_buffers(**every))
-            if is_dtensor(each)
-        }
+        named: dict[str, Any] = dict(model.named_parameters(remove_duplicate=False))
+        named |= model.named_buffers(remove_duplicate=False)
+        self.weights = {name: place.sharding_of(x) for name, x in named.items() if is_dtensor(x)}
 
     def run(self, call: Arguments, dynamic: Collection[Place]) -> dict[Place, str]:
         """Trace the model, and return the line that has fixed each dynamic axis that is fixed."""

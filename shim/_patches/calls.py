@@ -130,7 +130,7 @@ PATCHES = (
         "Torch's guards do not tell what the tracer asked only for its own bookkeeping.",
         (
             *(
-                Hook(target, "_sizes.hooks:keep_records")
+                Hook(target, "_sizes.hooks:discarding_guards")
                 for target in (
                     f"{_PROXY}:track_tensor_tree",
                     "torch.fx.passes.shape_prop:_extract_tensor_metadata",
@@ -146,7 +146,7 @@ PATCHES = (
             ),
             Hook(
                 f"{SHAPES}:ShapeEnv.produce_guards_verbose",
-                "_sizes.hooks:keep_records",
+                "_sizes.hooks:discarding_guards",
                 Releases("2.6"),
             ),
             Hook("torch.nn.utils.stateless:_functional_call", "_sizes.hooks:call_module"),

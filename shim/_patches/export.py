@@ -28,26 +28,29 @@ _OLD_ENTRIES = (
     ),
 )
 
+
+def _in_export(id: str, releases: Releases, reason: str, upstream: str | None = None) -> Patch:
+    """A patch whose fix is a step of the one wrapper of export."""
+    return Patch(id, releases, reason, EXPORT, upstream)
+
+
 PATCHES = (
-    Patch(
+    _in_export(
         "spec-structure",
         SUPPORTED,
         "The spec must mirror the arguments down to list versus tuple; a wrong axis is ignored.",
-        EXPORT,
         upstream="https://github.com/pytorch/pytorch/issues/148564",
     ),
-    Patch(
+    _in_export(
         "default-spec",
         Releases("2.5", "2.5"),
         "Without a spec, a node that flattens to a tuple dies with `Node type mismatch`.",
-        EXPORT,
         upstream="https://github.com/nod-ai/amd-shark-ai/issues/683",
     ),
-    Patch(
+    _in_export(
         "named-axes",
         SUPPORTED,
         "A string cannot name a dim, and older releases cannot read the newer hints.",
-        EXPORT,
     ),
     Patch(
         "dim-hints",
@@ -74,11 +77,10 @@ PATCHES = (
         (Add(f"{_DIMS}:_DimHint.__call__", "_export.hints:with_bounds"), *_OLD_ENTRIES),
         upstream="https://github.com/pytorch/pytorch/issues/147483",
     ),
-    Patch(
+    _in_export(
         "small-examples",
         SUPPORTED,
         "An axis whose example has size 0 or 1 cannot be dynamic.",
-        EXPORT,
         upstream="https://github.com/pytorch/pytorch/issues/133653",
     ),
     Patch(
@@ -100,18 +102,16 @@ PATCHES = (
             ),
         ),
     ),
-    Patch(
+    _in_export(
         "aliased-examples",
         SUPPORTED,
         "One tensor passed as two examples becomes one input: `a - b` exports as `b - b`.",
-        EXPORT,
         upstream="https://github.com/pytorch/pytorch/issues/144683",
     ),
-    Patch(
+    _in_export(
         "tensor-marks",
         Releases("2.5"),
         "Export rewrites dynamo's marks on the caller's tensors, which changes later exports.",
-        EXPORT,
         upstream="https://github.com/pytorch/pytorch/pull/137230",
     ),
     Patch(
@@ -162,18 +162,16 @@ PATCHES = (
             ),
         ),
     ),
-    Patch(
+    _in_export(
         "compiled-module",
         Releases("2.3", "2.10"),
         "Non-strict export cannot trace the result of `torch.compile`.",
-        EXPORT,
         upstream="https://github.com/pytorch/pytorch/issues/150926",
     ),
-    Patch(
+    _in_export(
         "module-paths",
         Releases("2.3", "2.9"),
         "After strict export of a `Sequential`, `unflatten` cannot read the paths of its modules.",
-        EXPORT,
         upstream="https://github.com/pytorch/pytorch/issues/130931",
     ),
     Patch(
@@ -219,11 +217,10 @@ PATCHES = (
         (Add("torch.export:export_for_training", "_export.entries:export_for_training"),),
         upstream="https://github.com/pytorch/pytorch/pull/171714",
     ),
-    Patch(
+    _in_export(
         "tensor-parallel",
         SUPPORTED,
         "A module from `parallelize_module` cannot be exported.",
-        EXPORT,
         upstream="https://github.com/pytorch/pytorch/issues/147172",
     ),
     Patch(
@@ -263,7 +260,7 @@ PATCHES = (
         (
             Hook(
                 "torch.distributed.tensor._ops.utils:is_tensor_shardable",
-                "_sizes.hooks:keep_records",
+                "_sizes.hooks:discarding_guards",
             ),
         ),
     ),
@@ -289,16 +286,14 @@ PATCHES = (
             ),
         ),
     ),
-    Patch(
+    _in_export(
         "rank-record",
         SUPPORTED,
         "A program with a collective runs on any rank, with wrong numbers.",
-        EXPORT,
     ),
-    Patch(
+    _in_export(
         "data-parallel",
         SUPPORTED,
         "`DistributedDataParallel` fails without a way out, and `fully_shard` breaks the model.",
-        EXPORT,
     ),
 )

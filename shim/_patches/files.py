@@ -11,7 +11,7 @@ _WRITER = f"{_SERDE}:GraphModuleSerializer"
 _READER = f"{_SERDE}:GraphModuleDeserializer"
 _SAVE = Redirect("torch.export:save", "_files.archive:save")
 _LOAD = Redirect("torch.export:load", "_files.archive:load")
-_READ_GRAPH = Wrap(f"{_READER}.deserialize", "_files.graphs:read")
+_READ_GRAPH = Wrap(f"{_READER}.deserialize", "_files.graphs:read_graph")
 
 PATCHES = (
     Patch(
@@ -88,7 +88,9 @@ PATCHES = (
         "`save` refuses a class with no serialised name, and turns tuples in a context to lists.",
         (
             Wrap(f"{_WRITER}.serialize_module_call_signature", "_files.structures:write"),
-            Wrap(f"{_READER}.deserialize_module_call_signature", "_files.structures:read"),
+            Wrap(
+                f"{_READER}.deserialize_module_call_signature", "_files.structures:read_signature"
+            ),
             _READ_GRAPH,
         ),
         upstream="https://github.com/pytorch/pytorch/issues/109460",

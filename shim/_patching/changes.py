@@ -9,6 +9,7 @@ from importlib import metadata
 from packaging.version import Version
 
 Release = tuple[int, ...]
+_NEWEST = (9999,)  # what an IREE of unknown release counts as, such as one built from source
 
 
 def release_of(version: str) -> Release:
@@ -42,8 +43,8 @@ class Releases:
         return release_of(self.first) <= release <= release_of(self.last or "9999")
 
     def has_installed_iree(self) -> bool:
-        """Whether the installed IREE is among them. One of unknown release counts as the newest."""
-        return (iree_release() or (9999,)) in self
+        """Whether the installed IREE is among them."""
+        return (iree_release() or _NEWEST) in self
 
     def __str__(self) -> str:
         if self.last is None:
@@ -100,8 +101,8 @@ class Patch:
     if_skipped: str = ""
 
     def is_for(self, release: Release, iree: Release | None) -> bool:
-        """Whether these releases have the fault. An IREE of unknown release may have any."""
-        return release in self.releases and not (iree and self.iree and iree not in self.iree)
+        """Whether these releases have the fault."""
+        return release in self.releases and (not self.iree or (iree or _NEWEST) in self.iree)
 
     def changes_on(self, release: Release, iree: Release | None) -> list[Change]:
         """The changes that these releases of torch and IREE need."""

@@ -96,7 +96,7 @@ class Patcher:
 
     def run_probes(self) -> None:
         """Run the probes that patches wait for, on a torch newer than the tested ones."""
-        while self._unprobed:
+        while self.active and self._unprobed:
             patch = self.patches[self._unprobed.pop()]
             try:
                 if patch.probe and self.is_in_force(patch.id):
@@ -109,10 +109,11 @@ class Patcher:
         return sorted({each.module for patch in self.patches.values() for each in patch.changes})
 
     def is_in_force(self, id: str) -> bool:
-        """Whether a patch is in force: this torch has its fault, and it has not been skipped."""
+        """Whether a patch is in force: the shim is on, and this torch needs it and can take it."""
         if id not in self.patches:
             raise KeyError(f"there is no patch {id!r}")
-        return bool(self._needed.get(id)) and not (id in self._unprobed or self.why_skipped(id))
+        is_needed = self.active and bool(self._needed.get(id))
+        return is_needed and not (id in self._unprobed or self.why_skipped(id))
 
     def why_skipped(self, id: str) -> str | None:
         for each in self._with_required(id):

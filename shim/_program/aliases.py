@@ -7,12 +7,12 @@ shares that memory, it still has the old value where the model would see the new
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 
 from .. import _compat
-from .._compat import Leaf
 from .inputs import user_inputs
 
 
@@ -34,7 +34,7 @@ class Aliases:
             if node in new_values
         }
 
-    def conflicts(self, leaves: Sequence[Leaf]) -> Iterator[tuple[int, int]]:
+    def conflicts(self, leaves: Sequence[Any]) -> Iterator[tuple[int, int]]:
         """The numbers of an input that is written to, and of one that would miss it."""
         holders: dict[int, list[int]] = {}
         for number, leaf in enumerate(leaves):

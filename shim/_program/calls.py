@@ -17,7 +17,6 @@ from .._arguments.call import Arguments
 from .._arguments.conform import conform_or_raise, is_opaque
 from .._arguments.outline import Outline, collect
 from .._arguments.tree import Kind, TreeNode, build
-from .._compat import Leaf
 from .._errors import (
     CallError,
     Problems,
@@ -92,9 +91,9 @@ class CallCheck:
         """
         if self.reads.changed and not _is_being_traced(pytree.tree_leaves((args, kwargs))):
             self._refuse_lost_changes()
-        may_be_unfilled = self._lacks_weights and module is not None
-        if may_be_unfilled and not _is_being_traced(pytree.tree_leaves((args, kwargs))):
-            meta_weights.refuse_to_run(module)
+        unfilled = module if self._lacks_weights else None
+        if unfilled is not None and not _is_being_traced(pytree.tree_leaves((args, kwargs))):
+            meta_weights.refuse_to_run(unfilled)
         if self.rank and not _is_being_traced(pytree.tree_leaves((args, kwargs))):
             if module is None:
                 groups.find(self.rank)
@@ -143,9 +142,9 @@ class CallCheck:
 
         return with_torchs_words(refusal, ask_torch)
 
-    def leaves_of(self, args: tuple[object, ...], kwargs: dict[str, object]) -> list[Leaf] | None:
+    def leaves_of(self, args: tuple[object, ...], kwargs: dict[str, object]) -> list[Any] | None:
         """The leaves of a call, or None unless it has exactly the exported containers."""
-        leaves: list[Leaf] = []
+        leaves: list[Any] = []
         if len(args) != self.count or list(kwargs) != self.keywords:
             return None
         return leaves if collect(self.outline, (*args, *kwargs.values()), leaves) else None
@@ -161,7 +160,7 @@ class CallCheck:
             self.tensors.add_problems(leaves, problems)
             problems.raise_any(f"the call does not fit {self.call.title}", SizeError)
 
-    def shapes_of(self, leaves: Sequence[Leaf]) -> tuple[Any, ...]:
+    def shapes_of(self, leaves: Sequence[Any]) -> tuple[Any, ...]:
         if not self.constants:
             try:
                 return tuple([leaf.shape for leaf in leaves])
@@ -169,7 +168,7 @@ class CallCheck:
                 pass
         return tuple(map(_shape, self.leaves, leaves))
 
-    def has_constants(self, leaves: Sequence[Leaf]) -> bool:
+    def has_constants(self, leaves: Sequence[Any]) -> bool:
         """Whether each constant has the value that it was exported with."""
         for number, value in self.constants:
             if type(leaves[number]) is not type(value) or leaves[number] != value:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from .. import _compat
-from .._compat import Original
 from .._errors import StructureError
 from .calls import has_proxy
 from .compiling import TraceableCheck, leaves_pass
@@ -20,7 +19,7 @@ class GuardsFn(torch.nn.Module):
 
     _is_impure = True  # it returns nothing, and must outlive dead code elimination
 
-    def __init__(self, traceable: TraceableCheck, torch_guards: Original) -> None:
+    def __init__(self, traceable: TraceableCheck, torch_guards: Callable[..., Any]) -> None:
         super().__init__()
         self.traceable = traceable
         self.torch_guards = torch_guards

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from inspect import Parameter, Signature
+from typing import Any
 
 import torch
 from torch.export import ExportedProgram
@@ -13,7 +14,7 @@ from torch.utils._pytree import TreeSpec
 from .. import _compat
 from .._arguments.call import Call, argument_paths
 from .._arguments.tree import Kind, TreeNode, build_from_spec
-from .._compat import Leaf, child_specs
+from .._compat import child_specs
 
 
 def user_inputs(program: ExportedProgram) -> list[torch.fx.Node]:
@@ -23,7 +24,7 @@ def user_inputs(program: ExportedProgram) -> list[torch.fx.Node]:
     return [node for node, spec in pairs if spec.kind == InputKind.USER_INPUT]
 
 
-def traced_inputs(program: ExportedProgram) -> list[Leaf]:
+def traced_inputs(program: ExportedProgram) -> list[Any]:
     """What the graph holds for each leaf: a fake tensor, a symbolic int or a constant."""
     return [node.meta.get("val") for node in user_inputs(program)]
 

@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from .._compat import Original
 
-
-def take_input_check(module: torch.fx.GraphModule) -> Original | None:
+def take_input_check(module: torch.fx.GraphModule) -> Callable[..., Any] | None:
     """Remove the pre-hook in which torch checks the inputs of `module()`, and return it."""
     from torch.export._unlift import _check_input_constraints_pre_hook as check
 
     for key, hook in module._forward_pre_hooks.items():
         if hook is check:
             del module._forward_pre_hooks[key], module._forward_pre_hooks_with_kwargs[key]
-            found: Original = hook
+            found: Callable[..., Any] = hook
             return found
     return None
 

@@ -6,7 +6,7 @@ The program is then the one that real weights would give, and keeps the meta ten
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
@@ -15,7 +15,6 @@ import torch
 from torch.export import ExportedProgram
 
 from .. import _compat
-from .._compat import Original
 from .._errors import CallError
 from .._patches import patcher
 from .inputs import traced_inputs
@@ -54,7 +53,7 @@ def traced_on(device: torch.device | None) -> Iterator[None]:
         _device.reset(token)
 
 
-def make_fake(convert: Original, /, *args: object, **kwargs: object) -> Any:
+def make_fake(convert: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
     """Make a fake tensor of a real one, and move it if that was on the meta device."""
     fake = convert(*args, **kwargs)
     device = _device.get()

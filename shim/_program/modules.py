@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,9 +17,9 @@ from torch.utils import _pytree as pytree
 
 from .. import _compat
 from .._arguments.call import Arguments
-from .._compat import Original
 from .._errors import CallError
 from .._patches import is_in_force
+from .._patches.steps import step
 from . import internals, submodules
 from .calls import CallCheck, has_proxy
 from .compiling import TraceableCheck
@@ -26,7 +27,9 @@ from .guard_node import GuardsFn
 from .inputs import has_call, traced_inputs
 
 
-def module(make: Original, self: ExportedProgram, /, *args: object, **options: object) -> object:
+def module(
+    make: Callable[..., Any], self: ExportedProgram, /, *args: object, **options: object
+) -> object:
     """Make a program's module as torch does, and put our check in the place of torch's."""
     if not (has_call(self) and is_in_force("module-calls")):
         return make(self, *args, **options)
@@ -46,15 +49,24 @@ def module(make: Original, self: ExportedProgram, /, *args: object, **options: o
 
 
 def unflatten(
-    init: Original, self: Any, export_module: ExportedProgram, *args: object, **options: object
+    init: Callable[..., Any],
+    self: Any,
+    export_module: ExportedProgram,
+    *args: object,
+    **options: object,
 ) -> None:
     """Unflatten a program as torch does, and make the module check its calls."""
     init(self, export_module, *args, **options)
-    if is_in_force("unflatten-meta"):  # torch stores the module in the program's own `meta`
-        self.meta = dict(self.meta)
-        export_module.graph_module.meta.pop("unflattened_module", None)
-    if has_call(export_module) and is_in_force("unflattened-calls"):
-        _attach_to_unflattened(self, CallCheck(export_module), export_module.graph_module.meta)
+    _own_the_meta(self, export_module)
+    if has_call(export_module):
+        _attach_to_unflattened(self, export_module)
+
+
+@step("unflatten-meta")
+def _own_the_meta(module: Any, program: ExportedProgram) -> None:
+    """Give an unflattened module its own `meta`. Torch stores the module in the program's."""
+    module.meta = dict(module.meta)
+    program.graph_module.meta.pop("unflattened_module", None)
 
 
 def check_of(model: object) -> CallCheck | None:
@@ -75,7 +87,7 @@ def _attach_to_graph_module(
     module: torch.fx.GraphModule,
     traceable: TraceableCheck,
     wants_guards: bool,
-    torch_check: Original | None = None,
+    torch_check: Callable[..., Any] | None = None,
 ) -> None:
     """Make a graph module check its calls, also after it is recompiled.
 
@@ -84,7 +96,9 @@ def _attach_to_graph_module(
     cls: Any = type(module)
     base = cls.__base__
     check = traceable.check
-    latest: dict[str, Original] = {}  # the check recompiles a module whose groups it renames
+    latest: dict[
+        str, Callable[..., Any]
+    ] = {}  # the check recompiles a module whose groups it renames
     runs_torch_check = torch_check and not (wants_guards and check.replaces_torch_checks)
 
     def wrap_forward(module: torch.fx.GraphModule) -> None:
@@ -108,7 +122,7 @@ def _attach_to_graph_module(
         wrap_forward(self)
         return code
 
-    def keep_check(copy: Original) -> Original:
+    def keep_check(copy: Callable[..., Any]) -> Callable[..., Any]:
         def copy_checked(self: torch.fx.GraphModule, *memo: object) -> Any:
             copied = copy(self, *memo)
             _attach_to_graph_module(copied, traceable, wants_guards)
@@ -123,8 +137,11 @@ def _attach_to_graph_module(
     wrap_forward(module)
 
 
-def _attach_to_unflattened(module: Any, check: CallCheck, meta: dict[str, Any]) -> None:
+@step("unflattened-calls")
+def _attach_to_unflattened(module: Any, program: ExportedProgram) -> None:
     """Make an unflattened module check its calls, by giving it a class of its own."""
+    check = CallCheck(program)
+    meta = program.graph_module.meta
     base = type(module)
     forward = base.forward
     switch = "check_input_constraints"
@@ -160,7 +177,7 @@ def _attach_to_unflattened(module: Any, check: CallCheck, meta: dict[str, Any]) 
             return forward(self, *args, **kwargs)
 
     _install(type(module), check, checked)
-    if check.sizes and is_in_force("size-contract"):
+    if check.sizes:
         submodules.attach(module, check.sizes, traced_inputs(check.program))
 
 

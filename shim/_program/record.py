@@ -67,7 +67,7 @@ def parse(text: str | bytes) -> Record:
     return _from_json(json.loads(text))
 
 
-def read(text: bytes, program: ExportedProgram | None = None) -> Record:
+def from_file(text: bytes, program: ExportedProgram | None = None) -> Record:
     """Parse a record from a file, and raise if it is damaged or is not this program's."""
     record = _from_json(within_limits(text))
     contract = record.contract

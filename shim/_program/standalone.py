@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
-from .._compat import Leaf
 from .._errors import Problems, SizeError
 from .._sizes.check import SizeCheck
 from .._sizes.contract import Contract
@@ -44,7 +44,7 @@ class StandaloneCheck(torch.nn.Module):
             }
         )
 
-    def forward(self, *leaves: Leaf) -> None:
+    def forward(self, *leaves: Any) -> None:
         if len(leaves) != len(self._paths) or has_proxy(leaves):
             return
         ranks = map(len, self._sizes.contract.example)
@@ -60,7 +60,7 @@ class StandaloneCheck(torch.nn.Module):
         return StandaloneCheck, (self._text,)
 
 
-def _shape_of(leaf: Leaf, rank: int) -> Sequence[int]:
+def _shape_of(leaf: Any, rank: int) -> Sequence[int]:
     """A dynamic int counts as one axis, and any other number or constant as none."""
     if isinstance(leaf, torch.Tensor):
         return leaf.shape

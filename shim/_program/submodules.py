@@ -15,6 +15,7 @@ import torch
 
 from .. import _compat
 from .._errors import SizeError
+from .._patches.steps import step
 from .._sizes.check import SizeCheck
 from .._sizes.expressions import Expr, evaluator, places
 from .._sizes.shape_env import Symbols, sizes_of
@@ -33,6 +34,7 @@ def unchecked() -> Iterator[None]:
         _is_checked.reset(token)
 
 
+@step("size-contract")
 def attach(root: torch.nn.Module, check: SizeCheck, inputs: Sequence[object]) -> None:
     """Give each submodule that has a graph a class of its own, whose `forward` checks sizes."""
     symbols = Symbols(inputs)

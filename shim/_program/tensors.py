@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch.export import ExportedProgram
@@ -12,7 +13,6 @@ from torch.fx import Node
 from .. import _compat
 from .._arguments.tensors import dim_order, has_order, in_order
 from .._arguments.tree import TreeNode
-from .._compat import Leaf
 from .._errors import Problems
 from .._graph.aliasing import written_placeholders
 from .._sizes import capture
@@ -49,7 +49,7 @@ class TensorCheck:
         self._traced_layout = functools.cache(self._layout_at)
         self.is_needed = bool(reads.dtypes or reads.identities or self._layouts)
 
-    def add_problems(self, leaves: Sequence[Leaf], problems: Problems) -> None:
+    def add_problems(self, leaves: Sequence[Any], problems: Problems) -> None:
         outer = capture.of_this_thread()
         for at, is_exact, line in self._reads.dtypes:
             if outer:  # the model that is being traced has called this program
@@ -71,7 +71,7 @@ class TensorCheck:
                     text = f"is the same tensor as {other.path}, and the model tests for that"
                     problems.add(self._leaves[at].path, f"{text}; the program is for two tensors")
 
-    def repairs(self, leaves: Sequence[Leaf]) -> dict[int, torch.Tensor]:
+    def repairs(self, leaves: Sequence[Any]) -> dict[int, torch.Tensor]:
         """A copy in the traced layout, of each tensor whose own layout a view would not take."""
         found = {}
         for at in self._repaired:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,13 +12,12 @@ import torch
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from .._compat import Leaf, Original
 from .._graph.arithmetic import is_arithmetic
 from .inputs import user_inputs
 
 
 def delimit_fields(
-    make_guards: Original, guards_code: list[str], paths_of_placeholders: Any
+    make_guards: Callable[..., Any], guards_code: list[str], paths_of_placeholders: Any
 ) -> Any:
     """Keep one field's name from matching within another's, in torch's guards.
 
@@ -38,7 +37,10 @@ def delimit_fields(
 
 
 def skip_compound_sizes(
-    check: Original, input_placeholders: Any, flat_args_with_path: Any, range_constraints: Any
+    check: Callable[..., Any],
+    input_placeholders: Any,
+    flat_args_with_path: Any,
+    range_constraints: Any,
 ) -> None:
     """Leave a size such as `past + new` to the operators, as later releases do.
 
@@ -67,7 +69,7 @@ def _as_given(node: torch.fx.Node, value: Any) -> Any:
     return SimpleNamespace(name=node.name, meta={"val": stand_in})
 
 
-def assert_sizes(program: ExportedProgram, leaves: Sequence[Leaf]) -> None:
+def assert_sizes(program: ExportedProgram, leaves: Sequence[Any]) -> None:
     """Run those assertions of the graph that need nothing but arithmetic on its inputs."""
     values = dict(zip(user_inputs(program), leaves, strict=False))
     for node in program.graph.nodes:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 import inspect
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from .. import _compat
-from .._compat import Original
 from . import internals, shape_env
 from .capture import Capture, of_this_thread
 
@@ -18,7 +18,9 @@ if TYPE_CHECKING:
     from torch.utils._sympy.value_ranges import ValueRanges
 
 
-def _compare(relation: str, compare: Original, left: torch.SymInt, right: object) -> object:
+def _compare(
+    relation: str, compare: Callable[..., Any], left: torch.SymInt, right: object
+) -> object:
     """Note a comparison such as `n > 0`, which sympy decides without asking `ShapeEnv`."""
     result = compare(left, right)
     capture = _capture_of_the_model()
@@ -28,7 +30,7 @@ def _compare(relation: str, compare: Original, left: torch.SymInt, right: object
     return result
 
 
-def _choose(relation: str, choose: Original, left: torch.SymInt, right: object) -> object:
+def _choose(relation: str, choose: Callable[..., Any], left: torch.SymInt, right: object) -> object:
     """Note the comparison in `max(n, 1)`, which sympy turns into `n`."""
     result = choose(left, right)
     capture = _capture_of_the_model()
@@ -56,7 +58,7 @@ compare_sym_max = functools.partial(_choose, ">=")
 compare_sym_min = functools.partial(_choose, "<=")
 
 
-def round_size(keep: Original, size: torch.SymInt, ndigits: int | None = None) -> object:
+def round_size(keep: Callable[..., Any], size: torch.SymInt, ndigits: int | None = None) -> object:
     """Round to tens or hundreds as Python does, half to even. Torch returns the size itself."""
     if ndigits is None or ndigits >= 0:
         return keep(size, ndigits)
@@ -66,7 +68,7 @@ def round_size(keep: Original, size: torch.SymInt, ndigits: int | None = None) -
 
 
 def remainder_range(
-    as_in_c: Original, dividend: ValueRanges[sympy.Expr], divisor: ValueRanges[sympy.Expr]
+    as_in_c: Callable[..., Any], dividend: ValueRanges[sympy.Expr], divisor: ValueRanges[sympy.Expr]
 ) -> object:
     """Bound a remainder as Python has it. Torch gives it the dividend's sign, as C does."""
     from torch.utils._sympy.value_ranges import ValueRanges

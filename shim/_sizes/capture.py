@@ -19,7 +19,7 @@ import torch
 
 from .._compat import SHIM_FOLDER, TORCH_FOLDER
 from .._patches import patcher
-from .._spec.dims import DimSpec, bounds_of, name_of
+from .._spec.dims import bounds_of, name_of
 from . import internals
 from .contract import Axis, Contract, Guard, Operation, distinct
 from .dtypes import Dtypes, Recorded
@@ -199,7 +199,7 @@ class Capture:
         self,
         module: torch.fx.GraphModule,
         inputs: Sequence[object],
-        declared: Mapping[Place, DimSpec],
+        declared: Mapping[Place, object],
         *,
         is_first_trace: bool = False,
     ) -> Contract:
@@ -255,7 +255,7 @@ class Capture:
 def axes_of(
     inputs: Sequence[object],
     symbols: Symbols,
-    declared: Mapping[Place, DimSpec],
+    declared: Mapping[Place, object],
     lines: Mapping[sympy.Basic, str],
 ) -> Iterator[Axis]:
     """Describe each axis of the inputs that has stayed dynamic."""

@@ -18,7 +18,6 @@ import torch
 from torch.utils import _pytree as pytree
 
 from .. import _compat
-from .._compat import Original
 from . import code, dtypes, functions, internals, shape_env
 from .capture import Capture, of_this_thread, running
 from .dtypes import Read, Recorded
@@ -42,7 +41,7 @@ _SET_DATA = vars(torch._C.TensorBase)["data"].__set__
 
 
 def evaluate(
-    ask: Original, env: ShapeEnv, orig_expr: object, *args: object, **kwargs: object
+    ask: Callable[..., Any], env: ShapeEnv, orig_expr: object, *args: object, **kwargs: object
 ) -> object:
     """Note the answer that `ShapeEnv` gives to a question, and the symbols that it has fixed."""
     capture = of_this_thread()
@@ -67,7 +66,7 @@ def evaluate(
 
 
 def _evaluate_in_another_thread(
-    ask: Original, env: ShapeEnv, question: object, /, *args: object, **kwargs: object
+    ask: Callable[..., Any], env: ShapeEnv, question: object, /, *args: object, **kwargs: object
 ) -> object:
     """Bind an answer that is given in a thread which the model has started.
 
@@ -80,14 +79,16 @@ def _evaluate_in_another_thread(
     return value
 
 
-def evaluate_statically(ask: Original, env: ShapeEnv, expr: object, **options: object) -> object:
+def evaluate_statically(
+    ask: Callable[..., Any], env: ShapeEnv, expr: object, **options: object
+) -> object:
     """Note an answer that `ShapeEnv` finds without adding a guard."""
     if options.get("compute_hint"):  # the example's value, on which nothing may depend
         return ask(env, expr, **options)
     return evaluate(ask, env, expr, **options)
 
 
-def guess(ask: Original, question: object, default: bool) -> object:
+def guess(ask: Callable[..., Any], question: object, default: bool) -> object:
     """Note torch's guess: under `backed_size_oblivious` it gives a default for the unproven."""
     value = ask(question, default)
     capture = of_this_thread()
@@ -100,7 +101,12 @@ def guess(ask: Original, question: object, default: bool) -> object:
 
 
 def dispatch(
-    run: Original, mode: object, func: object, types: object, args: object = (), *rest: object
+    run: Callable[..., Any],
+    mode: object,
+    func: object,
+    types: object,
+    args: object = (),
+    *rest: object,
 ) -> object:
     """Forgive what an operator asks while it runs on fake tensors, and keep the call to replay."""
     capture = of_this_thread()
@@ -120,7 +126,7 @@ def dispatch(
         capture.leave()
 
 
-def record_operator(record: Original, mode: Any, func: Any, *rest: object) -> object:
+def record_operator(record: Callable[..., Any], mode: Any, func: Any, *rest: object) -> object:
     """Forgive an operator that is recorded whole. In a decomposed one, answers shape the graph."""
     capture = of_this_thread()
     if capture is None:
@@ -140,7 +146,9 @@ def record_operator(record: Original, mode: Any, func: Any, *rest: object) -> ob
         capture.leave()
 
 
-def run_dynamo_node(run: Original, tracer: Any, node: torch.fx.Node, *rest: object) -> object:
+def run_dynamo_node(
+    run: Callable[..., Any], tracer: Any, node: torch.fx.Node, *rest: object
+) -> object:
     """Forgive the answers of a node of dynamo's graph, unless the node is erased.
 
     Export traces dynamo's graph again, and the answers of a node in it are judged then.
@@ -168,7 +176,7 @@ def run_dynamo_node(run: Original, tracer: Any, node: torch.fx.Node, *rest: obje
         capture.leave()
 
 
-def erase_node(erase: Original, graph: torch.fx.Graph, to_erase: torch.fx.Node) -> object:
+def erase_node(erase: Callable[..., Any], graph: torch.fx.Graph, to_erase: torch.fx.Node) -> object:
     """Keep the call of a node that is erased, since the model may have read its shape."""
     capture = of_this_thread()
     if capture and to_erase not in capture.erased:
@@ -188,7 +196,12 @@ def _computes_tensors(target: object) -> bool:
 
 
 def functionalize(
-    run: Original, mode: object, func: object, types: object, *rest: object, **named: object
+    run: Callable[..., Any],
+    mode: object,
+    func: object,
+    types: object,
+    *rest: object,
+    **named: object,
 ) -> object:
     """Note a write before torch turns it into an operator that writes nothing."""
     capture = of_this_thread()
@@ -211,7 +224,12 @@ def _note_accesses(capture: Capture, func: object, args: Any = (), kwargs: Any =
 
 
 def call_function(
-    run: Original, mode: object, func: object, types: object, *rest: object, **named: object
+    run: Callable[..., Any],
+    mode: object,
+    func: object,
+    types: object,
+    *rest: object,
+    **named: object,
 ) -> object:
     """Watch a call of one of torch's functions, unless dynamo is tracing it."""
     capture = None if torch.compiler.is_dynamo_compiling() else of_this_thread()
@@ -221,14 +239,14 @@ def call_function(
 
 
 @functools.cache
-def _watcher() -> Original:
+def _watcher() -> Callable[..., Any]:
     """`_watch_function`, hidden from dynamo, which would compile it within `cond`."""
     return _compat.outside_dynamo(_watch_function)
 
 
 def _watch_function(
     capture: Capture,
-    run: Original,
+    run: Callable[..., Any],
     mode: object,
     func: object,
     types: object,
@@ -349,12 +367,16 @@ class _FunctionMode(torch.overrides.TorchFunctionMode):
 
 
 def _pass_on(
-    mode: object, func: Original, types: object, args: Sequence[object], kwargs: dict[str, object]
+    mode: object,
+    func: Callable[..., Any],
+    types: object,
+    args: Sequence[object],
+    kwargs: dict[str, object],
 ) -> object:
     return func(*args, **kwargs)
 
 
-def add_function_mode(trace: Original, /, *args: object, **kwargs: object) -> object:
+def add_function_mode(trace: Callable[..., Any], /, *args: object, **kwargs: object) -> object:
     """Trace under a function mode of ours, on a release whose tracer has none to hook."""
     if of_this_thread() is None:
         return trace(*args, **kwargs)
@@ -363,7 +385,7 @@ def add_function_mode(trace: Original, /, *args: object, **kwargs: object) -> ob
 
 
 def interpret_method(
-    call: Original, self: Any, tx: object, name: str, *rest: object, **named: object
+    call: Callable[..., Any], self: Any, tx: object, name: str, *rest: object, **named: object
 ) -> object:
     """Note a read of a layout or a dtype that dynamo answers itself, and leaves no node for."""
     capture = of_this_thread()
@@ -374,7 +396,7 @@ def interpret_method(
     return call(self, tx, name, *rest, **named)
 
 
-def interpret_dtype(read: Original, self: Any, tx: object) -> object:
+def interpret_dtype(read: Callable[..., Any], self: Any, tx: object) -> object:
     """Note that dynamo answers `x.dtype`."""
     capture = of_this_thread()
     if capture:
@@ -382,7 +404,9 @@ def interpret_dtype(read: Original, self: Any, tx: object) -> object:
     return read(self, tx)
 
 
-def interpret_function(call: Original, self: Any, tx: object, args: Any, kwargs: object) -> object:
+def interpret_function(
+    call: Callable[..., Any], self: Any, tx: object, args: Any, kwargs: object
+) -> object:
     """Note that dynamo answers a function such as `torch.is_floating_point`."""
     capture = of_this_thread()
     name = _compat.name_of_function(self.value)
@@ -392,7 +416,7 @@ def interpret_function(call: Original, self: Any, tx: object, args: Any, kwargs:
     return call(self, tx, args, kwargs)
 
 
-def wrap_functional(wrap: Original, x: torch.Tensor) -> object:
+def wrap_functional(wrap: Callable[..., Any], x: torch.Tensor) -> object:
     """Note that a functional tensor stands for a fake one, though it has a storage of its own."""
     wrapper = wrap(x)
     capture = of_this_thread()
@@ -422,8 +446,10 @@ def _note_layout_read(capture: Capture, function: object, arguments: object) -> 
 # The tracer's own work, on which no recorded operator depends.
 
 
-def keep_records(function: Callable[..., _Result], /, *args: object, **kwargs: object) -> _Result:
-    """Run a function whose answers shape no recorded operator, and forgive them all."""
+def discarding_guards(
+    function: Callable[..., _Result], /, *args: object, **kwargs: object
+) -> _Result:
+    """Run a function that decides nothing about the graph, so that its guards bind no call."""
     capture = of_this_thread()
     if capture is None:
         return function(*args, **kwargs)
@@ -436,21 +462,25 @@ def keep_records(function: Callable[..., _Result], /, *args: object, **kwargs: o
         capture.leave()
 
 
-def make_dry_run(make: Original, /, *args: object, **kwargs: object) -> Callable[..., object]:
+def make_dry_run(
+    make: Callable[..., Any], /, *args: object, **kwargs: object
+) -> Callable[..., object]:
     """Forgive the run in which torch only learns what the model writes to."""
-    return functools.partial(keep_records, make(*args, **kwargs))
+    return functools.partial(discarding_guards, make(*args, **kwargs))
 
 
-def call_module(call: Original, module: object, /, *args: object, **kwargs: object) -> object:
+def call_module(
+    call: Callable[..., Any], module: object, /, *args: object, **kwargs: object
+) -> object:
     """Forgive the run in which dynamo only matches its graph's results with the model's."""
     capture = of_this_thread()
     graph = module.graph if isinstance(module, torch.fx.GraphModule) else None
     if capture and graph in capture.dynamo_graphs:
-        return keep_records(call, module, *args, **kwargs)
+        return discarding_guards(call, module, *args, **kwargs)
     return call(module, *args, **kwargs)
 
 
-def find_user_frame(find: Original) -> FrameType | None:
+def find_user_frame(find: Callable[..., Any]) -> FrameType | None:
     """The nearest frame outside torch and the shim, whose locals torch words its advice with."""
     frame: FrameType | None = sys._getframe()
     folders = _compat.TORCH_FOLDER, _compat.SHIM_FOLDER

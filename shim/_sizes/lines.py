@@ -6,13 +6,13 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
+from typing import Any
 
 import torch
 
 from .. import _compat
-from .._compat import Original
 from . import internals
 
 _PIPELINE = os.path.join(_compat.SHIM_FOLDER, "_export", "")  # where a trace begins
@@ -38,7 +38,7 @@ def described(node: torch.fx.Node) -> str:
     return f"{name}, at {line}" if line else name
 
 
-def note_line(create: Original, /, *args: object, **kwargs: object) -> object:
+def note_line(create: Callable[..., Any], /, *args: object, **kwargs: object) -> object:
     """Give a new node the line that is running, where torch will find none."""
     node = create(*args, **kwargs)
     is_operator = isinstance(node.target, _compat.OpOverload | _compat.HigherOrderOperator)

@@ -10,7 +10,6 @@ import torch
 from torch.export import ExportedProgram
 
 from .. import _compat
-from .._compat import Leaf
 from .._spec.dims import DimHint, HintType
 from . import internals
 from .contract import Guard
@@ -180,7 +179,7 @@ def static_size(size: int | torch.SymInt) -> int | None:
 class Symbols:
     """The symbols of a graph, each as the first axis of the inputs that determines it."""
 
-    def __init__(self, inputs: Sequence[Leaf]) -> None:
+    def __init__(self, inputs: Sequence[Any]) -> None:
         axes = dict(symbolic_axes(inputs))
         self.shape_env = next((each.node.shape_env for each in axes.values()), None)
         self._replacements = self.shape_env.replacements if self.shape_env else {}

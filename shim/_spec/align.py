@@ -16,7 +16,7 @@ from .._arguments.classes import refuse_unregistered
 from .._arguments.match import match
 from .._arguments.tree import Key, Kind, TreeNode, is_sequence
 from .._errors import Problems, StructureError, plural, with_article
-from .dims import DimSpec, Specs, as_hint, is_dim, is_dynamic, name_of
+from .dims import Specs, as_hint, is_dim, is_dynamic, name_of
 from .emit import sketch, spec_container
 from .readings import readings
 
@@ -26,7 +26,7 @@ class _NamedAxis(NamedTuple):
 
     node: TreeNode
     axis: int
-    dim: DimSpec
+    dim: object
     size: int
 
 
@@ -102,8 +102,8 @@ class Alignment:
             if dim is not None:
                 self._dim(node, axis, dim, shape[axis])
 
-    def _axes(self, node: TreeNode, spec: Mapping[Key, object], rank: int) -> dict[int, DimSpec]:
-        axes: dict[int, DimSpec] = {}
+    def _axes(self, node: TreeNode, spec: Mapping[Key, object], rank: int) -> dict[int, object]:
+        axes: dict[int, object] = {}
         for key, dim in spec.items():
             if not _is_axis(key):
                 self.problems.add(node.path, f"is a tensor, and axis {key!r} is not an integer")
@@ -120,7 +120,7 @@ class Alignment:
                     self.repairs[node] = "negative axis"
         return axes
 
-    def _dim(self, node: TreeNode, axis: int, dim: DimSpec, size: Any) -> None:
+    def _dim(self, node: TreeNode, axis: int, dim: object, size: Any) -> None:
         name = name_of(dim)
         if name is not None:
             first = self._named.setdefault(name, _NamedAxis(node, axis, dim, size))

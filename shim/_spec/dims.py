@@ -11,9 +11,7 @@ from typing import Any
 from .. import _compat
 from .._arguments.tree import TreeNode
 
-# What a spec says about one axis: a name, a `Dim` or a hint of any release, a number, or None.
-DimSpec = object
-Specs = dict[TreeNode, object]  # what it says about each leaf of a call
+Specs = dict[TreeNode, object]  # what a spec says about each leaf of a call
 
 
 class HintType(enum.Enum):
@@ -111,7 +109,7 @@ def admits(dim: object, size: int) -> bool:
     return lower <= size and (upper is None or size <= upper)
 
 
-def axes_of(spec: object) -> dict[int, DimSpec]:
+def axes_of(spec: object) -> dict[int, object]:
     """An aligned tensor spec as `{axis: dim}`."""
     if isinstance(spec, Mapping):
         return dict(spec)

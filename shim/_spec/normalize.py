@@ -30,7 +30,7 @@ def normalize(
     """
     call = bind(model, args, kwargs)
     spec = resolve(model, call, dynamic_shapes)
-    spec = as_torch_wants(call, read(call, spec), like=spec)
+    spec = as_torch_wants(call, specs_of_leaves(call, spec), like=spec)
     return spell_out_default(call, spec) if _compat.MAKES_UP_A_SPEC else spec
 
 
@@ -41,7 +41,7 @@ def resolve(model: object, call: Call, spec: object) -> Any:
     return spec
 
 
-def read(call: Call, spec: object) -> Specs:
+def specs_of_leaves(call: Call, spec: object) -> Specs:
     """What the spec says about each leaf."""
     alignment = align(call, spec)
     if _log.isEnabledFor(logging.DEBUG):

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from .._arguments.call import Arguments
-from .._compat import Leaf
 from .._sizes.contract import Finding
 from . import running
 from .running import Outcome, State, Subject
@@ -19,9 +18,9 @@ class Side(NamedTuple):
     """A subject, and the way to make its arguments from the leaves of a call."""
 
     subject: Subject
-    arguments: Callable[[Sequence[Leaf]], Arguments]
+    arguments: Callable[[Sequence[Any]], Arguments]
 
-    def run(self, leaves: Sequence[Leaf], state: State | None = None) -> Outcome:
+    def run(self, leaves: Sequence[Any], state: State | None = None) -> Outcome:
         """Call it on copies of the leaves, starting from `state` where that has a value."""
 
         def call(*args: object, **kwargs: object) -> object:
@@ -44,7 +43,7 @@ class Comparison:
         self._reference = reference
         self._state = State()  # so that a cache which is empty at export does not hide a difference
 
-    def on(self, leaves: Sequence[Leaf], actual: Outcome | None = None) -> Finding:
+    def on(self, leaves: Sequence[Any], actual: Outcome | None = None) -> Finding:
         """Run both on one call, unless the candidate's outcome is known already.
 
         It `FAILS` if the reference does.
@@ -58,7 +57,7 @@ class Comparison:
         except Exception:
             return Finding.DIFFERS
 
-        def run_widened() -> dict[str, Leaf]:
+        def run_widened() -> dict[str, Any]:
             return self._reference.run(list(map(widened, leaves)), self._state).compared(actual)
 
         ours = actual.compared(expected)

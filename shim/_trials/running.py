@@ -15,7 +15,6 @@ import torch
 from .._arguments.call import Arguments
 from .._arguments.snapshot import Snapshot, contents_of
 from .._arguments.tree import build
-from .._compat import Leaf
 
 State = dict[str, torch.Tensor]  # weights and buffers, by name
 Copies = dict[int, torch.Tensor]  # of tensors, by the id of each
@@ -32,11 +31,11 @@ class Subject(NamedTuple):
 class Outcome(NamedTuple):
     """What one call has given and written."""
 
-    results: dict[str, Leaf]  # the output's leaves and the inputs, which may have been written to
+    results: dict[str, Any]  # the output's leaves and the inputs, which may have been written to
     state: State  # after the call
     changed: set[str]  # those of the state that the call changed
 
-    def compared(self, other: Outcome) -> dict[str, Leaf]:
+    def compared(self, other: Outcome) -> dict[str, Any]:
         """The results to compare, with the state that both sides have and either has changed."""
         names = (self.changed | other.changed) & self.state.keys() & other.state.keys()
         return self.results | {f"{name} after the call": self.state[name] for name in sorted(names)}

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 
 from .. import _compat
-from .._compat import Leaf
 from .._patches.steps import step, unchanged
 from .._program.inputs import traced_inputs
 from .._sizes.contract import Contract, Finding, Guard, distinct
@@ -36,7 +36,7 @@ _Trial = tuple[Shapes, int]  # sizes, and a seed for the values
 def settled(
     contract: Contract,
     program: ExportedProgram,
-    example: Sequence[Leaf],
+    example: Sequence[Any],
     comparison: Callable[[], Comparison],
 ) -> Contract:
     """Try the guards that only a size of 0 or 1 can break, and note in each what was found.
@@ -56,7 +56,7 @@ def settled(
     return contract._replace(guards=distinct(tried))
 
 
-def can_run(program: ExportedProgram, example: Sequence[Leaf]) -> bool:
+def can_run(program: ExportedProgram, example: Sequence[Any]) -> bool:
     """Whether there are real values to run it on. A module among the inputs is several leaves."""
     is_flat = len(example) == len(traced_inputs(program))
     return is_flat and _compat.has_values(*_compat.tensors_of(program).values(), *example)
@@ -68,7 +68,7 @@ def samples_of(contract: Contract, program: ExportedProgram) -> Samples:
 
 
 def _trials(
-    contract: Contract, program: ExportedProgram, example: Sequence[Leaf], comparison: Comparison
+    contract: Contract, program: ExportedProgram, example: Sequence[Any], comparison: Comparison
 ) -> Iterator[tuple[Guard, Expr, Finding]]:
     """Each guard with each pattern of small sizes that breaks it, and what was found there."""
     samples = samples_of(contract, program)
@@ -91,7 +91,7 @@ def _trials(
             yield guard, samples.condition(pattern), found
 
 
-def _finding(comparison: Comparison, example: Sequence[Leaf], trials: Sequence[_Trial]) -> Finding:
+def _finding(comparison: Comparison, example: Sequence[Any], trials: Sequence[_Trial]) -> Finding:
     """What these trials show together. One in which the model fails shows nothing."""
     found = set()
     for shapes, seed in trials:

@@ -6,6 +6,7 @@ import functools
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch.export import ExportedProgram
@@ -14,7 +15,6 @@ from torch.utils import _pytree as pytree
 
 from .. import _compat
 from .._arguments.tensors import resized
-from .._compat import Leaf
 from .._graph.aliasing import written_placeholders
 from .._program.inputs import traced_inputs
 from .._sizes.expressions import Shapes
@@ -44,12 +44,12 @@ def of_program(program: ExportedProgram) -> Subject:
     return Subject(functools.partial(_call_graph, program), plain.copy, keep)
 
 
-def example_of(program: ExportedProgram) -> list[Leaf]:
+def example_of(program: ExportedProgram) -> list[Any]:
     """The leaves of a program's example. For a file that holds none, they are zeros."""
     if program.example_inputs:
         return pytree.tree_leaves(program.example_inputs)
     inputs = traced_inputs(program)
-    leaves: list[Leaf] = []
+    leaves: list[Any] = []
     for value, shape in zip(inputs, Symbols(inputs).example, strict=True):
         if isinstance(value, torch.Tensor):
             leaves.append(torch.zeros(shape, dtype=value.dtype, device=value.device))
@@ -58,7 +58,7 @@ def example_of(program: ExportedProgram) -> list[Leaf]:
     return leaves
 
 
-def inputs_at(example: Sequence[Leaf], shapes: Shapes, seed: int = 0) -> list[Leaf]:
+def inputs_at(example: Sequence[Any], shapes: Shapes, seed: int = 0) -> list[Any]:
     """New leaves of these shapes. They have the example's values, or with a seed random ones."""
     generator = torch.Generator().manual_seed(seed)
     leaves = []

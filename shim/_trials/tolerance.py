@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from .. import _compat
-from .._compat import Leaf, has_values
+from .._compat import has_values
 
 _HALVES = (torch.float16, torch.bfloat16)
 _WIDER = {**dict.fromkeys((*_HALVES, torch.float32), torch.float64), torch.cfloat: torch.cdouble}
@@ -21,7 +21,7 @@ _MOST_SAMPLED = 2**16
 class Exact(NamedTuple):
     """The results of a run in float64, by path."""
 
-    results: Mapping[str, Leaf]
+    results: Mapping[str, Any]
     leeway: int  # how many times further from them than the reference a right result may be
 
 
@@ -35,10 +35,10 @@ class Tolerance(NamedTuple):
 
 
 def differences(
-    actual: Mapping[str, Leaf],
-    expected: Mapping[str, Leaf],
+    actual: Mapping[str, Any],
+    expected: Mapping[str, Any],
     tolerance: Tolerance,
-    run_widened: Callable[[], Mapping[str, Leaf]],
+    run_widened: Callable[[], Mapping[str, Any]],
     sides: tuple[str, str] = ("program", "model"),
 ) -> Iterator[tuple[str, str]]:
     """Each path that differs, and how. The reference runs again only if one seems to."""
@@ -151,7 +151,7 @@ def _typical(tensor: torch.Tensor) -> float:
     return float(sizes.quantile(0.25)) if len(sizes) else 1.0
 
 
-def _in_float64(run: Callable[[], Mapping[str, Leaf]], is_free_of_chance: bool) -> Exact | None:
+def _in_float64(run: Callable[[], Mapping[str, Any]], is_free_of_chance: bool) -> Exact | None:
     """Run the reference in float64. None if it cannot, or draws numbers that differ by dtype."""
     try:
         with _Widening() as mode:  # type: ignore[no-untyped-call]

@@ -8,13 +8,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from types import ModuleType
+from typing import Any
 
 import torch
 
 from .._arguments.call import Call
 from .._arguments.snapshot import contents_of
 from .._arguments.tree import TreeNode
-from .._compat import Leaf
 from .._program.calls import CallCheck
 from .._sizes.internals import is_users
 from .._trials import running
@@ -38,7 +38,7 @@ class CompiledFunction(ABC):
         """Compare this call with the program, as the check of `compile_iree` does."""
 
 
-def run(function: Callable[..., object], call: Call, inputs: dict[TreeNode, Leaf]) -> Outcome:
+def run(function: Callable[..., object], call: Call, inputs: dict[TreeNode, Any]) -> Outcome:
     """Make one call with these inputs, and put back the state that it has changed."""
     if isinstance(function, CompiledFunction):
         subject = Subject(function, function._state, function._state_preserved)

@@ -14,7 +14,6 @@ from torch.export import ExportedProgram
 
 from .._arguments.tensors import resized
 from .._arguments.tree import TreeNode
-from .._compat import Leaf
 from .._errors import Problems
 from .._program.inputs import traced_inputs
 from .._program.record import record_of
@@ -84,9 +83,9 @@ class Trials:
     def describe(self, trial: Trial) -> dict[str, int]:
         return {name: int(expr.subs(trial)) for expr, name in self._names.items()}
 
-    def inputs(self, trial: Trial) -> dict[TreeNode, Leaf]:
+    def inputs(self, trial: Trial) -> dict[TreeNode, Any]:
         """The example at a trial's sizes, as fresh copies, since a run may write to them."""
-        found: dict[TreeNode, Leaf] = {}
+        found: dict[TreeNode, Any] = {}
         for leaf, (node, shape) in enumerate(zip(self._leaves, self.shapes(trial), strict=True)):
             if torch.is_tensor(node.value):
                 changed = {at: n for at, n in enumerate(shape) if n != node.value.shape[at]}

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
-
-from .._compat import Leaf
+from typing import Any, NamedTuple
 
 
 class Right(NamedTuple):
     """The results are the reference's, but for rounding or a tie."""
 
-    expected: Mapping[str, Leaf]  # the reference's, by path
+    expected: Mapping[str, Any]  # the reference's, by path
 
 
 class Wrong(NamedTuple):

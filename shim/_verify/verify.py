@@ -12,7 +12,6 @@ from torch.export import ExportedProgram
 from .._arguments.call import Call, bind
 from .._arguments.conform import conform_or_raise
 from .._arguments.tree import TreeNode
-from .._compat import Leaf
 from .._errors import CallError, SizeError
 from .._program.inputs import exported_call
 from .._program.modules import check_of
@@ -144,14 +143,14 @@ class _Comparison:
         actual: Outcome,
         expected: Outcome,
         call: Call,
-        inputs: Callable[[], dict[TreeNode, Leaf]],
+        inputs: Callable[[], dict[TreeNode, Any]],
         headline: str,
     ) -> Verdict:
-        def run_widened() -> dict[str, Leaf]:
+        def run_widened() -> dict[str, Any]:
             wide = {node: widened(each) for node, each in inputs().items()}
             return run(self.model, call, wide).compared(actual)
 
-        def compare(ours: dict[str, Leaf]) -> Verdict:
+        def compare(ours: dict[str, Any]) -> Verdict:
             theirs = expected.compared(actual)
             found = [": ".join(x) for x in differences(ours, theirs, self.tolerance, run_widened)]
             return Wrong(headline, found[:10]) if found else Right(theirs)

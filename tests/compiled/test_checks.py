@@ -69,7 +69,7 @@ def test_wrong_state_is_found():
 
 
 def with_a_last_pass(monkeypatch, change):
-    monkeypatch.setattr(lowering, "PASSES", (*lowering.PASSES, lowering._Pass(None, change)))
+    monkeypatch.setattr(lowering, "PASSES", (*lowering.PASSES, change))
 
 
 def test_a_fault_that_vanishes_when_it_is_looked_at(monkeypatch):
@@ -124,7 +124,9 @@ def test_a_crash_is_an_error(monkeypatch):
     program = export(
         module(lambda self, x, at: x.gather(0, at.abs())), (t(9), torch.tensor([1, 2]))
     )
-    unguarded = [each for each in lowering.PASSES if each.patch != "compiled-values"]
+    unguarded = [
+        each for each in lowering.PASSES if getattr(each, "patch", "") != "compiled-values"
+    ]
     monkeypatch.setattr(lowering, "PASSES", unguarded)
     monkeypatch.setattr(Entry, "invocation", lambda *_: Invocation("main", far_outside))
     with pytest.raises(RuntimeError, match=r"the compiled code (crashes|fails)"):

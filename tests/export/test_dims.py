@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 from torch.export import Dim, export
@@ -153,11 +155,18 @@ def test_the_line_that_fixes_an_axis_is_named(strict):
 
 def test_a_named_dim_on_a_subclass_is_dynamic_or_refused(strict):
     args = (TwoTensor(t(4, 3), t(4, 3)),)
+    attempt = functools.partial(export, torch.nn.ReLU(), args, strict=strict)
+    attempt = functools.partial(attempt, dynamic_shapes=({0: dim()},))
     try:
-        program = export(torch.nn.ReLU(), args, dynamic_shapes=({0: dim()},), strict=strict)
-    except Exception:  # some releases export no subclass at all
-        program = None
-    assert program is None or dynamic_axes(program) == [{0}]
+        with shim.disabled():
+            expected = None if dynamic_axes(attempt()) == [{0}] else shim.StructureError
+    except Exception as stocks:  # some releases export no subclass at all
+        expected = type(stocks)
+    if expected:
+        with pytest.raises(expected):
+            attempt()
+    else:
+        assert dynamic_axes(attempt()) == [{0}]
 
 
 def test_axes_that_are_equal_by_chance_stay_apart(strict):

@@ -13,7 +13,17 @@ from torch.export import Dim, export
 
 import shim
 
-from ..support import BOTH_MODES, RELEASE, assert_runs, module, only_on, reloaded, saved, t
+from ..support import (
+    BOTH_MODES,
+    RELEASE,
+    assert_runs,
+    assert_same,
+    module,
+    only_on,
+    reloaded,
+    saved,
+    t,
+)
 
 
 def frozen(tensor):

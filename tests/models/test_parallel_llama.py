@@ -1,17 +1,23 @@
 """A Llama of current transformers, split over two ranks by `parallelize_module` or by its plan."""
 
 import copy
+import functools
 
 import pytest
 import torch
 import transformers as tf
+from accelerate import init_empty_weights
+from iree.turbine import aot
+from safetensors.torch import save_model
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torchao import quantization
 
 import shim
+from shim.__main__ import main
 
-from ..parallel.ranks import on_two_ranks
-from ..support import reloaded
+from ..parallel.ranks import on_each_rank, on_two_ranks
+from ..support import module, reloaded
 
 
 class Logits(torch.nn.Module):
@@ -68,7 +74,8 @@ class Step(torch.nn.Module):
 
 @torch.no_grad()
 def saves_prefill_and_decode(mesh, folder):
-    options = {"tp_plan": "auto", "experts_implementation": "batched_mm"}  # which IREE can take
+    options = {"distributed_config": tf.DistributedConfig(tp_size=2)}
+    options["experts_implementation"] = "batched_mm"  # which IREE can take
     step = Step(tf.AutoModelForCausalLM.from_pretrained(folder, **options))
     ids = torch.arange(5)[None]
     examples = {"prefill": (ids,), "decode": (ids[:, :1], step(ids)[1])}
@@ -106,3 +113,47 @@ def test_linked_prefill_and_decode_are_one_module_and_generate_as_eager(family, 
     both, ids = shim.compile_iree(programs), torch.randint(96, (3, 7))
     expected = generate(Step(whole), Step(whole), ids)
     torch.testing.assert_close(generate(both.prefill, both.decode, ids), expected)
+
+
+@pytest.mark.parametrize("family", ["Qwen2", "Qwen3Moe"])
+@torch.no_grad()
+def test_ranks_in_turn_without_weights_get_their_shards_of_a_checkpoint(
+    family, tmp_path, monkeypatch
+):
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "vocab_size": 96, "num_hidden_layers": 1}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "tie_word_embeddings": True}
+    sizes |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    build = functools.partial(
+        tf.AutoModelForCausalLM.from_config, experts_implementation="batched_mm"
+    )
+    whole = build(getattr(tf, f"{family}Config")(**sizes)).eval()
+    save_model(whole, tmp_path / "model.safetensors")
+
+    def one(rank):
+        for name, value in {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2}.items():
+            monkeypatch.setenv(name, str(value))
+        with init_empty_weights():
+            model = build(copy.deepcopy(whole.config)).eval()
+        plan, _, mesh = model.prepare_distribute_model(tf.DistributedConfig(tp_size=2))
+        step = module(lambda self, ids: self.model(ids, use_cache=False).logits)
+        step.model = model.maybe_distribute_model(model, plan, mesh)
+        step.model.tie_weights()
+        return torch.export.export(step, (torch.ones(1, 4).long(),), dynamic_shapes={1: "seq"})
+
+    run = shim.compile_iree(shim.link(on_each_rank(one)), checkpoint=tmp_path).main
+    for length in 1, 7:
+        ids = torch.randint(96, (1, length))
+        torch.testing.assert_close(run(ids), whole(ids).logits)
+
+
+def test_weights_that_torchao_has_quantized_need_no_step_by_hand(tmp_path):
+    model, x = torch.nn.Sequential(torch.nn.Linear(64, 32)), torch.randn(3, 64)
+    quantization.quantize_(model, quantization.Int8WeightOnlyConfig())
+    program = torch.export.export(model, (x,))
+    torch.export.save(program, tmp_path / "m.pt2")
+    for source in aot.export(program), tmp_path / "m.pt2":
+        torch.testing.assert_close(
+            shim.compile_iree(source).main(x), model(x), rtol=1e-4, atol=1e-4
+        )
+    files = [str(tmp_path / name) for name in ("m.pt2", "m.vmfb", "m.irpa")]
+    assert main(["compile", files[0], "-o", files[1], "--weights", files[2]]) == 0

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
 
-from ..._compat import Original
 from . import expressions
 from .loading import Unsafe
 
 
 def without_code(
-    write_guards: Original,
+    write_guards: Callable[..., Any],
     placeholders: Sequence[torch.fx.Node],
     range_constraints: object,
     paths_for_placeholders: Sequence[pytree.KeyPath],

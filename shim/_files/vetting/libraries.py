@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
 
-from ..._compat import Original
 from . import loading
 
 FOLDER = "data/aotinductor/"
 
 
-def hide(list_entries: Original, reader: object) -> list[str]:
+def hide(list_entries: Callable[..., Any], reader: object) -> list[str]:
     """List a package's entries without its libraries, and note the models that have one."""
     names: list[str] = list_entries(reader)
     state = loading.current.get()

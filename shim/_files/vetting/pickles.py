@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import json
 import pickle
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any
 
 import torch
 
-from ..._compat import Original
 from . import classes, expressions, loading
 from .loading import Unsafe
 
@@ -18,7 +17,7 @@ _FAKE_TENSOR = "torch._export.serde.serialize._reconstruct_fake_tensor"
 _globals: ContextVar[_Globals | None] = ContextVar("globals", default=None)
 
 
-def load(unpickle: Original, /, *args: object, **options: object) -> object:
+def load(unpickle: Callable[..., Any], /, *args: object, **options: object) -> object:
     """Call `torch.load` with `weights_only`, whatever torch's reader of programs asks for."""
     if loading.current.get() is None:
         return unpickle(*args, **options)
@@ -34,7 +33,7 @@ def load(unpickle: Original, /, *args: object, **options: object) -> object:
         _globals.reset(token)
 
 
-def allowed_globals(torchs: Original) -> Mapping[str, object]:
+def allowed_globals(torchs: Callable[..., Any]) -> Mapping[str, object]:
     """Add to the names that the restricted unpickler may look up."""
     allowed = _globals.get()
     listed: dict[str, object] = torchs()
@@ -44,13 +43,13 @@ def allowed_globals(torchs: Original) -> Mapping[str, object]:
     return allowed
 
 
-def check_dict(check: Original, unpickler: Any, opcode: str) -> None:
+def check_dict(check: Callable[..., Any], unpickler: Any, opcode: str) -> None:
     """Let a pickle fill an allowed subclass of dict, such as a defaultdict or a `ModelOutput`."""
     if _globals.get() is None or not isinstance(unpickler.stack[-1], dict):
         check(unpickler, opcode)
 
 
-def refuse_objects(read: Original, /, *args: object, **kwargs: object) -> object:
+def refuse_objects(read: Callable[..., Any], /, *args: object, **kwargs: object) -> object:
     """Refuse the constants that torch would read with other unpicklers than the restricted one."""
     config = read(*args, **kwargs)
     for name, each in config.config.items() if loading.current.get() else ():

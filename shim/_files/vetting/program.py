@@ -9,10 +9,10 @@ import contextlib
 import functools
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from ..._compat import Json, Original
+from ..._compat import Json
 from ..graphs import EXACT_STACK
 from . import classes, expressions, loading, operators
 from .loading import Loading, Unsafe
@@ -22,7 +22,7 @@ _TARGETS = ("parameter_name", "buffer_name", "tensor_constant_name", "user_input
 _LARGEST_EXPONENT = 2**12
 
 
-def deserialize(build: Original, reader: object, /, *args: Any, **kwargs: Any) -> object:
+def deserialize(build: Callable[..., Any], reader: object, /, *args: Any, **kwargs: Any) -> object:
     """Check the program that torch is about to build, if it comes from a file."""
     state = loading.current.get()
     if state:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.export import ExportedProgram
@@ -17,7 +17,6 @@ from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from ... import _compat
-from ..._compat import Leaf, Original
 from ..._graph.editing import value_of
 from ..._sizes.lines import line_of
 from ..._trials import tolerance
@@ -92,7 +91,7 @@ class _Steps(Reference):
         self.unsteady: set[Node] = set()  # whose results a tie or a rounding may change
         self.fault: Cause | None = None
 
-    def run_node(self, n: Node) -> Leaf:
+    def run_node(self, n: Node) -> Any:
         expected = super().run_node(n)
         if n not in self.values:
             return expected
@@ -101,7 +100,7 @@ class _Steps(Reference):
         if call not in self.random and call.target not in _UNDEFINED:
             inputs = self.fetch_args_kwargs_from_env(call)
 
-            def again(change: Callable[[Leaf], Leaf]) -> Leaf:
+            def again(change: Callable[[Any], Any]) -> Any:
                 args, kwargs = pytree.tree_map(change, inputs)
                 result = _compat.target_of(call)(*args, **kwargs)
                 return result[n.args[1]] if is_item else result
@@ -119,13 +118,13 @@ class _Steps(Reference):
                 raise ArithmeticError(self.fault)
         return self.values[n]
 
-    def _judge(self, n: Node, call: Node, expected: Leaf, again: Original) -> str | None:
+    def _judge(self, n: Node, call: Node, expected: Any, again: Callable[..., Any]) -> str | None:
         actual = self.values[n]
         is_discrete = not tolerance.is_inexact(expected)
         if is_discrete and any(not torch.equal(each, expected) for each in _nudged(again)):
             self.unsteady.add(n)
 
-        def run_widened() -> dict[str, Leaf]:
+        def run_widened() -> dict[str, Any]:
             return {"": again(tolerance.widened)}
 
         found = tolerance.differences({"": actual}, {"": expected}, TOLERANCE, run_widened, SIDES)
@@ -182,12 +181,12 @@ def _are_equal(one: torch.Tensor, other: torch.Tensor) -> bool:
     return one.shape == other.shape and bool(((one == other) | one.isnan() & other.isnan()).all())
 
 
-def _nudged(again: Original) -> Iterator[torch.Tensor]:
+def _nudged(again: Callable[..., Any]) -> Iterator[torch.Tensor]:
     """The result, with each float of the inputs off by about its rounding, in both directions."""
     for sign in (1, -1):
         generator = torch.Generator().manual_seed(0)
 
-        def nudge(value: Leaf, sign: int = sign, generator: torch.Generator = generator) -> Leaf:
+        def nudge(value: Any, sign: int = sign, generator: torch.Generator = generator) -> Any:
             if not (torch.is_tensor(value) and value.is_floating_point()):
                 return value
             step = sign * max(1e-6, torch.finfo(value.dtype).eps)

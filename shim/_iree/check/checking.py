@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from iree.turbine import aot
@@ -12,7 +12,6 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from ... import _compat
-from ..._compat import Leaf
 from ..._errors import StructureError
 from ..._progress import log, phase
 from ..._trials.tolerance import outline
@@ -58,7 +57,7 @@ class Checker(NamedTuple):
                 log.info("compile_iree passes over a second call of %s: %s", entry.name, reason)
         return verdict
 
-    def verdict_at(self, entry: Entry, leaves: Sequence[Leaf], state: State) -> Verdict:
+    def verdict_at(self, entry: Entry, leaves: Sequence[Any], state: State) -> Verdict:
         """Judge one call, which starts from `state` if there is any."""
         try:
             expected = self._expectation(entry, leaves, state)
@@ -66,7 +65,7 @@ class Checker(NamedTuple):
             return Unchecked(str(reason))
         return self._compare(entry, leaves, state, expected, "on this call")
 
-    def _expectation(self, entry: Entry, leaves: Sequence[Leaf], state: State) -> Expectation:
+    def _expectation(self, entry: Entry, leaves: Sequence[Any], state: State) -> Expectation:
         """What the program gives, on the archives' weights and from `state` if there is any."""
         changed = self.archives.changed_file()
         if changed:
@@ -76,7 +75,7 @@ class Checker(NamedTuple):
         return Expectation(entry, leaves, own | by_name(entry, {**stored, **state}))
 
     def _compare(
-        self, entry: Entry, leaves: Sequence[Leaf], state: State, expected: Expectation, call: str
+        self, entry: Entry, leaves: Sequence[Any], state: State, expected: Expectation, call: str
     ) -> Right | Wrong:
         headline = f"the compiled {entry.name} differs from its program, {call}"
         lost = expected.lost_in_copying()
@@ -113,7 +112,7 @@ def _listed(texts: Mapping[str, str]) -> list[str]:
     return [f"{path}: {text}" for path, text in texts.items()][:5]
 
 
-def _example_of(entry: Entry) -> list[Leaf]:
+def _example_of(entry: Entry) -> list[Any]:
     example = entry.program.example_inputs
     if not example:
         raise CannotCheck("the program has no example")
@@ -125,5 +124,5 @@ def _example_of(entry: Entry) -> list[Leaf]:
         raise CannotCheck(f"its example is refused: {refusal}") from refusal
 
 
-def _has_nan(results: Mapping[str, Leaf]) -> bool:
+def _has_nan(results: Mapping[str, Any]) -> bool:
     return any(torch.is_tensor(each) and each.isnan().any() for each in results.values())

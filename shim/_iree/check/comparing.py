@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.export import ExportedProgram
@@ -12,7 +12,6 @@ from torch.fx import Interpreter, Node
 
 from ... import _compat
 from ..._arguments.tree import leaf_paths
-from ..._compat import Leaf
 from ..._graph.editing import value_of
 from ..._graph.programs import calls_in, output_of
 from ..._program.inputs import user_inputs
@@ -36,26 +35,26 @@ class Reference(Interpreter):
         super().__init__(program.graph_module)
         self.random: set[Node] = set()
 
-    def run_node(self, n: Node) -> Leaf:
+    def run_node(self, n: Node) -> Any:
         run = super().run_node
         result, is_random = run_noting_chance(n.target, lambda: run(n))
         if is_random:
             self.random.add(n)
         return result
 
-    def results(self, inputs: Sequence[Leaf]) -> Sequence[Leaf]:
+    def results(self, inputs: Sequence[Any]) -> Sequence[Any]:
         with torch.random.fork_rng(devices=[]), torch.no_grad(), _compat.without_autocast():
-            results: Sequence[Leaf] = self.run(*inputs, enable_io_processing=False)
+            results: Sequence[Any] = self.run(*inputs, enable_io_processing=False)
         return results
 
 
 class Finding(NamedTuple):
     """A call in which some results differ."""
 
-    inputs: list[Leaf]  # one for each placeholder
+    inputs: list[Any]  # one for each placeholder
     producers: dict[str, Node]  # of the results that differ, by path, as are the next three
-    actual: dict[str, Leaf]  # lacks what the compiled code does not store
-    expected: dict[str, Leaf]
+    actual: dict[str, Any]  # lacks what the compiled code does not store
+    expected: dict[str, Any]
     texts: dict[str, str]
 
 
@@ -63,7 +62,7 @@ class Expectation:
     """What a program gives in eager, for one call."""
 
     def __init__(
-        self, entry: Entry, leaves: Sequence[Leaf], weights: Mapping[str, torch.Tensor]
+        self, entry: Entry, leaves: Sequence[Any], weights: Mapping[str, torch.Tensor]
     ) -> None:
         """Run the program. `weights` has its weights and its state before the call."""
         self._entry = entry
@@ -87,7 +86,7 @@ class Expectation:
         except Exception as error:
             return {"output": f"the program that was given fails in eager: {error}"}
 
-        def run_widened() -> dict[str, Leaf]:
+        def run_widened() -> dict[str, Any]:
             wide = {name: widened(each) for name, each in weights.items()}
             return _in_place(entry, list(map(widened, leaves)), wide)
 
@@ -98,7 +97,7 @@ class Expectation:
 
     def compare(
         self,
-        returned: Sequence[Leaf],
+        returned: Sequence[Any],
         written: Mapping[int, torch.Tensor],
         state: Mapping[str, torch.Tensor] | None,
     ) -> Finding | None:
@@ -113,7 +112,7 @@ class Expectation:
         actual = {path: actual[path] for path in producers if path in actual}
         expected = {path: self.results[path] for path in producers}
 
-        def run_widened() -> dict[str, Leaf]:
+        def run_widened() -> dict[str, Any]:
             return self._run(list(map(widened, self._inputs)))
 
         texts = dict(differences(actual, expected, TOLERANCE, run_widened, SIDES))
@@ -121,7 +120,7 @@ class Expectation:
             return None
         return Finding(self._inputs, {x: producers[x] for x in texts}, actual, expected, texts)
 
-    def _run(self, inputs: Sequence[Leaf]) -> dict[str, Leaf]:
+    def _run(self, inputs: Sequence[Any]) -> dict[str, Any]:
         outputs = self._reference.results(inputs)
         return {path: outputs[place] for path, place in self._places.items()}
 
@@ -153,8 +152,8 @@ def _calls(program: ExportedProgram) -> list[object]:
 
 
 def _in_place(
-    entry: Entry, leaves: Sequence[Leaf], weights: Mapping[str, torch.Tensor]
-) -> dict[str, Leaf]:
+    entry: Entry, leaves: Sequence[Any], weights: Mapping[str, torch.Tensor]
+) -> dict[str, Any]:
     """Run the user's program on copies. Give its results, and each copy that it has changed."""
     program = entry.given
     specs = program.graph_signature.input_specs
@@ -199,8 +198,8 @@ def _places(program: ExportedProgram, entry: Entry) -> dict[str, int]:
 
 
 def _graph_inputs(
-    program: ExportedProgram, leaves: Sequence[Leaf], weights: Mapping[str, torch.Tensor]
-) -> list[Leaf]:
+    program: ExportedProgram, leaves: Sequence[Any], weights: Mapping[str, torch.Tensor]
+) -> list[Any]:
     rest = iter(leaves)
     inputs = []
     for node, spec in zip(program.graph.nodes, program.graph_signature.input_specs, strict=False):

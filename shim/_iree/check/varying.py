@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
 
 from ..._arguments.tree import build
-from ..._compat import Leaf
 from ..._verify.trials import Trial, Trials
 from ..run.entry import Entry
 
@@ -17,14 +17,14 @@ from ..run.entry import Entry
 _STEPS = (1, 2, 3, 4, 8, 16, 32)
 
 
-def second_calls(entry: Entry, example: Sequence[Leaf]) -> Iterator[list[Leaf]]:
+def second_calls(entry: Entry, example: Sequence[Any]) -> Iterator[list[Any]]:
     """Yield calls to try, from the most varied, on whose values the program may fail."""
     arguments = pytree.tree_unflatten(list(example), entry.program.call_spec.in_spec)
     nodes = build(arguments, "").leaves()
     trials = Trials(entry.program, nodes)
     trial = _other_sizes(entry, trials)
     inputs = trials.inputs(trial)
-    leaves: list[Leaf] = [inputs.get(node, node.value) for node in nodes]
+    leaves: list[Any] = [inputs.get(node, node.value) for node in nodes]
     if any(map(_is_constant, leaves)):
         generator = torch.Generator().manual_seed(0)
         for draw in (torch.randn, torch.rand):
@@ -66,7 +66,7 @@ def _is_taken(entry: Entry, trials: Trials, trial: Trial) -> bool:
     return entry.check.sizes.refusal(tuple(shapes)) is None
 
 
-def _is_constant(leaf: Leaf) -> bool:
+def _is_constant(leaf: Any) -> bool:
     """Whether it is a tensor of several floats that are all the same."""
     if not (torch.is_tensor(leaf) and leaf.is_floating_point() and leaf.numel() > 1):
         return False

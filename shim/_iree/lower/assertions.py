@@ -10,6 +10,7 @@ from iree.compiler import ir
 from torch.export import ExportedProgram
 
 from ..._arguments.tree import Kind
+from ..._patches.steps import step
 from ..._program.calls import CallCheck
 from ..._program.inputs import has_call, traced_inputs
 from ..._sizes.expressions import COMPARISONS, Expr, Shapes, evaluator, passes, places, size
@@ -28,6 +29,7 @@ _TABULATED = 2**16  # how many sizes on each side of the example's
 _MOST_RANGES = 64
 
 
+@step("compiled-sizes")
 def add(function: ir.Operation, program: ExportedProgram) -> None:
     """Assert each condition on a dynamic size that a call from Python would be refused for."""
     if not has_call(program) or shape_env_of(traced_inputs(program)) is None:

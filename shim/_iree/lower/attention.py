@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from ..._compat import NamedArguments, arguments_of
 from ..._graph.editing import Emitter, Replacement, aten, value_of
-from ..._patches.iree import FUSES_MASKS
+from ..releases import FUSES_MASKS
 from .rules import rule
 
 _FUSED = aten.scaled_dot_product_attention.default

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from iree.compiler import ir
 from iree.turbine import aot
 from torch.export import ExportedProgram
 
-from ..._compat import Original
 from ..._graph.editing import value_of
 from ..._graph.programs import nodes_of
 
@@ -26,7 +26,7 @@ def are_in(mlir: ir.Operation, programs: Sequence[ExportedProgram]) -> bool:
 
 
 def compile_output(
-    compile_it: Original, self: aot.ExportOutput, /, *args: object, **options: object
+    compile_it: Callable[..., Any], self: aot.ExportOutput, /, *args: object, **options: object
 ) -> object:
     """Compile as turbine does, with the flag if the module needs it."""
     info = aot.CompiledModule.get_info(self.compiled_module)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from iree.compiler.extras import fx_importer
@@ -12,17 +14,17 @@ from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from ... import _compat
-from ..._compat import Original
 from ..._graph import arithmetic
 from ..._graph.editing import Emitter, aten, become, restrided, value_of
 from ..._graph.programs import nodes_of
-from ..._patches.iree import IMPORTS_CONSTANTS
+from ..._patches.steps import step
 from ..._sizes.shape_env import static_size
+from ..releases import IMPORTS_CONSTANTS
 from .operators import is_known
 from .rules import rule
 
 # Only the overloads that IREE lacks, each with the one that takes two tensors.
-_BITWISE: dict[object, Original] = {
+_BITWISE: dict[object, Callable[..., Any]] = {
     aten.__and__.Tensor: aten.bitwise_and.Tensor,
     aten.__or__.Scalar: aten.bitwise_or.Tensor,
     aten.__xor__.Scalar: aten.bitwise_xor.Tensor,
@@ -32,13 +34,14 @@ _BITWISE: dict[object, Original] = {
     aten.bitwise_or.Scalar: aten.bitwise_or.Tensor,
     aten.bitwise_xor.Scalar: aten.bitwise_xor.Tensor,
 }
-_ON_SIZES: dict[object, Original] = {
+_ON_SIZES: dict[object, Callable[..., Any]] = {
     torch.sym_max: torch.ops.prim.max.int,
     torch.sym_min: torch.ops.prim.min.int,
 }
 _VERSION_1_CHECK = "Guard failed: "
 
 
+@step("iree-spellings")
 def settle_sizes(program: ExportedProgram) -> None:
     """Make a number of each symbolic size that can only be that number, if an input has one.
 
@@ -66,6 +69,7 @@ def _settled(tensor: torch.Tensor) -> torch.Tensor:
     return restrided(tensor, list(map(settled, tensor.shape)), list(map(settled, tensor.stride())))
 
 
+@step("compiled-checks")
 def drop_size_assertions(program: ExportedProgram) -> None:
     """Erase the graph's assertions on sizes, unless all of them can be imported."""
     spare: set[Node] = set()
@@ -101,6 +105,7 @@ def bitwise(emit: Emitter, node: Node) -> Node | None:
     return emit(_BITWISE[node.target], tensor, other)
 
 
+@step("iree-spellings")
 def respell_sizes(program: ExportedProgram) -> None:
     """Rewrite how sizes are computed and passed, into what the importer knows."""
     for node in nodes_of(program):
@@ -141,6 +146,7 @@ def _return_a_list(node: Node) -> None:
         node.meta["val"] = list(value_of(node))
 
 
+@step("iree-spellings")
 def drop_constants(program: ExportedProgram) -> None:
     """Drop the constants among the results, and for an early turbine those among the inputs."""
     signature = program.graph_signature

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
 
 from ... import _compat
-from ..._compat import Leaf
 from ..._graph.editing import value_of
 from .rules import overloads_of
 
@@ -58,7 +57,7 @@ def _operands_of(node: Node) -> Iterator[Use]:
     arguments = _compat.arguments_of(node)
     table = arguments.get("self")
     rank = value_of(table).dim() if torch.is_tensor(value_of(table)) else 0
-    indices: Leaf = arguments.get("index", arguments.get("indices"))
+    indices: Any = arguments.get("index", arguments.get("indices"))
     if node.target in _INTO_ROWS:
         yield Use(node, indices, arguments["weight"], (0,))
     elif node.target in _ALONG_A_DIM | _INTO_ALL_ELEMENTS:

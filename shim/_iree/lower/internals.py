@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch._decomp import decomposition_table
 
-from ..._compat import Operator, Original
+from ..._compat import Operator
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 aten = torch.ops.aten
@@ -22,14 +23,14 @@ RENAMED_BY_IREE = (
 )
 
 
-def composite_kernel(operator: Operator) -> Original | None:
+def composite_kernel(operator: Operator) -> Callable[..., Any] | None:
     """The function that computes an operator from other operators, if it is a composite."""
     if not operator.has_kernel_for_dispatch_key(_COMPOSITE):
         return None
     return operator.py_kernels.get(_COMPOSITE) or functools.partial(operator._op_dk, _COMPOSITE)
 
 
-def registered_decomposition(operator: Operator) -> Original | None:
+def registered_decomposition(operator: Operator) -> Callable[..., Any] | None:
     """Torch's decomposition of an operator of aten, or aten's spelling of one of prims."""
     if operator.namespace == "prims":
         return getattr(operator, "impl_aten", None)
@@ -47,6 +48,6 @@ def without_onednn() -> Iterator[None]:
         torch._C._set_mkldnn_enabled(was_enabled)
 
 
-def is_torchs(function: Original) -> bool:
+def is_torchs(function: Callable[..., Any]) -> bool:
     module = getattr(function, "__module__", None) or ""
     return module.startswith("torch.")

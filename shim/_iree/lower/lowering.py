@@ -8,23 +8,21 @@ from __future__ import annotations
 import traceback
 import weakref
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from iree.turbine.aot import compiled_module
 from iree.turbine.aot.support.ir_utils import ModuleBuilder
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
-from ... import _compat
-from ..._compat import Original
 from ..._errors import LoweringError, StructureError, joined
 from ..._export.decomposing import with_further_guards
 from ..._graph.moving import moved_to_cpu
 from ..._graph.programs import editable, nodes_of, rename_outputs, spans_devices, with_plain_weights
-from ..._patches import is_in_force
-from ..._patches.iree import MASKS_ACROSS_DEVICES
+from ..._patches.steps import step, unchanged
 from ..._program.groups import collectives_in
 from ..._sizes.lines import described
+from ..releases import MASKS_ACROSS_DEVICES
 from . import (
     assertions,
     attention,
@@ -38,7 +36,6 @@ from . import (
     seeds,
     state,
     value_checks,
-    weights,
     writes,
 )
 from .functional import functional
@@ -67,46 +64,42 @@ def apply_rules(program: ExportedProgram) -> None:
     rename_outputs(program)
 
 
-def _refuse_across_devices(program: ExportedProgram) -> None:
-    """Refuse what an early IREE gets wrong in a program that spans devices."""
-    if not spans_devices(program):
-        return
-    if is_in_force("lost-transfers"):
+@step("lost-transfers")
+def _refuse_lost_transfers(program: ExportedProgram) -> None:
+    if spans_devices(program):
         raise LoweringError.of(
             "IREE 3.2 may lose a tensor that moves between devices. Use IREE 3.3 or later"
         )
+
+
+def _refuse_masks_across_devices(program: ExportedProgram) -> None:
     masked = next(filter(attention.is_masked, nodes_of(program)), None)
-    if masked and not MASKS_ACROSS_DEVICES.has_installed_iree():
+    if masked and spans_devices(program) and not MASKS_ACROSS_DEVICES.has_installed_iree():
         raise LoweringError.of(
             f"across devices, this IREE may get the mask wrong in {described(masked)}. "
             "Use IREE 3.9 or later"
         )
 
 
-class _Pass(NamedTuple):
-    """A change to a whole program, and the id of the patch that it belongs to."""
-
-    patch: str | None  # None if it asks for itself
-    run: Callable[[ExportedProgram], None]
-
-
-PASSES = (
-    _Pass(None, _refuse_across_devices),
-    _Pass("iree-spellings", importer.settle_sizes),
-    _Pass("compiled-values", value_checks.add),
-    _Pass(None, apply_rules),
-    _Pass("iree-operators", operators.judge),
-    _Pass("compiled-values", value_checks.gather),
-    _Pass("written-parameters", state.parameters_as_buffers),
-    _Pass("copied-inputs", writes.keep_copies),
-    _Pass("compiled-checks", importer.drop_size_assertions),
-    _Pass("iree-spellings", importer.respell_sizes),
-    _Pass("iree-spellings", importer.drop_constants),
+# Each changes a whole program in place.
+PASSES: Sequence[Callable[[ExportedProgram], None]] = (
+    _refuse_lost_transfers,
+    _refuse_masks_across_devices,
+    importer.settle_sizes,
+    value_checks.add,
+    apply_rules,
+    operators.judge,
+    value_checks.gather,
+    state.parameters_as_buffers,
+    writes.keep_copies,
+    importer.drop_size_assertions,
+    importer.respell_sizes,
+    importer.drop_constants,
 )
 
 
 def import_program(
-    import_it: Original,
+    import_it: Callable[..., Any],
     module_builder: ModuleBuilder,
     exported_program: ExportedProgram,
     *args: object,
@@ -128,16 +121,14 @@ def import_program(
         raise
     function = imported.entry_func_op
     value_checks.emit_in(function)
-    may_race = is_in_force("copied-inputs") and writes.may_race(rewritten)
+    may_race = writes.may_race(rewritten)
     if may_race and spans_devices(rewritten):
         overwrites.read_from_snapshots(function)
-    if is_in_force("written-integers"):
-        overwrites.read_integers_signless(function)
+    overwrites.read_integers_signless(function)
     if may_race and not spans_devices(rewritten):
         overwrites.overwrite_last(function)
-    if is_in_force("compiled-sizes"):
-        assertions.add(function, reference)
-    if is_in_force("random-seeds") and seeds.is_random(rewritten):
+    assertions.add(function, reference)
+    if seeds.is_random(rewritten):
         seeds.add_function(module_builder.module_op)
     return imported
 
@@ -165,19 +156,9 @@ def _lower_together(
 ) -> dict[ExportedProgram, Lowered]:
     """Lower each program, and then settle the state and the weights that they share."""
     references, copies = zip(*map(_lower, programs), strict=True)
-    rewritten = list(copies)
-    if is_in_force("stored-state"):
-        state.refuse_views(rewritten, state.written_tensors(rewritten))
-        rewritten = state.with_bools_as_bytes(rewritten)
-        for each in rewritten:
-            state.store_last(each)
-    if is_in_force("shared-state"):
-        for tensor, name in state.written_tensors(rewritten[1:]).items():
-            state.declare(module_builder, tensor, name)
-    if is_in_force("bfloat16-weights"):
-        for name, tensor in (x for each in rewritten for x in _compat.tensors_of(each).items()):
-            if weights.is_small_bfloat16(tensor):
-                state.declare(module_builder, tensor, name)
+    rewritten = state.with_stores(list(copies))
+    state.declare_shared(module_builder, rewritten)
+    state.declare_small_bfloat16(module_builder, rewritten)
     return dict(zip(programs, map(Lowered, references, rewritten), strict=True))
 
 
@@ -188,19 +169,23 @@ def _lower(program: ExportedProgram) -> Lowered:
             "IREE takes no collectives, and this is one rank's program of a sharded model. "
             "Export it on each rank, and give IREE the result of shim.link(programs)."
         )
-    if is_in_force("iree-operators"):
-        try:
-            program = functional(with_plain_weights(moved_to_cpu(program)))
-        except RuntimeError:  # torch names no tensor if this is why
-            state.refuse_views([program], {x: name for name, x in program.named_buffers()})
-            raise
+    program = _importable(program)
     reference = editable(program)
     copy = editable(program)  # the importer itself rewrites nodes, too
     with with_further_guards(reference):
-        for each in PASSES:
-            if each.patch is None or is_in_force(each.patch):
-                each.run(copy)
+        for run_pass in PASSES:
+            run_pass(copy)
     return Lowered(reference, copy)
+
+
+@step("iree-operators", otherwise=unchanged)
+def _importable(program: ExportedProgram) -> ExportedProgram:
+    """The program on the CPU, with plain tensors as weights, and functional."""
+    try:
+        return functional(with_plain_weights(moved_to_cpu(program)))
+    except RuntimeError:  # torch names no tensor if this is why
+        state.refuse_views([program], {x: name for name, x in program.named_buffers()})
+        raise
 
 
 def _node_being_imported(error: Exception) -> Node | None:

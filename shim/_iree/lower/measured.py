@@ -13,8 +13,8 @@ from torch.utils import _pytree as pytree
 
 from ..._compat import arguments_of
 from ..._graph.editing import value_of
-from ..._patches.iree import SWEPT
 from ..._patching.changes import iree_release, release_of
+from ..releases import SWEPT
 
 FILE = Path(__file__).with_name("measured.csv")
 # An operator is right if some of its calls came out as in eager, and none came out otherwise.

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import logging
 import warnings
+from collections.abc import Callable
+from typing import Any
 
 from iree.compiler import ir
 from iree.turbine import aot
@@ -11,11 +13,12 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from ... import _compat
-from ..._compat import Operator, Original
+from ..._compat import Operator
 from ..._errors import CompileWarning, LoweringError
 from ..._graph.editing import Emitter, Replacement, aten, gives_tensors, value_of
 from ..._graph.programs import calls_in
 from ..._patches import is_in_force
+from ..._patches.steps import step
 from ..._sizes.lines import described
 from . import internals, measured
 from .measured import FAILS, RIGHT, UNTRIED, WRONG
@@ -84,6 +87,7 @@ def goes_as_it_is(node: Node) -> bool:
     return is_known(node) and measured.of(node).is_right_for(measured.use_of(node))
 
 
+@step("iree-operators")
 def judge(program: ExportedProgram) -> None:
     """Refuse or warn of each operator that is still there, and has not been measured right."""
     doubtful: dict[object, str] = {}
@@ -115,9 +119,9 @@ def is_known(node: Node) -> bool:
     return bool(ir.Context.current.is_registered_operation(name))
 
 
-def with_splits_as_slices(current_table: Original) -> dict[Operator, Original]:
+def with_splits_as_slices(current_table: Callable[..., Any]) -> dict[Operator, Callable[..., Any]]:
     """Turbine's table of decompositions, with ours for `split_with_sizes` in place of torch's."""
-    table: dict[Operator, Original] = current_table()
+    table: dict[Operator, Callable[..., Any]] = current_table()
     split = aten.split_with_sizes.default
     if split in table and internals.is_torchs(table[split]):
         return table | {split: as_slices}

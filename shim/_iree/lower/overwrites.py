@@ -5,9 +5,11 @@ from __future__ import annotations
 from iree.compiler import ir
 from iree.compiler.dialects import flow
 
+from ..._patches.steps import step
 from .mlir import awaited, builtin_type, constant, create, dynamic_sizes, integer, operations_in
 
 
+@step("written-integers")
 def read_integers_signless(function: ir.Operation) -> None:
     """Cast away the sign in the type of each written input, which IREE cannot convert."""
     for read in operations_in(function, "torch.copy.to_vtensor"):

@@ -5,14 +5,14 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from ... import _compat
-from ..._compat import Operator, Original
+from ..._compat import Operator
 from ..._graph.editing import Emitter, Replacement, aten, gives_tensors, replace, value_of
 from ..._patches import patcher
 from ..._patching.changes import Patch
@@ -49,14 +49,14 @@ def rule(id: str, *overloads: object) -> Callable[[Rewrite], Rule]:
     return lambda rewrite: Rule(patch, frozenset(overloads) or None, rewrite)
 
 
-def spelling(id: str, *overloads: object) -> Callable[[Original], Rule]:
+def spelling(id: str, *overloads: object) -> Callable[[Callable[..., Any]], Rule]:
     """Make a rule of a function of tensors, which takes the operator's own arguments.
 
     The function raises `NotImplementedError` for arguments that it is not for. It needs a
     message, since torch's tracer reads one.
     """
 
-    def as_rule(function: Original) -> Rule:
+    def as_rule(function: Callable[..., Any]) -> Rule:
         def rewrite(emit: Emitter, node: Node) -> Replacement | None:
             try:
                 return emit.trace(function)

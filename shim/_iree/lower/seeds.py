@@ -10,6 +10,7 @@ from torch.fx import Node
 from ..._compat import arguments_of
 from ..._errors import LoweringError
 from ..._graph.programs import calls_in
+from ..._patches.steps import step
 
 FUNCTION = "manual_seed"
 # IREE uses a global of this name, and makes one only if the module has none.
@@ -22,6 +23,7 @@ func.func @{FUNCTION}(%seed: tensor<i64>) {{
 """
 
 
+@step("random-seeds", otherwise=lambda _: False)
 def is_random(program: ExportedProgram) -> bool:
     return any(map(_draws, calls_in(program)))
 

@@ -20,10 +20,13 @@ from ... import _compat
 from ..._errors import LoweringError
 from ..._graph.editing import Emitter, aten, value_of
 from ..._graph.programs import output_of, rename_outputs, with_tensors
+from ..._patches.steps import step, unchanged
 from ..._program.aliases import share_elements
+from .weights import is_small_bfloat16
 from .writes import computed_copy, lineage_of
 
 
+@step("written-parameters")
 def parameters_as_buffers(program: ExportedProgram) -> None:
     """Declare written parameters as buffers, since the importer stores only to those."""
     signature = program.graph_signature
@@ -42,7 +45,32 @@ def parameters_as_buffers(program: ExportedProgram) -> None:
     ]
 
 
-def store_last(program: ExportedProgram) -> None:
+@step("stored-state", otherwise=unchanged)
+def with_stores(programs: list[ExportedProgram]) -> list[ExportedProgram]:
+    """The programs of one module, in a form in which the importer stores all that they write."""
+    refuse_views(programs, _written_tensors(programs))
+    programs = _with_bools_as_bytes(programs)
+    for each in programs:
+        _store_last(each)
+    return programs
+
+
+@step("shared-state")
+def declare_shared(module_builder: ModuleBuilder, programs: list[ExportedProgram]) -> None:
+    """Make a global of what a later entry point writes, before the first one inlines it."""
+    for tensor, name in _written_tensors(programs[1:]).items():
+        _declare(module_builder, tensor, name)
+
+
+@step("bfloat16-weights")
+def declare_small_bfloat16(module_builder: ModuleBuilder, programs: list[ExportedProgram]) -> None:
+    for program in programs:
+        for name, tensor in _compat.tensors_of(program).items():
+            if is_small_bfloat16(tensor):
+                _declare(module_builder, tensor, name)
+
+
+def _store_last(program: ExportedProgram) -> None:
     """Load each written buffer first, and give it its new value last, from a node of its own.
 
     The importer loads a buffer when it is first read. It stores when a call has made the new
@@ -79,9 +107,9 @@ def refuse_views(programs: Sequence[ExportedProgram], state: Mapping[torch.Tenso
             )
 
 
-def with_bools_as_bytes(programs: Sequence[ExportedProgram]) -> list[ExportedProgram]:
+def _with_bools_as_bytes(programs: Sequence[ExportedProgram]) -> list[ExportedProgram]:
     """Keep written bools as int8. The importer copies bools, and so loses their global."""
-    as_bytes = {x: x.to(torch.int8) for x in written_tensors(programs) if x.dtype == torch.bool}
+    as_bytes = {x: x.to(torch.int8) for x in _written_tensors(programs) if x.dtype == torch.bool}
     if not as_bytes:
         return list(programs)
     for program in programs:
@@ -92,14 +120,14 @@ def with_bools_as_bytes(programs: Sequence[ExportedProgram]) -> list[ExportedPro
     return [with_tensors(each, lambda x: as_bytes.get(x, x)) for each in programs]
 
 
-def declare(module_builder: ModuleBuilder, tensor: torch.Tensor, name: str) -> None:
+def _declare(module_builder: ModuleBuilder, tensor: torch.Tensor, name: str) -> None:
     """Make a global of a tensor, if it has none yet. The importer would inline a small one."""
     if module_builder.global_ref_tracker.track(tensor).is_empty:
         symbol = module_builder.unique_auto_symbol(name)
         AutoGlobalTensorDef(symbol, tensor, GlobalAttributes()).track(module_builder, "_auto")
 
 
-def written_tensors(programs: Sequence[ExportedProgram]) -> dict[torch.Tensor, str]:
+def _written_tensors(programs: Sequence[ExportedProgram]) -> dict[torch.Tensor, str]:
     """Each buffer that one of the programs writes, with its name."""
     return {
         _compat.tensors_of(program)[spec.target]: spec.target

@@ -17,6 +17,7 @@ from torch.fx.node import map_arg
 from ... import _compat
 from ..._graph.editing import Emitter, aten, value_of
 from ..._graph.programs import calls_in, output_of
+from ..._patches.steps import step
 from ..._sizes.lines import described, line_of
 from . import mlir
 from .indices import Use, uses_in
@@ -30,6 +31,7 @@ _ASSERTIONS = overloads_of("_assert_async")
 _DIVISIONS = overloads_of("div floor_divide remainder fmod")
 
 
+@step("compiled-values")
 def add(program: ExportedProgram) -> None:
     """Put a check ahead of each call that needs one, and keep its operand within bounds."""
     safe: dict[tuple[object, ...], Node] = {}
@@ -53,6 +55,7 @@ def only_if(check: Node, is_taken: Node) -> None:
     check.update_arg(0, Emitter(check)(aten.logical_and.default, check.args[0], is_taken))
 
 
+@step("compiled-values")
 def gather(program: ExportedProgram) -> None:
     """Move the checks together: before all else, or to the end if they follow a scatter."""
     nodes = [each for each in program.graph.nodes if each.op == "call_function"]

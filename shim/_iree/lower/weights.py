@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from iree.compiler import ir
 from torch.fx import Node
 
-from ..._compat import Original, arguments_of
+from ..._compat import arguments_of
 from ..._graph.editing import Emitter, Replacement, aten, value_of
 from ..._patches import is_in_force
 from .rules import rule
@@ -50,7 +51,7 @@ def is_small_bfloat16(tensor: torch.Tensor) -> bool:
 
 
 def create_global(
-    create: Original, self: object, name: str, t: torch.Tensor, **options: object
+    create: Callable[..., Any], self: object, name: str, t: torch.Tensor, **options: object
 ) -> object:
     """Make a global of a weight. A narrow float or a single element is handed over as bits."""
     is_unknown_to_numpy = (

@@ -17,6 +17,7 @@ from ..._compat import arguments_of
 from ..._graph.arithmetic import is_arithmetic
 from ..._graph.editing import Emitter, aten, value_of
 from ..._graph.programs import output_of, rename_outputs
+from ..._patches.steps import step
 from .rules import overloads_of, rule
 
 SCATTERS = overloads_of(
@@ -75,6 +76,7 @@ def shift_out_of_place(emit: Emitter, node: Node) -> Node | None:
     return emit(aten.cat.default, parts, axis)
 
 
+@step("copied-inputs")
 def keep_copies(program: ExportedProgram) -> None:
     """Compute each copy whose source or target is overwritten. IREE folds a plain one away.
 
@@ -124,6 +126,7 @@ def computed_copy(emit: Emitter, tensor: Node) -> Node:
     return emit(aten.add.Tensor, emit(aten.bitwise_xor.Tensor, tensor, lowest), lowest)
 
 
+@step("copied-inputs", otherwise=lambda _: False)
 def may_race(program: ExportedProgram) -> bool:
     """Whether a write to an input may overtake a read. An update of a cache in place cannot."""
     nodes = {node.name: node for node in program.graph.nodes}

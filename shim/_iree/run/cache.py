@@ -60,7 +60,7 @@ def path_of(
     return Path(folder, f"{digest.hexdigest()}.zip")
 
 
-def read(path: Path) -> Built | None:
+def look_up(path: Path) -> Built | None:
     """Read an entry. None if it is missing, or fails the checksums of its zip file."""
     try:
         with zipfile.ZipFile(path) as entry:

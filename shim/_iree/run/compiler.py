@@ -14,10 +14,10 @@ from iree.compiler.tools.binaries import find_tool
 from torch.export import ExportedProgram
 
 from ..._errors import StructureError
-from ..._patches.iree import HAS_AFFINITY_SOLVER
 from ..._patching.changes import installed, release_of
 from ..lower import doubles
 from ..lower.mlir import FAILURE, operations_in
+from ..releases import HAS_AFFINITY_SOLVER
 from ..targets import Target
 from ..tune.tuning import Tuning
 

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, OutputKind
 
 from ..._arguments.tree import Kind, build
-from ..._compat import Leaf
 from ..._errors import CallError, Problems
-from ..._patches import is_in_force
-from ..._patches.iree import TAKES_LONG_INTS
 from ..._program.calls import CallCheck
 from ..lower import seeds
+from ..releases import TAKES_LONG_INTS
 from .indices import Indices
 from .machine import Array, Invocation, has_element_type
 
@@ -48,7 +47,7 @@ class Entry:
         self.name = name
         self.program = program  # functional, with the sizes that the compiled code takes
         self.given = given  # as the user gave it
-        self._is_random = is_in_force("random-seeds") and seeds.is_random(program)
+        self._is_random = seeds.is_random(program)
         self.symbols = symbols  # of the globals that hold its weights and buffers
         self.check = CallCheck(program, needs_contract=True)
         # The check of compiled code has no caller who would miss a change to a container.
@@ -68,7 +67,7 @@ class Entry:
 
     def leaves_of(
         self, args: tuple[object, ...], kwargs: dict[str, object], *, is_trial: bool = True
-    ) -> list[Leaf]:
+    ) -> list[Any]:
         """The leaves of a call. Raise unless the compiled function is safe to run on them."""
         check = self._for_trials if is_trial else self.check
         leaves = [leaf.value for leaf in build(check.check(args, kwargs), "").leaves()]
@@ -83,7 +82,7 @@ class Entry:
         problems.raise_any(f"the call does not fit {self.name}", CallError)
         return leaves
 
-    def invocation(self, leaves: Sequence[Leaf]) -> Invocation:
+    def invocation(self, leaves: Sequence[Any]) -> Invocation:
         numbered = enumerate(self.taken)
         inputs = [as_array(leaves[at], self._devices.get(number, 0)) for number, at in numbered]
         return Invocation(self.name, inputs, list(map(self.taken.index, self.written)))
@@ -94,7 +93,7 @@ class Entry:
             return []
         return [Invocation(seeds.FUNCTION, [as_array(torch.randint(2**62, (), device="cpu"))])]
 
-    def results(self, arrays: Sequence[Array]) -> tuple[list[Leaf], dict[int, torch.Tensor]]:
+    def results(self, arrays: Sequence[Array]) -> tuple[list[Any], dict[int, torch.Tensor]]:
         """The leaves of the output, and the new value of each written input by its number."""
         rest = iter(arrays)
         outputs = [
@@ -105,7 +104,7 @@ class Entry:
         written = {at: as_tensor(next(rest), leaves[at].value.dtype) for at in self.written}
         return outputs, written
 
-    def _misfit(self, traced: Leaf, given: Leaf) -> str | None:
+    def _misfit(self, traced: Any, given: Any) -> str | None:
         if not torch.is_tensor(traced):
             limit = f"from 0 to 2**{self._int_bits} - 1"
             fits = 0 <= given < 2**self._int_bits
@@ -118,7 +117,7 @@ class Entry:
         return None
 
 
-def as_array(value: Leaf, device: int = 0) -> Array | int:
+def as_array(value: Any, device: int = 0) -> Array | int:
     """Turn a tensor into its bytes and its type. An int stays an int."""
     if not torch.is_tensor(value):
         return int(value)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Sequence
+from typing import TypeAlias
 
 from iree.compiler import ir
 
 from ..lower import mlir
 
 Shape = list[int | None]  # None is a dynamic size
-Size = int | ir.Value
+Size: TypeAlias = "int | ir.Value"
 
 _TENSOR_TYPE = re.compile(r"!torch\.vtensor<\[(.*)\],(.+)>")
 _DTYPE_CODES = {"f16": 5, "f32": 6, "f64": 7, "bf16": 15}  # as in torch's `ScalarType`

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from iree.compiler import ir
 
-from ..._patches.iree import FUSES_MASKS, TILES_RIGHT
 from ..lower import mlir
+from ..releases import FUSES_MASKS, TILES_RIGHT
 from ..targets import Target
 from . import attention, convolutions
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...._compat import Leaf
 from ...._graph.editing import aten
 from ..rules import spelling
 
@@ -58,7 +58,7 @@ def rfft(x: Tensor, dims: list[int], normalization: int, onesided: bool) -> Tens
 
 
 @spelling("iree-operators", aten.hann_window.default, aten.hann_window.periodic)
-def hann_window(length: int, periodic: bool = True, **options: Leaf) -> Tensor:
+def hann_window(length: int, periodic: bool = True, **options: Any) -> Tensor:
     """Compute the window as a squared sine."""
     if not isinstance(length, int) or length < 2:
         raise NotImplementedError("only for a static length of 2 or more")

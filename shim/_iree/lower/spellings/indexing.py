@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 from torch.nn import functional
 
-from ...._compat import Leaf, arguments_of
+from ...._compat import arguments_of
 from ...._graph.editing import Emitter, Replacement, aten, value_of
 from ..rules import overloads_of, rule, spelling
 
@@ -34,7 +35,7 @@ def index_fill(x: Tensor, dim: int, index: Tensor, value: float) -> Tensor:
 
 
 @spelling("iree-operators", aten.embedding_bag.padding_idx)
-def bag_with_padding(*args: Leaf) -> list[Tensor]:
+def bag_with_padding(*args: Any) -> list[Tensor]:
     """Compute bags whose `padding_idx` counts from the end. To other overloads, -1 means none."""
     weight, *_, padding_idx = args
     if padding_idx is not None:

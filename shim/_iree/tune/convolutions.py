@@ -57,7 +57,8 @@ def as_a_product(convolution: ir.Operation, lanes: int) -> ir.Value | None:
     kernels = _kernels(weight, lanes)
     total = tensors.zeros([size(windows, 0), size(kernels, 0), _PIXELS, lanes])
     product = linalg.mmt4d(_builtin(windows), _builtin(kernels), outs=[_builtin(total)])
-    result = mlir.create("torch_c.from_builtin_tensor", total.type, product)
+    # The barrier frees the windows. At dynamic sizes IREE would hold those of all layers at once.
+    result = mlir.awaited(mlir.create("torch_c.from_builtin_tensor", total.type, product))
 
     result = view(result, [*tiles, size(kernels, 0), _PIXELS, lanes])
     result = permute(result, [0, rank + 1, rank + 3, *range(1, rank + 1), rank + 2])

@@ -13,7 +13,7 @@ DIMS = {3: dim("three", max=30), 4: dim("four", max=40)}  # by the size in the e
 
 
 @dataclasses.dataclass
-class Any:
+class Leaf:
     shape: tuple
     dynamic: frozenset
 
@@ -47,7 +47,7 @@ class Branch:
 @st.composite
 def _leaves(draw):
     shape = tuple(draw(st.lists(st.sampled_from([3, 4]), min_size=1, max_size=2)))
-    return Any(shape, draw(st.frozensets(st.sampled_from(range(len(shape))))))
+    return Leaf(shape, draw(st.frozensets(st.sampled_from(range(len(shape))))))
 
 
 def _trees(classes):
@@ -69,13 +69,13 @@ def _trees(classes):
 def leaves(tree):
     return (
         [tree]
-        if isinstance(tree, Any)
+        if isinstance(tree, Leaf)
         else [leaf for each in tree.children for leaf in leaves(each)]
     )
 
 
 def value_of(tree, grow=0):
-    if isinstance(tree, Any):
+    if isinstance(tree, Leaf):
         return torch.randn(
             [size + grow * (axis in tree.dynamic) for axis, size in enumerate(tree.shape)]
         )
@@ -83,7 +83,7 @@ def value_of(tree, grow=0):
 
 
 def torch_spelling(tree):
-    if isinstance(tree, Any):
+    if isinstance(tree, Leaf):
         return tree.axes() or None
     specs = [torch_spelling(child) for child in tree.children]
     return {Split: tuple, Replicated: list, Batch: list}.get(tree.cls, tree.holding)(specs)
@@ -93,7 +93,7 @@ def any_spelling(draw, tree):
     axes = [leaf.axes() for leaf in leaves(tree)]
     if all(each == axes[0] for each in axes) and draw(st.booleans()):
         return axes[0] or None
-    if isinstance(tree, Any):
+    if isinstance(tree, Leaf):
         rank = len(tree.shape)
         return draw(
             st.sampled_from(

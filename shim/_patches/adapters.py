@@ -44,7 +44,8 @@ PATCHES = (
         "inductor-sizes",
         Releases("2.6"),
         "A package from AOTInductor runs at any size, also where the model would branch.",
-        (_MAKE_PACKAGE, *_CALL_PACKAGE),
+        (_MAKE_PACKAGE,),
+        requires=("inductor-calls",),
     ),
     Patch(
         "inductor-types",

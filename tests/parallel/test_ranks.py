@@ -19,7 +19,6 @@ from .ranks import as_rank
 
 pytestmark = [
     only_on("2.5", because="DTensors and collectives that can be traced"),
-    pytest.mark.filterwarnings("ignore:under the fake process group"),
 ]
 DYNAMIC = only_on("2.9", because="dynamic sizes of DTensors")
 
@@ -28,7 +27,15 @@ def sharded(forward, **options):
     model = module(forward)
     model.linear = nn.Linear(4, 6)
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
-    return parallel.parallelize_module(model, mesh, {"linear": parallel.ColwiseParallel(**options)})
+    plan = {"linear": parallel.ColwiseParallel(**options)}
+    return loaded(parallel.parallelize_module(model, mesh, plan))
+
+
+def loaded(model):
+    """A fake group sends no shard, so each rank has to fill its own."""
+    for each in model.parameters():
+        each.detach().to_local().fill_(0.5)
+    return model
 
 
 def reduced(self, x):
@@ -49,8 +56,7 @@ def operators_of(program):
 def test_the_record_holds_placements_and_whole_shapes():
     with as_rank(1, 2):
         model = sharded(lambda self, x: self.linear(x), use_local_output=False)
-        with pytest.warns(RuntimeWarning, match="shards may be uninitialised"):
-            program = export(model, (t(3, 4),))
+        program = export(model, (t(3, 4),))
     ranks = shim.explain(saved(program)).programs["model"].ranks
     assert (ranks["rank"], ranks["mesh_shape"]) == (1, [2])
     assert ranks["placements"]["linear.weight"] == ["Shard(dim=0)"]
@@ -97,7 +103,7 @@ def test_a_replica_takes_the_file_of_its_place_only():
 
     with as_rank(1, 4):
         model = parallel.parallelize_module(nn.Linear(4, 4), in_mesh(), parallel.RowwiseParallel())
-        run = reloaded(export(model, (t(3, 2),))).module()
+        run = reloaded(export(loaded(model), (t(3, 2),))).module()
     with as_rank(3, 4):
         in_mesh()
         assert run(t(3, 2)).shape == (3, 4)
@@ -184,4 +190,4 @@ def test_a_record_of_format_version_3_keeps_its_place():
     old = record.parse(json.dumps({"version": 3, "signature": None, "sizes": None, "ranks": ranks}))
     assert record.parse(record.as_text(old)) == old
     assert old.rank.peers() == {(0, 1)}
-    assert old.rank.weights["weight"].placements == (("shard", 0),)
+    assert old.rank.weights["weight"].placements == (("shard", 0, None),)

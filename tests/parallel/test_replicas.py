@@ -218,8 +218,10 @@ def as_if_from_a_gpu(program, rank):
 
 
 @pytest.mark.mends("gpu-files", fails="cuda|CUDA|NVIDIA")
-@pytest.mark.skipif(torch.cuda.is_available(), reason="any release, on a machine without a GPU")
 def test_files_from_gpus_link_on_a_machine_that_has_none():
+    if torch.cuda.is_available():
+        pytest.skip("any release, on a machine without a GPU")
+
     def forward(self, x):
         return summed(x * self.scale + torch.ones(8, device=x.device))
 

@@ -17,7 +17,7 @@ from .run.cache import Built
 from .run.compiler import CompileError, Compiler
 from .run.machine import CannotRun, Crash, Setup
 from .run.module import Module
-from .targets import HOST, Target
+from .targets import HOST, Target, for_any_machine
 
 
 class Job(NamedTuple):
@@ -58,10 +58,16 @@ def build(job: Job, target: Target) -> Built:
     if not built.is_tuned:
         log.warning("the code for %s is not tuned, and may be several times slower", target.name)
     if job.check and built.cannot_run:
-        is_right = target != HOST and build(job, HOST).is_right
+        is_right = target != HOST and _is_right_on_this_cpu(job)
         instead = ". The same module is right on this machine's CPU" if is_right else ""
         log.warning("the code is unchecked: %s%s", built.cannot_run, instead)
     return built
+
+
+def _is_right_on_this_cpu(job: Job) -> bool:
+    flags = for_any_machine(job.compiler.flags)
+    compiler = Compiler(job.module.mlir, job.module.programs, flags)
+    return build(job._replace(compiler=compiler), HOST).is_right
 
 
 def _first_that_is_right(job: Job, target: Target, cached: Built | None) -> Built:

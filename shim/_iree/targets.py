@@ -110,6 +110,11 @@ def chosen(name: str | None, flags: Sequence[str]) -> Target | None:
     return target
 
 
+def for_any_machine(flags: Sequence[str]) -> list[str]:
+    """The flags that say nothing of the machine."""
+    return [flag for flag in flags if not _kind_of(flag)]
+
+
 def _from_flags(flags: Sequence[str]) -> Target | None:
     values = {flag.partition("=")[0]: flag.partition("=")[2] for flag in flags}
     device = _kind_of(f"{_DEVICE_FLAG}={values.get(_DEVICE_FLAG)}")

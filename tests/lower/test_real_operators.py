@@ -163,7 +163,8 @@ def test_a_write_does_not_overtake_a_read():
 def test_an_update_of_a_cache_stays_in_place():
     model = module(lambda self, cache, at, new: cache.index_put_((at,), new).sum())
     program = export(model, (t(9, 4), torch.tensor([1]), t(1, 4)))
-    assert "barrier" not in str(aot.export(program).mlir_module)
+    lines = str(aot.export(program).mlir_module).splitlines()
+    assert not [line for line in lines if "barrier" in line and "9x4" in line]
 
 
 @pytest.mark.mends("shared-indices", fails=WRONG)

@@ -225,7 +225,7 @@ def test_a_mistyped_id_is_an_error():
     with pytest.raises(KeyError, match="no-such-patch"):
         rules.rule("no-such-patch")
     with pytest.raises(KeyError, match="no-such-patch"):
-        shim._patches.mends("no-such-patch")
+        shim._patches.is_in_force("no-such-patch")
     assert all(each.overloads != frozenset() for each in registry.RULES)
 
 

@@ -182,7 +182,7 @@ def test_any_host_seeds_a_module():
     assert len(torch.cat([drawn(1), drawn(2)]).unique(dim=0)) == 4
 
 
-@pytest.mark.mends("kept-doubles", fails="mismatch|not equal|not close")
+@pytest.mark.mends("kept-doubles", fails="mismatch|not equal|not close|exceeds backing")
 def test_turbines_own_compile_keeps_doubles():
     x = torch.tensor([1 + 2**-40], dtype=torch.float64)
     program = export(module(lambda self, x: x * 2), (x,))

@@ -140,6 +140,7 @@ def _spelt_out(emit: Emitter, arguments: NamedArguments) -> Node:
         ahead = emit(aten.sub.Tensor, rows, _positions(emit, key, -2))
         # Hide the later keys by arithmetic, since IREE cannot tile a tensor of bools.
         if mask is None:
+            scores = emit(aten.tril.default, scores)  # so that a NaN among them stays hidden
             hidden = emit(aten.clamp.default, emit.cast(ahead, wide), -1, 0)
             scores = emit(aten.add.Tensor, scores, emit(aten.mul.Scalar, hidden, _LARGEST_FLOAT))
         else:

@@ -1,16 +1,20 @@
-"""Compute in a wider dtype where IREE would misread a narrow one, or accumulate in it."""
+"""Compute in the dtypes that eager does, where IREE would misread one or accumulate in it."""
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Mapping
 
 import torch
+from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from ... import _compat
-from ..._graph.editing import Emitter, Replacement, aten, value_of
+from ..._graph.editing import Emitter, Replacement, aten, gives_tensors, value_of
+from ..._graph.programs import calls_in
+from ..._patches.steps import step
 from .rules import overloads_of, rule
 
 _FROM_BYTES = {torch.uint8: torch.int32}
@@ -29,6 +33,7 @@ _ORDER_OR_ADD = overloads_of(
     "amax amin aminmax max min maximum minimum clamp clamp_min clamp_max scatter_add sort argsort"
 )
 _COMPARE_WITH_A_NUMBER = [x.Scalar for x in (aten.lt, aten.le, aten.gt, aten.ge, aten.eq, aten.ne)]
+_COUNT_IN_DOUBLES = overloads_of("arange linspace logspace")
 _REDUCTIONS = overloads_of(
     """sum nansum mean prod cumsum cumprod var std var_mean std_mean norm linalg_vector_norm
     linalg_norm softmax _softmax _safe_softmax log_softmax _log_softmax logsumexp layer_norm
@@ -89,6 +94,35 @@ def half_reductions(emit: Emitter, node: Node) -> Replacement | None:
 def half_products(emit: Emitter, node: Node) -> Replacement | None:
     """Compute a product of float16 or bfloat16 in float32."""
     return _widened(emit, node, _FROM_HALVES)
+
+
+@step("awkward-values")
+def round_numbers(program: ExportedProgram) -> None:
+    """Round each Python float to the nearest value of the dtype that its operator computes in.
+
+    IREE would round it towards 0, and so make 0 of `int(3 * (1 / 3))`.
+    """
+    for node in filter(gives_tensors, calls_in(program)):
+        values = pytree.tree_leaves([value_of(x) for x in (node, *node.all_input_nodes)])
+        floats = [x.dtype for x in values if torch.is_tensor(x) and x.is_floating_point()]
+        if not floats or node.target in _COUNT_IN_DOUBLES:
+            continue
+        for at, parameter in enumerate(_compat.schema_of(node.target).arguments):
+            is_positional = at < len(node.args)
+            number = node.args[at] if is_positional else node.kwargs.get(parameter.name)
+            # A parameter that is declared as `float`, such as a scale of sizes, stays a double.
+            if isinstance(number, float) and "float" not in str(parameter.type):
+                rounded = _nearest(number, floats[0])
+                if is_positional:
+                    node.update_arg(at, rounded)
+                else:
+                    node.update_kwarg(parameter.name, rounded)
+
+
+def _nearest(number: float, dtype: torch.dtype) -> float:
+    """The nearest value of a dtype, or else the number itself, if it is beyond that range."""
+    rounded = torch.tensor(number, dtype=torch.float64, device="cpu").to(dtype).item()
+    return rounded if rounded and math.isfinite(rounded) else number
 
 
 def _widened(

@@ -27,6 +27,7 @@ from . import (
     assertions,
     attention,
     branches,
+    dtypes,
     importer,
     operators,
     overwrites,
@@ -88,6 +89,7 @@ PASSES: Sequence[Callable[[ExportedProgram], None]] = (
     importer.settle_sizes,
     value_checks.add,
     apply_rules,
+    dtypes.round_numbers,
     operators.judge,
     value_checks.gather,
     state.parameters_as_buffers,
@@ -183,7 +185,7 @@ def _importable(program: ExportedProgram) -> ExportedProgram:
     """The program on the CPU, with plain tensors as weights, and functional."""
     try:
         return functional(with_plain_weights(moved_to_cpu(program)))
-    except RuntimeError:  # torch names no tensor if this is why
+    except (RuntimeError, AssertionError):  # torch names no tensor if this is why
         state.refuse_views([program], {x: name for name, x in program.named_buffers()})
         raise
 

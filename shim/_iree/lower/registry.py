@@ -76,6 +76,7 @@ RULES = (
     ordering.place_of_an_extreme,
     ordering.largest,
     ordering.smallest,
+    ordering.smallest_of_all,
     ordering.pool_with_indices,
     # For operators that have not been measured right.
     *map(

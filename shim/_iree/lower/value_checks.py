@@ -28,6 +28,7 @@ from .writes import SCATTERS
 CHECK = aten._functional_assert_async.msg
 _FLAG = "!torch.vtensor<[],i1>"
 _ASSERTIONS = overloads_of("_assert_async")
+_TRANSPOSED = overloads_of("conv_transpose1d conv_transpose2d conv_transpose3d")
 _DIVISIONS = overloads_of("div floor_divide remainder fmod")
 
 
@@ -42,6 +43,8 @@ def add(program: ExportedProgram) -> None:
             _replace_operand(node, use.indices, safe[key])
         if node.target in _DIVISIONS and _divides_by_integers(node):
             node.update_arg(1, _without_zeros(node))
+        elif node.target in _TRANSPOSED or _compat.arguments_of(node).get("transposed"):
+            _require_finite_weights(node)
         elif node.target in _ASSERTIONS:
             emit = Emitter(node)
             at = f", at {line_of(node)}" if line_of(node) else ""
@@ -131,6 +134,16 @@ def _without_zeros(division: Node) -> Node:
     is_zero = emit(aten.eq.Scalar, divisor, 0)
     _check(emit, is_zero, f"an integer is divided by 0 in {described(division)}")
     return emit.where(emit(aten.ne.Scalar, divisor, 0), divisor, 1)
+
+
+def _require_finite_weights(convolution: Node) -> None:
+    """Check the weights of a transposed convolution.
+
+    IREE multiplies them with zeros between the pixels, which would spread a NaN further than eager.
+    """
+    emit = Emitter(convolution)
+    is_broken = emit(aten.isnan.default, emit(aten.mul.Scalar, convolution.args[1], 0.0))
+    _check(emit, is_broken, f"a weight is not finite in {described(convolution)}")
 
 
 def _check(emit: Emitter, is_broken: Node, message: str) -> None:

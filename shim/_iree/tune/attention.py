@@ -30,7 +30,8 @@ def as_products(attention: ir.Operation) -> ir.Value | None:
     scores = aten("matmul", [*batch, rows, columns], query, key)
     if constant_of(is_causal):
         hidden = aten("full_like", None, scores, -math.inf, None, None, None, None, None)
-        scores = aten("add.Tensor", None, scores, aten("triu", None, hidden, 1), 1)
+        seen = aten("tril", None, scores, 0)  # so that a NaN in a later key stays hidden
+        scores = aten("add.Tensor", None, seen, aten("triu", None, hidden, 1), 1)
     if tensors.is_tensor(mask):
         scores = aten("add.Tensor", None, scores, _computed_once(mask, wide), 1)
     return cast(_weighted_mean(value, scores), dtype)

@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from iree.compiler import ir
-from iree.compiler.dialects import linalg
 
 from ..lower import mlir
 from . import tensors
@@ -56,9 +55,9 @@ def as_a_product(convolution: ir.Operation, lanes: int) -> ir.Value | None:
     windows = _windows(image, axes, tiles)
     kernels = _kernels(weight, lanes)
     total = tensors.zeros([size(windows, 0), size(kernels, 0), _PIXELS, lanes])
-    product = linalg.mmt4d(_builtin(windows), _builtin(kernels), outs=[_builtin(total)])
+    product = tensors.linalg("mmt4d", [windows, kernels], total)
     # The barrier frees the windows. At dynamic sizes IREE would hold those of all layers at once.
-    result = mlir.awaited(mlir.create("torch_c.from_builtin_tensor", total.type, product))
+    result = mlir.awaited(product)
 
     result = view(result, [*tiles, size(kernels, 0), _PIXELS, lanes])
     result = permute(result, [0, rank + 1, rank + 3, *range(1, rank + 1), rank + 2])
@@ -108,16 +107,10 @@ def _gathered(source: ir.Value, indices: Sequence[str], like: ir.Value) -> ir.Va
     rank = len(shape_of(like))
     loops = ", ".join(f"d{at}" for at in range(rank))
     maps = f"[affine_map<({loops}) -> ({', '.join(indices)})>, affine_map<({loops}) -> ({loops})>]"
-    kinds = f"[{', '.join(['#linalg.iterator_type<parallel>'] * rank)}]"
-    inputs = [_builtin(source)]
-    outputs = [_builtin(like)]
-    copy = linalg.GenericOp(
-        [outputs[0].type], inputs, outputs, ir.Attribute.parse(maps), ir.Attribute.parse(kinds)
-    )
-    body = copy.regions[0].blocks.append(ir.F32Type.get(), ir.F32Type.get())
-    with ir.InsertionPoint(body):
-        linalg.YieldOp([body.arguments[0]])
-    return mlir.create("torch_c.from_builtin_tensor", like.type, copy.result)
+    kinds = ", ".join(['"parallel"'] * rank)
+    copy = f"generic {{indexing_maps = {maps}, iterator_types = [{kinds}]}}"
+    body = "{ ^body(%element: f32, %old: f32): linalg.yield %element : f32 }"
+    return tensors.linalg(copy, [source], like, body)
 
 
 def _kernels(weight: ir.Value, lanes: int) -> ir.Value:
@@ -127,7 +120,3 @@ def _kernels(weight: ir.Value, lanes: int) -> ir.Value:
     rows = tensors.pad(rows, [(0, -filters % lanes), (0, 0)])
     count = math.ceil(filters / lanes)
     return view(permute(view(rows, [count, lanes, length]), [0, 2, 1]), [count, length, lanes, 1])
-
-
-def _builtin(tensor: ir.Value) -> ir.Value:
-    return mlir.create("torch_c.to_builtin_tensor", mlir.builtin_type(tensor), tensor)

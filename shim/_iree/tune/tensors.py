@@ -105,6 +105,26 @@ def pad(tensor: ir.Value, amounts: Sequence[tuple[int, int]], value: float = 0.0
     return aten("constant_pad_nd", shape, tensor, flat, value) if any(flat) else tensor
 
 
+def linalg(head: str, inputs: Sequence[ir.Value], like: ir.Value, body: str = "") -> ir.Value:
+    """Add an operation of linalg, from its text. That dialect's Python bindings need PyYAML."""
+    operands = [
+        mlir.create("torch_c.to_builtin_tensor", mlir.builtin_type(each), each)
+        for each in (*inputs, like)
+    ]
+    names = [f"%{at}" for at in range(len(operands))]
+    types = [str(each.type) for each in operands]
+    parsed = ir.Module.parse(f"""
+        func.func @holder({", ".join(map("{}: {}".format, names, types))}) {{
+            %result = linalg.{head} ins({", ".join(names[:-1])} : {", ".join(types[:-1])})
+                outs({names[-1]} : {types[-1]}) {body} -> {types[-1]}
+            return
+        }}""")
+    operation = parsed.body.operations[0].regions[0].blocks[0].operations[0].clone()
+    for at, each in enumerate(operands):
+        operation.operands[at] = each
+    return mlir.create("torch_c.from_builtin_tensor", like.type, operation.result)
+
+
 def _static(sizes: Sequence[Size]) -> Shape:
     return [each if isinstance(each, int) else None for each in sizes]
 

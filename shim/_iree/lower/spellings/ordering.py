@@ -70,6 +70,12 @@ def smallest(x: Tensor, dim: int, keepdim: bool = False) -> list[Tensor]:
     return [x.amin(axis, keepdim), x.argmin(axis, keepdim)]
 
 
+@spelling("awkward-values", aten.min.default)
+def smallest_of_all(x: Tensor) -> Tensor:
+    """Use `amin`. Up to IREE 3.12, `min` starts from the largest finite number."""
+    return x.amin(list(range(x.dim())))
+
+
 @rule("awkward-values", *POOLS)
 def pool_with_indices(emit: Emitter, node: Node) -> Replacement | None:
     """Pool the keys, and gather the values."""

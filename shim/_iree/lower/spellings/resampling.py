@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
+import math
 from collections.abc import Sequence
 from fractions import Fraction
 
@@ -25,7 +25,8 @@ _UPSAMPLE = _NEAREST | _EXACT | _LINEAR | _CUBIC
 _REFLECT = overloads_of("reflection_pad1d reflection_pad2d reflection_pad3d")
 _REPLICATE = overloads_of("replication_pad1d replication_pad2d replication_pad3d")
 _SHARPNESS = -0.75  # of torch's cubic kernel
-_SMALL_IMAGE = 128  # height plus width, up to which eager has another kernel for the nearest pixel
+_SMALL_IMAGE = 128  # height plus width, up to which eager treats any image as channels last
+_FEW_CHANNELS = 3  # up to which it treats none so, unless it is small
 
 
 @rule("iree-operators", *_UPSAMPLE)
@@ -98,21 +99,26 @@ def _step(
 
     At some sizes eager ignores a fractional factor, and goes by the sizes alone.
     """
-    # IREE would round a double towards zero, and so take the neighbour at a boundary.
-    by_factor = ctypes.c_float(1 / factor).value if factor else None
-    is_nearest_2d = node.target in _NEAREST and len(sizes) == 2
-    may_be_ignored = factor and factor % 1 and (is_nearest_2d or node.target in _LINEAR)
-    if by_factor and not may_be_ignored:
-        return by_factor
+    is_nearest = node.target in _NEAREST and len(sizes) > 1
+    may_be_ignored = factor and factor % 1 and (is_nearest or node.target in _LINEAR)
+    if factor and not may_be_ignored:
+        return 1 / factor
     old = _as_tensor(x.shape[axis], x)
     new = _as_tensor(sizes[axis - 2], x)
-    if not by_factor:
+    if not factor:
         return old / new
     is_ignored = new == old
-    if is_nearest_2d:
-        is_small = _as_tensor(sum(sizes), x) <= _SMALL_IMAGE
-        is_ignored = is_ignored.logical_or(new == old * 2).logical_and(is_small)
-    return torch.where(is_ignored, old / new, _as_tensor(by_factor, x))
+    if is_nearest:
+        is_ignored = is_ignored.logical_or(new == old * 2).logical_and(_goes_by_pixels(x, sizes))
+    return torch.where(is_ignored, old / new, _as_tensor(1 / factor, x))
+
+
+def _goes_by_pixels(x: Tensor, sizes: Sequence[int]) -> Tensor:
+    """Whether eager finds the nearest neighbours in its kernel for channels last."""
+    layout = torch.channels_last if len(sizes) == 2 else torch.channels_last_3d
+    is_channels_last = x.is_contiguous(memory_format=layout) and x.shape[1] > _FEW_CHANNELS
+    most_pixels = _SMALL_IMAGE if len(sizes) == 2 else 0
+    return _as_tensor(sum(sizes), x) <= (math.inf if is_channels_last else most_pixels)
 
 
 def _resample(

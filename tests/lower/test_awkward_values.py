@@ -10,7 +10,7 @@ from torch.nn import functional
 
 import shim
 
-from ..support import module, slow
+from ..support import assert_same, module, only_on, slow, t
 
 FLOATS = torch.tensor(
     [
@@ -115,3 +115,37 @@ def test_floats(rule):
 @slow
 def test_bools():
     assert_right(BOOLS, ON_BOOLS)
+
+
+def compiled(forward, *example, target="generic"):
+    program = export(module(forward), example, strict=False)
+    return shim.compile_iree(program, target=target, check=False).main
+
+
+@pytest.mark.mends("awkward-values", fails="not equal")
+def test_a_python_float_is_rounded_to_the_nearest():
+    def forward(self, x):
+        return (x * (1 / 3)).long(), x > 0.1, x == 0.1, x.clamp(max=0.1), x.masked_fill(x > 5, 0.1)
+
+    x = torch.tensor([3, 6, 0.1])
+    assert_same(compiled(forward, torch.ones(3))(x), forward(None, x), rtol=0, atol=0)
+
+
+@slow
+def test_the_smallest_of_infinities():
+    assert compiled(lambda self, x: x.min(), t(3))(torch.full((3,), inf)) == inf
+
+
+@slow
+@only_on("2.5", because="releases whose attention IREE imports whole")
+@pytest.mark.parametrize("target", ["generic", "host"])
+@pytest.mark.parametrize("scale", [None, 1.0])
+def test_causal_attention_hides_a_nan_in_a_later_key(target, scale):
+    def forward(self, q, k):
+        return functional.scaled_dot_product_attention(q, k, q, is_causal=True, scale=scale)
+
+    q, k = t(1, 2, 5, 8), t(1, 2, 5, 8)
+    run = compiled(forward, q, k, target=target)
+    expected = forward(None, q, k)[:, :, :3]
+    k[:, :, 3] = nan
+    assert_same(run(q, k)[:, :, :3], expected, rtol=1e-4, atol=1e-4)

@@ -194,6 +194,21 @@ def test_gathered_shards_are_right_or_refused():
     assert torch.allclose(torch.cat(results), torch.cat(model(*args)), atol=1e-4), "silently wrong"
 
 
+@only_on("2.6", because="releases that are tried with IREE 3.9 or later")
+def test_rows_shift_from_a_copy_across_devices():
+    def forward(self, x, y):
+        old = x.clone()
+        x[:-1] = old[1:]
+        x[-1] = ops.iree.transfer_to_logical_device("0", y)
+        return old
+
+    ours, y = t(5, 40), t(40)
+    theirs = ours.clone()
+    output = aot.export(module(forward), args=(ours.clone(), y), arg_device={"x": 0, "y": 1})
+    run = shim.compile_iree(output, target="generic", check=False).main
+    assert_same((run(ours, y), ours), (forward(None, theirs, y), theirs))
+
+
 def test_a_hidden_row_across_devices_is_right_or_refused():
     def forward(self, x, mask):
         x = ops.iree.transfer_to_logical_device("0", x)

@@ -47,7 +47,7 @@ def bag(operator, *options):
 
 # A function and its arguments. A name that ends in `?` has a dynamic first and last axis.
 CALLS = {
-    "attention.of_any_kind": (lambda x: attend(x, x, x), t(2, 2, 2, 5, 8)),
+    "attention.of_any_kind": (lambda x: attend(x[0], x, x), t(1, 1, 5, 8)),
     "attention.softmax?": (lambda x: x.softmax(-1), t(3, 4)),
     "attention.with_a_mask": (lambda x, m: attend(x, x, x, m), heads(), t(5, 5) > 0),
     "attention.with_a_scale": (lambda x: attend(x, x, x, scale=1.0), heads()),

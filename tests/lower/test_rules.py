@@ -107,6 +107,7 @@ def test_upsampling_at_sizes_where_eager_ignores_the_factor(mode):
     run = compiled(module(forward), (t(2, 3, 20, 12),), IMAGE)
     for x in t(2, 3, 7, 7), t(2, 3, 7, 57), t(2, 3, 7, 58), t(2, 3, 20, 12):
         assert_same(run(x), forward(None, x), rtol=1e-4, atol=1e-4)
+    assert_right(forward, (t(2, 4, 7, 70).contiguous(memory_format=torch.channels_last),))
 
 
 def test_operators_that_iree_gets_wrong_or_lacks():

@@ -89,6 +89,18 @@ def test_a_table_of_dynamic_size_and_a_divisor_of_zero():
         run(t(3), at(0, 1), at(0))
 
 
+def test_a_transposed_convolution_refuses_a_weight_that_is_not_finite():
+    def forward(self, x, weight):
+        return functional.conv_transpose2d(x, weight, stride=2)
+
+    x, weight = t(1, 2, 3, 3), t(2, 2, 3, 3)
+    run = bare(forward, (x, weight))
+    assert_same(run(x, weight), forward(None, x, weight), rtol=1e-4, atol=1e-4)
+    weight[0, 0, 0, 0] = torch.inf
+    with pytest.raises(RuntimeError, match="a weight is not finite"):
+        run(x, weight)
+
+
 def test_a_decoder_that_runs_past_its_cache_changes_nothing():
     def forward(self, x, given):
         places = self.length + torch.arange(2)

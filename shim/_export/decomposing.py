@@ -25,7 +25,7 @@ from .._sizes.capture import Capture
 from .._sizes.contract import Contract, Finding
 from .._trials import small_sizes, stand_ins, subjects
 from .._trials.comparison import Comparison, Side
-from . import internals, leaks, symbols, writes
+from . import internals, leaks, symbols, undeclared_views, writes
 from .state import one_at_a_time
 
 _ATTENTIONS = (
@@ -42,6 +42,7 @@ def decompose(
         record = record_of(self)
         writes.refuse_gaps(self)
         source = _without_idle_writes(_with_one_input_for_each_buffer(self))
+        source = undeclared_views.without_idle_dropouts(source)
         if not (args or options):  # the default table
             source = _with_masks_of_floats(source)
         capture = Capture()

@@ -153,6 +153,7 @@ def in_progress(export: Export) -> Iterator[None]:
         stack.enter_context(export.capture.active())
         stack.enter_context(leaks.undone(export.model))
         stack.enter_context(results.noted(export))
+        stack.enter_context(patcher.hooked("undeclared-views"))
         if not export.is_strict:
             stack.enter_context(collectives.recorded())
         if export.runs_its_hooks():

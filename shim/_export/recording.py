@@ -21,7 +21,7 @@ from .._sizes.expressions import Place
 from .._sizes.shape_env import torch_bounds
 from .._spec.dims import is_named, name_of
 from .._trials import small_sizes
-from . import sharded, variants, writes
+from . import sharded, undeclared_views, variants, writes
 from .state import Export, Traced
 from .trying import Eager
 
@@ -37,6 +37,7 @@ def record(export: Export, traced: Traced) -> None:
     writes.refuse_lost(export, traced)
     writes.keep_old_values(traced.program, export.changes.assigned)
     if eager and contract:
+        undeclared_views.refuse_lost_writes(eager)
         contract = small_sizes.settled(contract, traced.program, eager.example, eager.comparison)
         _try_example(export, traced, contract)
         reads = _with_changed_containers(_reads(eager), export)

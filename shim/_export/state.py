@@ -57,6 +57,9 @@ class Export:
     capture: Capture = field(default_factory=Capture)
     results: list[Any] = field(default_factory=list)  # what the model returned, if it got so far
     changes: Changes = field(default_factory=Changes)
+    # For each storage that an operator may have shared without declaring so, that operator's name.
+    undeclared_views: dict[object, str] = field(default_factory=dict)
+    written_views: set[str] = field(default_factory=set)  # those names, if the storage was written
 
     @property
     def is_strict(self) -> bool:

@@ -14,8 +14,9 @@ from .. import _compat
 from .programs import is_block
 
 # These may return their input or a view of it, though their schemas do not say so.
-_MAY_ALIAS = frozenset(
+UNDECLARED_VIEWS = frozenset(
     {"einsum", "type_as", "atleast_1d", "atleast_2d", "atleast_3d", "sum_to_size", "_unsafe_view"}
+    | {"conj_physical"}
     | {"dropout", "alpha_dropout", "feature_dropout", "feature_alpha_dropout"}
 )
 
@@ -84,4 +85,4 @@ def _may_alias_its_input(node: Node) -> bool:
         return False
     returns = _compat.schema_of(node.target).returns
     is_declared = any(each.alias_info is not None for each in returns)
-    return is_declared or _compat.name_of_function(node.target) in _MAY_ALIAS
+    return is_declared or _compat.name_of_function(node.target) in UNDECLARED_VIEWS

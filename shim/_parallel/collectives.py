@@ -80,9 +80,7 @@ def _record(
     """Call the functional collective `name` in place of an in-place one, if a tensor is traced."""
     from torch.distributed import _functional_collectives as functional
 
-    # Up to 2.5 a traced tensor is inside a functional one.
-    leaves = pytree.tree_leaves((args, kwargs))
-    traced = [each for each in leaves if _compat.is_traced(getattr(each, "elem", each))]
+    traced = _traced_in((args, kwargs))
     if not (traced or _includes_eager.get()):
         result: _Done | None = original(*args, **kwargs)
         return result
@@ -110,9 +108,14 @@ def refuse(original: Callable[..., Any], /, *args: object, **kwargs: object) -> 
     """Refuse a function that no program can hold, if it is being traced."""
     from torch.fx.experimental import proxy_tensor
 
-    if proxy_tensor.get_proxy_mode() or _includes_eager.get():
+    if proxy_tensor.get_proxy_mode() or _traced_in((args, kwargs)) or _includes_eager.get():
         raise _refusal(original, _UNRECORDED)
     return original(*args, **kwargs)
+
+
+def _traced_in(tree: object) -> list[torch.Tensor]:
+    # Up to 2.5 a traced tensor is inside a functional one.
+    return [x for x in pytree.tree_leaves(tree) if _compat.is_traced(getattr(x, "elem", x))]
 
 
 def _refusal(function: Callable[..., Any], reason: str) -> StructureError:

@@ -128,6 +128,18 @@ PATCHES = (
         (*EXPORT, DECOMPOSE),
     ),
     Patch(
+        "undeclared-views",
+        Releases("2.4", "2.5"),
+        "A write through the result of `type_as`, `einsum` or `broadcast_tensors` is lost.",
+        (
+            *EXPORT,
+            Hook(
+                "torch._subclasses.functional_tensor:FunctionalTensorMode.__torch_dispatch__",
+                "_export.undeclared_views:note_writes",
+            ),
+        ),
+    ),
+    Patch(
         "old-values",
         Releases("2.4"),
         "A buffer's old value turns into its new one, as a result or on its way to another buffer.",

@@ -260,4 +260,4 @@ def test_a_failure_without_a_name_is_searched_for_and_not_tried_three_times(monk
     model = module(lambda self, x: (x.exp().cos().tanh().abs() + 1).sin().exp() * x)
     with pytest.raises(RuntimeError, match=r"take aten.sin.default, at .*test_checks.py:\d+"):
         shim.compile_iree(export(model, (t(3),)))
-    assert tried.count(None) == 2
+    assert 1 <= tried.count(None) <= 2  # the tuned code, if this IREE has any, and the plain

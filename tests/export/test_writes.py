@@ -8,7 +8,7 @@ from torch.export import export
 
 import shim
 
-from ..support import ROUTES, assert_same, module, only_on, reloaded, t
+from ..support import RELEASE, ROUTES, assert_same, module, only_on, reloaded, t
 
 
 def with_state(forward):
@@ -80,6 +80,36 @@ def test_a_write_is_right_or_refused(forward, strict):
             continue
         for x in t(3, 4):
             assert_same(run(x).clone(), model(x).clone())
+
+
+def writes_through(view):
+    def forward(self, x):
+        y = x * 2
+        view(y)[0].add_(1)
+        return y
+
+    return module(forward)
+
+
+@pytest.mark.mends("undeclared-views", fails="DID NOT RAISE")
+def test_a_lost_write_through_an_undeclared_view_is_refused(strict):
+    model, x = writes_through(lambda y: torch.einsum("ij->ji", y)), t(2, 3)
+    if RELEASE in ((2, 4), (2, 5)):
+        with pytest.raises(shim.StructureError, match="a view that einsum returns"):
+            export(model, (x,), strict=strict)
+    else:
+        assert_same(export(model, (x,), strict=strict).module()(x), model(x))
+
+
+def test_a_write_after_an_operator_that_copies_is_taken(strict):
+    model, x = writes_through(lambda y: torch.einsum("ij->j", y)), t(2, 3)
+    assert_same(export(model, (x,), strict=strict).module()(x), model(x))
+
+
+@only_on("2.6", because="tracers that record a write to the result of dropout")
+def test_a_write_through_an_idle_dropout_survives_decomposing():
+    model, x = writes_through(torch.nn.Dropout().eval()), t(2, 3)
+    assert_same(export(model, (x,), strict=False).run_decompositions().module()(x), model(x))
 
 
 def test_a_write_with_gaps_is_not_decomposed():

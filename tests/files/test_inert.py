@@ -278,7 +278,7 @@ def test_altered_text_loads_or_is_refused_and_runs_nothing(with_record, tmp_path
     trials = [(old, new) for old in texts for new in ALTERATIONS]
     random.Random(0).shuffle(trials)
     count, loaded = 25 * int(os.environ.get("SHIM_TEST_SEEDS", "12")), 0
-    unflatten(torch.export.load(archive_of(entries)))(*call()[0], **call()[1])
+    torch.export.load(archive_of(entries)).module()(*call()[0], **call()[1])
     imported = {name.partition(".")[0] for name in sys.modules}
     for old, new in trials[:count]:
         altered = {x: json.dumps(replaced(parsed[x], old, new.replace("{}", old))) for x in parsed}

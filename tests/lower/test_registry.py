@@ -123,7 +123,6 @@ CALLS = {
     "ordering.smallest_of_all": (torch.min, torch.full((3,), torch.inf)),
     "ordering.sort": (torch.argsort, torch.tensor([1, torch.nan, 0])),
     "pairs.read_as_pairs": (lambda x: torch.view_as_complex(x)[1:].abs(), t(4, 2)),
-    "resampling.pad?": (lambda x: functional.pad(x, (1, 2, 3, 0), mode="reflect"), heads()),
     "resampling.upsample?": (
         lambda x: functional.interpolate(x, (7, 11), mode="bicubic"),
         heads(),

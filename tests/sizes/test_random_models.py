@@ -144,6 +144,8 @@ def sizes_taken(seed):
     program = export(model, example, dynamic_shapes={0: Dim.AUTO}, strict=strict)
     taken = {}
     for route, make in ROUTES.items():
+        if "unflatten" in route and program.graph_signature.user_inputs_to_mutate:
+            continue  # up to 2.5, `unflatten` fails on a program that writes to an input
         run, taken[route] = make(program), []
         for sizes in itertools.product(SIZES, repeat=2):
             if is_taken(model, run, functools.partial(inputs, sizes)):

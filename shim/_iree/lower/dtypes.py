@@ -120,9 +120,9 @@ def round_numbers(program: ExportedProgram) -> None:
 
 
 def _nearest(number: float, dtype: torch.dtype) -> float:
-    """The nearest value of a dtype, or else the number itself, if it is beyond that range."""
+    """The nearest finite value of a dtype, if rounding towards 0 would miss it."""
     rounded = torch.tensor(number, dtype=torch.float64, device="cpu").to(dtype).item()
-    return rounded if rounded and math.isfinite(rounded) else number
+    return rounded if abs(number) < abs(rounded) < math.inf else number
 
 
 def _widened(

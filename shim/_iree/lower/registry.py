@@ -104,7 +104,6 @@ RULES = (
             layers.encoder_layer,
             windows.adaptive_max_pool,
             resampling.upsample,
-            resampling.pad,
             operators.as_torch_does,
         ),
     ),

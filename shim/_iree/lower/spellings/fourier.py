@@ -59,7 +59,7 @@ def rfft(x: Tensor, dims: list[int], normalization: int, onesided: bool) -> Tens
 
 @spelling("iree-operators", aten.hann_window.default, aten.hann_window.periodic)
 def hann_window(length: int, periodic: bool = True, **options: Any) -> Tensor:
-    """Compute the window as a squared sine."""
+    """Compute the window as a squared sine. Earlier releases of torch have no decomposition."""
     if not isinstance(length, int) or length < 2:
         raise NotImplementedError("only for a static length of 2 or more")
     places = torch.arange(length, device=options.get("device"))

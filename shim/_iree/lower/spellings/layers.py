@@ -25,7 +25,10 @@ def _instance_norm(
     eps: float,
     cudnn_enabled: bool,
 ) -> Tensor:
-    """Normalise each channel. A call that updates its statistics has been made functional."""
+    """Normalise each channel. A call that updates its statistics has been made functional.
+
+    IREE 3.9 crashes on torch's own decomposition at dynamic sizes.
+    """
     axes = list(range(2, x.dim()))
     by_channel = [-1, *[1] * len(axes)]
     wide = x.to(torch.promote_types(x.dtype, torch.float32))

@@ -1,4 +1,8 @@
-"""Upsampling and padding, as a gather along one axis at a time."""
+"""Upsampling, as a gather along one axis at a time.
+
+Torch's decompositions differ from eager where eager ignores the factor, and on 2.3 the bicubic one
+cannot be traced with a factor at dynamic sizes.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from ...._compat import arguments_of, target_of
+from ...._compat import arguments_of
 from ...._graph.editing import Emitter, Replacement, value_of
 from ..rules import overloads_of, rule
 
@@ -22,8 +26,6 @@ _EXACT = overloads_of(
 _LINEAR = overloads_of("upsample_linear1d upsample_bilinear2d upsample_trilinear3d")
 _CUBIC = overloads_of("upsample_bicubic2d")
 _UPSAMPLE = _NEAREST | _EXACT | _LINEAR | _CUBIC
-_REFLECT = overloads_of("reflection_pad1d reflection_pad2d reflection_pad3d")
-_REPLICATE = overloads_of("replication_pad1d replication_pad2d replication_pad3d")
 _SHARPNESS = -0.75  # of torch's cubic kernel
 _SMALL_IMAGE = 128  # height plus width, up to which eager treats any image as channels last
 _FEW_CHANNELS = 3  # up to which it treats none so, unless it is small
@@ -60,25 +62,6 @@ def upsample(emit: Emitter, node: Node) -> Replacement | None:
                 result, axis, size, step, node, arguments.get("align_corners", False)
             )
         return result.to(x.dtype)
-
-    return emit.trace(spelt)
-
-
-@rule("iree-operators", *_REFLECT, *_REPLICATE)
-def pad(emit: Emitter, node: Node) -> Replacement:
-    """Pad by reflecting or repeating the edge, as a gather along each axis."""
-
-    def spelt(x: Tensor, padding: Sequence[int]) -> Tensor:
-        for number, (before, after) in enumerate(zip(padding[::2], padding[1::2], strict=True)):
-            axis = x.dim() - 1 - number
-            last = x.shape[axis] - 1
-            places = torch.arange(x.shape[axis] + before + after, device=x.device) - before
-            if target_of(node) in _REFLECT:
-                places = torch.where(places < 0, -places, places)  # IREE has no `abs` of an index
-                x = x.index_select(axis, torch.where(places > last, -places + 2 * last, places))
-            else:
-                x = x.index_select(axis, _clamped(places, last))
-        return x
 
     return emit.trace(spelt)
 

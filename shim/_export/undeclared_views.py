@@ -5,7 +5,7 @@ Where torch makes a graph functional, it takes such a result for a copy, and los
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 
 import torch
 from torch.export import ExportedProgram
@@ -21,22 +21,24 @@ from .._graph.programs import editable, rename_outputs
 from .._patches.steps import step, unchanged
 from .._sizes.contract import Finding
 from .._trials import subjects
+from .._trials.tolerance import Tolerance
 from .state import current
 from .trying import Eager
 
 _WATCHED = UNDECLARED_VIEWS | {"broadcast_tensors", "meshgrid", "cartesian_prod"}
+# The default one asks a run in float64, in which `type_as` makes a copy and so excuses the loss.
+_TOLERANCE = Tolerance(rtol=1e-3, atol=1e-5)
 
 
 def note_writes(
-    dispatch: Callable[..., object],
-    mode: object,
+    correct_aliasing: Callable[..., object],
     operator: _compat.OpOverload,
-    types: object,
-    args: Sequence[object] = (),
-    kwargs: Mapping[str, object] | None = None,
+    args: object,
+    kwargs: object,
+    result: object,
 ) -> object:
     """Note if functionalization writes to the operand or the result of such an operator."""
-    result = dispatch(mode, operator, types, args, kwargs)
+    result = correct_aliasing(operator, args, kwargs, result)
     export = current.get()
     name = _compat.name_of_function(operator)
     if export and name in _WATCHED:
@@ -53,7 +55,8 @@ def refuse_lost_writes(eager: Eager) -> None:
         return
     shapes = [getattr(each, "shape", ()) for each in eager.example]
     calls = (subjects.inputs_at(eager.example, shapes, seed) for seed in (0, 1))
-    if Finding.DIFFERS in map(eager.comparison().on, calls):
+    comparison = eager.comparison()
+    if any(comparison.on(each, tolerance=_TOLERANCE) is Finding.DIFFERS for each in calls):
         names = " or ".join(sorted(eager.export.written_views))
         raise StructureError(
             f"the program would differ from {eager.export.call.title}: this torch loses a write "

@@ -134,7 +134,7 @@ PATCHES = (
         (
             *EXPORT,
             Hook(
-                "torch._subclasses.functional_tensor:FunctionalTensorMode.__torch_dispatch__",
+                "torch._subclasses.functional_tensor:return_and_correct_aliasing",
                 "_export.undeclared_views:note_writes",
             ),
         ),

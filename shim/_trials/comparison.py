@@ -43,7 +43,12 @@ class Comparison:
         self._reference = reference
         self._state = State()  # so that a cache which is empty at export does not hide a difference
 
-    def on(self, leaves: Sequence[Any], actual: Outcome | None = None) -> Finding:
+    def on(
+        self,
+        leaves: Sequence[Any],
+        actual: Outcome | None = None,
+        tolerance: Tolerance | None = None,
+    ) -> Finding:
         """Run both on one call, unless the candidate's outcome is known already.
 
         It `FAILS` if the reference does.
@@ -61,7 +66,7 @@ class Comparison:
             return self._reference.run(list(map(widened, leaves)), self._state).compared(actual)
 
         ours = actual.compared(expected)
-        if any(differences(ours, expected.compared(actual), Tolerance(), run_widened)):
+        if any(differences(ours, expected.compared(actual), tolerance or Tolerance(), run_widened)):
             return Finding.DIFFERS
         self._state |= {name: expected.state[name] for name in expected.changed}
         return Finding.AGREES

@@ -113,7 +113,7 @@ def test_a_write_through_an_idle_dropout_survives_decomposing():
 
 
 def test_a_write_with_gaps_is_not_decomposed():
-    with pytest.raises(shim.StructureError, match=r"unfold, at .*test_writes.py.*gaps"):
+    with pytest.raises(shim.StructureError, match=r"unfold(, at .*test_writes.py.*)?: .*gaps"):
         export(module(writes_with_gaps), (t(7),), strict=False).run_decompositions()
 
 

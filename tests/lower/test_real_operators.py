@@ -15,12 +15,19 @@ from torch.export import export
 from torch.nn import functional
 
 import shim
+from shim._iree.tune.tuning import Tuning
 
 from ..support import IREE, RELEASE, assert_same, module, only_on, output_of, python, slow, t
 
 WRONG = "not close|not equal"
 FAILS = "IREE cannot compile|Verification failed"
 attend = functional.scaled_dot_product_attention
+
+
+@pytest.fixture(autouse=True)
+def untuned(monkeypatch):
+    """Compile what lowering gives, as a user's own `iree-compile` does."""
+    monkeypatch.setattr(Tuning, "applied_to", lambda self, mlir: mlir)
 
 
 def assert_right(model, *args, shapes=None, tolerance=1e-4, route=export):

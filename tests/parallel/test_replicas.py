@@ -1,5 +1,9 @@
 """`link` is right or refuses: for ranks in turn, on a mesh, from two checkpoints and from GPUs."""
 
+import io
+import zipfile
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -140,7 +144,7 @@ def test_a_write_through_an_undeclared_view_is_seen(view):
         view(y := summed(x)).add_(dist.get_rank())
         return y
 
-    with pytest.raises(shim.StructureError, match="output: cannot be shown|loses a write"):
+    with pytest.raises(shim.StructureError, match=r"output: cannot be shown|loses a write"):
         linked(forward)
 
 
@@ -199,19 +203,18 @@ def test_a_group_is_found_by_its_backend(monkeypatch):
     kinds = {"0": "nccl", "1": "fake", "2": "gloo"}
     live = {name: groups.Group((0, 1), backend) for name, backend in kinds.items()}
     monkeypatch.setattr(groups, "live_groups", lambda: live)
-    monkeypatch.setattr(dist, "get_backend", lambda group=None: "nccl")
-    with as_rank(0, 2):
+    with as_rank(0, 2), monkeypatch.context() as patched:
+        patched.setattr(dist, "get_backend", lambda: "nccl")
         for backends, name in ({"1": "gloo"}, "2"), ({"1": "fake"}, "0"), ({}, "0"):
             assert groups.find(Rank(0, 2, "", {"1": (0, 1)}, {}, (), backends)) == {"1": name}
 
 
 def as_if_from_a_gpu(program, rank):
     """The file that the rank would save on its own GPU: its graph and its pickles name that."""
-    import io
-    import zipfile
-
     device = b'{"type": "cuda", "index": %d}' % rank
-    with zipfile.ZipFile(saved(program)) as old, zipfile.ZipFile(file := io.BytesIO(), "w") as new:
+    with mock.patch("torch.serialization.location_tag", return_value=f"cuda:{rank}"):
+        original = saved(program)
+    with zipfile.ZipFile(original) as old, zipfile.ZipFile(file := io.BytesIO(), "w") as new:
         for name in old.namelist():
             new.writestr(name, old.read(name).replace(b'{"type": "cpu", "index": null}', device))
     file.seek(0)

@@ -29,7 +29,7 @@ RELEASE = release_of(torch.__version__)
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 SHIM_FOLDER = os.path.dirname(__file__) + os.sep
 
-# Specs.
+# What each release takes in `dynamic_shapes`.
 HAS_SHAPES_COLLECTION = RELEASE >= (2, 4)
 MATCHES_DICT_SUBCLASS_AS_DICT = RELEASE < (2, 4)
 HAS_AUTO = RELEASE >= (2, 5)
@@ -40,7 +40,7 @@ HAS_DYNAMIC_INTS = RELEASE >= (2, 8)
 TRACES_DTENSORS = RELEASE >= (2, 5)
 TRACES_DYNAMIC_DTENSORS = RELEASE >= (2, 9)
 TRACES_UNSHARDED_FSDP = RELEASE >= (2, 12)
-# Programs and files.
+# What each release's programs and files have.
 MODULE_HAS_GUARDS = RELEASE >= (2, 9)
 RESOLVES_STAR_ARGS_IN_GUARDS = RELEASE >= (2, 10)
 SAVES_BOOL_INPUTS = RELEASE >= (2, 4)

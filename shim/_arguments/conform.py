@@ -21,10 +21,10 @@ from .tree import Kind, TreeNode, build
 class Change(str, enum.Enum):
     """A way in which a call's container may differ from the example's, and still fit."""
 
-    TUPLE = "tuple"  # it has another class than this
+    TUPLE = "tuple"  # a tuple of the example has another class in the call
     LIST = "list"
     DICT = "dict"
-    ORDER = "order"  # of its keys, or of the keywords
+    ORDER = "order"  # a dict's keys, or the keywords, come in another order
 
 
 def conform_or_raise(

@@ -21,7 +21,7 @@ def match(node: TreeNode, other: Any, problems: Problems, *, whole: bool = False
     keyed = node.kind is Kind.MAPPING or bool(node.keys)
     if node.kind is Kind.REGISTERED and _same_class(node, other):
         values, keys, _ = open_container(other)
-        # Fields that hold None are no children, so an instance's places mean nothing.
+        # A field that holds None is not a child, so the fields of an instance are matched by name.
         by_name = keyed and len(keys) == len(values)
         other = dict(zip(keys, values, strict=True)) if by_name else values
     elif keyed and node.kind is not Kind.MAPPING and _is_namedtuple(other):

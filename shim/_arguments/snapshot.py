@@ -18,7 +18,8 @@ class Snapshot:
     def __init__(self, objects: Iterable[object]) -> None:
         containers = list(_containers(objects))
         self._filled = [(each, _contents(each)) for each in containers if len(each)]
-        self._empty = [each for each in containers if not len(each)]  # most of a module's are
+        # Most containers of a module are empty, and these need no copy.
+        self._empty = [each for each in containers if not len(each)]
 
     def restore(self, only_if: Callable[[Any], bool] = lambda _: True) -> None:
         """Put them back in place. One yes of `only_if`, about any new value, restores them all."""

@@ -17,7 +17,7 @@ from .._errors import Problems, StructureError
 
 MAX_DEPTH = 100
 MAX_NODES = 1_000_000
-Key = Hashable  # of a mapping, or the name of a field
+Key = Hashable  # a key of a mapping, or the name of a field
 
 
 class Kind(enum.Enum):
@@ -121,7 +121,8 @@ def _count_nodes(value: object, known: dict[int, int], depth: int) -> int:
     if depth > MAX_DEPTH + 2:
         raise StructureError(f"an argument or a spec nests deeper than {MAX_DEPTH}")
     if id(value) not in known:
-        known[id(value)] = 1  # for one that holds itself
+        # Count it before its children, so that a container which holds itself ends the walk.
+        known[id(value)] = 1
         children = value.values() if isinstance(value, dict) else value
         known[id(value)] += sum(_count_nodes(each, known, depth + 1) for each in children)
     return known[id(value)]

@@ -20,9 +20,12 @@ _Held = dict[str, tuple[torch.Tensor, list[Storage]]]
 class Changes:
     """What a call has changed in Python, where a graph records nothing."""
 
-    containers: list[str] = field(default_factory=list)  # the paths of those not returned
-    assigned: list[str] = field(default_factory=list)  # the names of tensors, as in `self.x = y`
-    names: dict[int, str] = field(default_factory=dict)  # of the model's tensors then, by their ids
+    # The paths of the input containers that the model changed and did not return.
+    containers: list[str] = field(default_factory=list)
+    # The names of the tensors that the model assigned to, as in `self.x = y`.
+    assigned: list[str] = field(default_factory=list)
+    # The name of each of the model's tensors, by the id that it had when the model was called.
+    names: dict[int, str] = field(default_factory=dict)
 
     @contextmanager
     def noted(self, model: torch.nn.Module, call: Call) -> Iterator[None]:

@@ -43,7 +43,7 @@ def decompose(
         writes.refuse_gaps(self)
         source = _without_idle_writes(_with_one_input_for_each_buffer(self))
         source = undeclared_views.without_idle_dropouts(source)
-        if not (args or options):  # the default table
+        if not (args or options):  # the caller wants torch's default table
             source = _with_masks_of_floats(source)
         capture = Capture()
         device = meta_weights.device_for(self)
@@ -73,7 +73,7 @@ def _contract(
     contract = record.contract.traced_again(again)
     if not contract.axes:
         return contract
-    # What was shown of the source's graph has to be shown of this one.
+    # A size of 0 or 1 that was right in the source's graph is tried again on the new graph.
     shown = [x for x in contract.guards if any(y is Finding.AGREES for _, y in x.findings)]
     guards = (*contract.guards, *(each._replace(findings=()) for each in shown))
 

@@ -53,7 +53,7 @@ def _unresolved_sources(
                 whole = source if value is size else getattr(source, "base", source)
                 found.setdefault(whole, path)
 
-    # What torch resolves stays as it is.
+    # A source that torch can already resolve keeps its text.
     wanted = {source: f"L{pytree.keystr(path)}" for source, path in found.items()}
     odd = [source for source in found if _compat.source_name(source) != wanted[source]]
     resolved = internals.as_module_resolves(list(map(_compat.source_name, odd)), paths, names)

@@ -102,7 +102,8 @@ def read_call(
     if check and isinstance(model, torch.fx.GraphModule):
         if is_strict:
             internals.show_graph_to_dynamo(model)
-        # Torch runs such a module's graph directly, so the call is repaired here.
+        # Torch traces a program's module by its graph, which skips our check, so repair the call
+        # now.
         with suppress(StructureError):
             call = bind(model, *check.check(*call.values(), sizes=False))
     specs = {}
@@ -118,7 +119,7 @@ def _read_or_refuse(
     model: torch.nn.Module, args: object, kwargs: object, spec: object, options: dict[str, Any]
 ) -> Export:
     """Read the call. A refusal gets torch's own words too, since users match those."""
-    # Torch's check walks all of both, so it must not be asked for its words on these.
+    # Torch's own check would walk all of an oversized spec or example, so refuse those first.
     refuse_too_large(spec, "dynamic_shapes")
     refuse_too_large((args, kwargs), "the example")
     try:

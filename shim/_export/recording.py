@@ -60,7 +60,8 @@ def _with_changed_containers(reads: Reads, export: Export) -> Reads:
 def _reads(eager: Eager) -> Reads:
     """What the model has read of its inputs: in this trace, in an earlier one, or in eager."""
     export = eager.export
-    if len(eager.example) != len(eager.traced.inputs):  # a module among the inputs
+    # The counts differ if a module is among the inputs, which torch opens into several.
+    if len(eager.example) != len(eager.traced.inputs):
         return Reads()
     reads = Reads.of(export.capture, eager.traced.inputs).merged(variants.told_apart(eager))
     if eager.can_run:
@@ -109,7 +110,7 @@ def _try_example(export: Export, traced: Traced, contract: Contract) -> None:
     for axis in export.widened:
         shapes[traced.numbers[axis.node]][axis.index] = axis.example
     untried = [x for x in contract.guards if x.is_excusable and len(x.findings) <= 1]
-    # The user can still vouch for such a size, and needs the program to do so.
+    # Let an untried size pass here, since the user needs the program in order to vouch for it.
     trusted = [x._replace(findings=((True, Finding.VOUCHED),)) for x in untried]
     guards = (*(x for x in contract.guards if x not in untried), *trusted)
     graph_module = traced.program.graph_module

@@ -46,12 +46,14 @@ class Export:
 
     model: torch.nn.Module
     call: Call
-    spec: Any  # as it was written
-    specs: Specs  # what it says about each leaf
+    # `dynamic_shapes`, as the user wrote it
+    spec: Any
+    specs: Specs  # what the spec says about each leaf of the call
     options: dict[str, Any]  # the further keywords for torch's entry
     # These belong to one attempt at tracing; a small example may take several.
     widened: dict[ExampleAxis, int] = field(default_factory=dict)
-    examples: dict[TreeNode, torch.Tensor] = field(default_factory=dict)  # in place of the caller's
+    # The resized tensors that are traced in place of the caller's.
+    examples: dict[TreeNode, torch.Tensor] = field(default_factory=dict)
     # What torch is given for the dims that it cannot read.
     stand_ins: dict[ExampleAxis, object] = field(default_factory=dict)
     capture: Capture = field(default_factory=Capture)
@@ -59,7 +61,8 @@ class Export:
     changes: Changes = field(default_factory=Changes)
     # For each storage that an operator may have shared without declaring so, that operator's name.
     undeclared_views: dict[object, str] = field(default_factory=dict)
-    written_views: set[str] = field(default_factory=set)  # those names, if the storage was written
+    # The names of those operators whose storage was then written to.
+    written_views: set[str] = field(default_factory=set)
 
     @property
     def is_strict(self) -> bool:
@@ -126,7 +129,8 @@ class Traced:
 
 current: ContextVar[Export | None] = ContextVar("export", default=None)
 _tracing = threading.RLock()
-if hasattr(os, "register_at_fork"):  # a thread that holds the lock is not in the child
+# A forked child lacks the thread that may hold the lock, so it gets a new lock.
+if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_tracing._at_fork_reinit)  # type: ignore[attr-defined]
 
 

@@ -24,7 +24,8 @@ from .._sizes.shape_env import shape_env_of
 if TYPE_CHECKING:
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-_KNOWLEDGE = ("guards", "axioms", "divisible")  # which follows from a replacement
+# The fields of a `ShapeEnv` that gain facts when it replaces a symbol.
+_KNOWLEDGE = ("guards", "axioms", "divisible")
 
 
 @contextmanager

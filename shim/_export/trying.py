@@ -72,7 +72,8 @@ class Eager:
 
     def _watched(self, *args: object, **kwargs: object) -> object:
         with contextlib.ExitStack() as stack:
-            if not isinstance(self._module, torch.jit.ScriptModule):  # which takes no hooks
+            # A TorchScript module takes no forward hooks.
+            if not isinstance(self._module, torch.jit.ScriptModule):
                 stack.enter_context(self._changes.noted(self._module, self.export.call))
             return self.model.subject.function(*args, **kwargs)
 

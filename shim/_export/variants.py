@@ -34,7 +34,8 @@ _MakeCall = Callable[[Sequence[Any]], Arguments]
 
 _TELL_A_CLASS = ("isinstance", "type", "__class__", "hasattr", "MATCH_CLASS", "MATCH_MAPPING")
 _WALK_A_DICT = ("values", "items", "keys", "GET_ITER", "list", "tuple", "iter", "popitem")
-_FEW = 4  # of tensors that may be one, so that each pair of them is tried
+# Among up to this many tensors, each pair is tried as one and the same tensor.
+_FEW = 4
 
 
 def told_apart(eager: Eager) -> Reads:

@@ -50,7 +50,8 @@ def _beyond_the_mesh(export: Export) -> list[dict[ExampleAxis, int]]:
     assert isinstance(export.model, Local)
     least = export.model.largest_mesh_axis()
     dims = _dims(export) if least > 2 else []
-    step = math.lcm(2, least)  # keeps the parity, and what is left over when it is sharded
+    # Such a step keeps the size's parity, and its remainder when it is cut into shards.
+    step = math.lcm(2, least)
     short = [dim for dim in dims if dim.size < least]
     sizes = {dim: dim.size + step if dim.takes(dim.size + step) else least for dim in short}
     fallback = dict.fromkeys(short, least)
@@ -95,7 +96,7 @@ def _dims(export: Export) -> list[_Dim]:
             factor, offset = derivation(axis.dim)
             dim = _Dim((axis.example - offset) // factor, [])
             dims.setdefault(name_of(root_of(axis.dim)) or axis, dim).axes.append(axis)
-    # Torch words the error for an example that contradicts its spec.
+    # The example contradicts its spec, and torch's own error for that is the one to show.
     return [
         dim
         for dim in dims.values()

@@ -231,7 +231,8 @@ def _replaces_guards(text: bytes | None) -> bool:
 def _why_unreadable(f: File, archive: Archive | None, error: Exception) -> str | None:
     """Say why a file has failed to load, if the shim can tell."""
     is_damaged = archive and type(error) is zipfile.BadZipFile
-    if isinstance(error, StructureError | OSError) or is_damaged:  # these say it themselves
+    # These errors name their cause already.
+    if isinstance(error, StructureError | OSError) or is_damaged:
         return None
     reason = _why_it_is_no_program(f)
     if reason or not archive:

@@ -29,7 +29,8 @@ _USER_INPUTS = ("user_input", "constant_input")
 
 # Torch keeps what it writes and reads in globals, and `save` may do both.
 lock = threading.RLock()
-if hasattr(os, "register_at_fork"):  # a thread that holds the lock is not in the child
+# A forked child lacks the thread that may hold the lock, so it gets a new lock.
+if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lock._at_fork_reinit)  # type: ignore[attr-defined]
 
 

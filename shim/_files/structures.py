@@ -53,7 +53,8 @@ def dumps(spec: TreeSpec, side: str) -> str:
 def loads(text: str) -> TreeSpec:
     try:
         return _load(json.loads(text)[1])
-    except (StructureError, NotImplementedError):  # torch's, for a class that is not registered
+    except (StructureError, NotImplementedError):
+        # Torch raises `NotImplementedError` for a class that is not registered.
         raise
     except (ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
         raise StructureError(
@@ -87,7 +88,8 @@ def _as_torch_writes(spec: TreeSpec) -> Entry | None:
         loaded = pytree.treespec_loads(text)
     except Exception:
         loaded = None
-    with contextlib.suppress(ValueError):  # where the shim can do no better, torch's entry stands
+    # If our notation cannot hold the context either, torch's entry stays as it is.
+    with contextlib.suppress(ValueError):
         if loaded is None or loaded.type is not spec.type:
             return _as_shim_writes(spec)
         if spec.type is namedtuple:
@@ -145,7 +147,7 @@ def _vetted(data: object, node: type) -> Any:
     context = contexts.decode(data, found)
     state = loading.current.get()
     if state:
-        # The author of a node vouches for the classes beside it.
+        # Whoever registered a node is trusted for the classes of the same library too.
         if classes.is_of_a_library(node):
             state.classes.update(each for each in found if each.__module__ == node.__module__)
         for each in found:

@@ -41,7 +41,8 @@ def drafted(path: str | os.PathLike[str]) -> contextlib.AbstractContextManager[s
     # An open file that has lost its name can still be reached, as `/dev/fd/3`.
     if not (os.path.isfile(path) and os.path.isfile(place)):
         return _into_device(path)
-    if not os.access(path, os.W_OK):  # a rename would not ask
+    # A rename ignores the permissions of the file that it replaces, so test them here.
+    if not os.access(path, os.W_OK):
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), path)
     # Whoever has made an empty file may hold it open, as with a `NamedTemporaryFile`.
     return _replacing(path, place) if os.path.getsize(path) else _into_empty_file(path)
@@ -123,7 +124,8 @@ def _flush(path: str, mode: int = os.O_WRONLY) -> None:
 def _keep_mode_and_owner(old: str, new: str) -> None:
     with contextlib.suppress(FileNotFoundError):
         before = os.stat(old)
-        with contextlib.suppress(PermissionError, AttributeError):  # it takes root, and POSIX
+        # Changing the owner needs root, and Windows has no `chown`.
+        with contextlib.suppress(PermissionError, AttributeError):
             os.chown(new, before.st_uid, before.st_gid)
         os.chmod(new, stat.S_IMODE(before.st_mode))
 

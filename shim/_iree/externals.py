@@ -34,12 +34,13 @@ class _Weight:
     """A parameter, a buffer or a constant, which several names and programs may share."""
 
     tensor: torch.Tensor
-    name: str  # the first
+    name: str  # the first of its names, if several ranks or modules share it
     shards: list[Shard] = dataclasses.field(default_factory=list)  # one for each name
     is_constant: bool = True  # neither a parameter nor a buffer
     is_saved: bool = False  # whether the model's `state_dict` has it
     is_written: bool = False
-    key: str | None = None  # of the checkpoint's tensor that it is cut from
+    # The name of the tensor in the checkpoint from which it is cut.
+    key: str | None = None
 
     @property
     def stays_inside(self) -> bool:
@@ -130,7 +131,8 @@ def _find_in(checkpoint: Checkpoint, weights: list[_Weight]) -> None:
         weight.key = next(filter(None, keys), None)
         shard = weight.shards[keys.index(weight.key)]
         before = problems.count
-        if shard.name in seen:  # another rank's shard has told what is wrong with it
+        # Report a weight once, and not again for the shard of each rank.
+        if shard.name in seen:
             continue
         if weight.key:
             checkpoint.add_misfit(weight.key, shard, weight.tensor, problems)

@@ -79,7 +79,8 @@ def _first_that_is_right(job: Job, target: Target, cached: Built | None) -> Buil
                 log.warning("the tuned code for %s cannot be used: %s", target.name, failure)
             return outcome
         failures.append(outcome)
-        if isinstance(outcome, CompileError) and outcome.operators:  # as it would for any target
+        # An operator that the front end refuses would fail without tuning too.
+        if isinstance(outcome, CompileError) and outcome.operators:
             break
     _raise_for(failures, job, attempt)
 

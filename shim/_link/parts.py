@@ -55,7 +55,8 @@ class Part:
             if spec.kind != InputKind.USER_INPUT
         }
         self.results: list[object] = []
-        self.new_values: dict[Node, Node] = {}  # of the placeholders that a functional graph writes
+        # For each placeholder that a functional graph writes, the node that has its new value.
+        self.new_values: dict[Node, Node] = {}
         targets = {name: node for node, name in self.weights.items()}
         inputs = {node.name: node for node in self.inputs}
         for result, spec in zip(self.nodes[-1].args[0], signature.output_specs, strict=True):

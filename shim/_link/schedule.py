@@ -27,7 +27,7 @@ class Step(NamedTuple):
 class Collective(NamedTuple):
     """A collective at which all members of a group have arrived."""
 
-    steps: list[Step]  # of its members, in the order of their group
+    steps: list[Step]  # one for each member, in the order of the group
 
 
 def schedule(parts: Sequence[Part]) -> Iterator[Step | Collective]:

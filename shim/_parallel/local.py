@@ -205,7 +205,8 @@ class _InPlaceOf(TorchFunctionMode):
 
     def __init__(self, traced: dict[int, torch.Tensor]) -> None:
         super().__init__()
-        self._traced = traced  # by the id of the model's own tensor
+        # The traced stand-in for each of the model's tensors, by the id of the original.
+        self._traced = traced
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         arguments = args, kwargs or {}

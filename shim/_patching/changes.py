@@ -97,7 +97,8 @@ class Patch:
     iree: Releases | None = None  # where only some of IREE's releases have the fault
     requires: tuple[str, ...] = ()  # all the patches, direct or not, that it is skipped with
     probe: str | None = None  # a function that raises if the patch does not work on this torch
-    if_applied: str = ""  # these two are for `status`, where a user has to know which holds
+    # `status` prints one of these two, where a user has to know whether the patch is in force.
+    if_applied: str = ""
     if_skipped: str = ""
 
     def is_for(self, release: Release, iree: Release | None) -> bool:

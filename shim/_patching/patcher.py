@@ -42,7 +42,8 @@ class Patcher:
         self._undos: dict[Change, Undo] = {}
         self._hooked: set[Change] = set()
         self._lock = threading.RLock()
-        if hasattr(os, "register_at_fork"):  # a thread that holds the lock is not in the child
+        # A forked child lacks the thread that may hold the lock, so it gets a new lock.
+        if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=lambda: setattr(self, "_lock", threading.RLock()))
 
     def install(self) -> None:

@@ -31,7 +31,8 @@ class Status:
 
     active: bool
     versions: dict[str, str | None]
-    support: str  # of the torch found: "tested", "untested", "unsupported" or "not installed"
+    # Whether the installed torch is "tested", "untested", "unsupported" or "not installed".
+    support: str
     patches: tuple[PatchStatus, ...]
     notes: tuple[str, ...] = ()  # what differs on this release, and who checks sizes
 

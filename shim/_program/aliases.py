@@ -27,7 +27,7 @@ class Aliases:
             nodes.get(target): nodes[name]
             for name, target in program.graph_signature.user_inputs_to_mutate.items()
         }
-        # When each input is first written to, by its number.
+        # For each written input's number, the point in the graph at which it is first written.
         self.written = {
             number: self._first_write(node, new_values[node])
             for number, node in enumerate(self._inputs)

@@ -257,4 +257,5 @@ def _kind(value: object) -> type:
 def _is_same(given: object, traced: object) -> bool:
     if _kind(given) is not _kind(traced):
         return False
-    return bool(given == traced or (given != given and traced != traced))  # NaN
+    # NaN does not equal itself, and yet a traced NaN must match a given one.
+    return bool(given == traced or (given != given and traced != traced))

@@ -79,7 +79,8 @@ def _install(cls: Any, check: CallCheck, checked: Any) -> None:
     """Make `checked` the `forward` of a class, and let others find its check on it."""
     functools.update_wrapper(checked, cls.forward)
     checked.check = check
-    checked.recorded = check.signature  # which `bind` reads
+    # `bind` reads the model's signature from here
+    checked.recorded = check.signature
     cls.forward = checked
 
 
@@ -96,9 +97,8 @@ def _attach_to_graph_module(
     cls: Any = type(module)
     base = cls.__base__
     check = traceable.check
-    latest: dict[
-        str, Callable[..., Any]
-    ] = {}  # the check recompiles a module whose groups it renames
+    # Holds the newest `forward`, since the check recompiles a module whose groups it renames.
+    latest: dict[str, Callable[..., Any]] = {}
     runs_torch_check = torch_check and not (wants_guards and check.replaces_torch_checks)
 
     def wrap_forward(module: torch.fx.GraphModule) -> None:
@@ -131,7 +131,8 @@ def _attach_to_graph_module(
         return copy_checked
 
     cls.recompile = recompile
-    cls.validate_inputs = True  # torch's switch, where it has one
+    # This is the attribute by which users switch off torch's check of inputs.
+    cls.validate_inputs = True
     cls.__copy__ = keep_check(base.__copy__)
     cls.__deepcopy__ = keep_check(base.__deepcopy__)
     wrap_forward(module)
@@ -146,7 +147,8 @@ def _attach_to_unflattened(module: Any, program: ExportedProgram) -> None:
     forward = base.forward
     switch = "check_input_constraints"
     members: dict[str, object] = {"__module__": base.__module__, "__qualname__": base.__qualname__}
-    # Torch reads its switch as off. What the user sets is kept, and rules our check.
+    # Make torch's own check see `validate_inputs` as false. The value that the user sets switches
+    # ours.
     if check.replaces_torch_checks:
         members[switch] = property(
             lambda _: False, lambda self, on: vars(self).update({switch: on})
@@ -164,7 +166,8 @@ def _attach_to_unflattened(module: Any, program: ExportedProgram) -> None:
         internals.check_sizes_of_unflattened(self, args, kwargs)
 
     def checked(self: Any, /, *args: object, **kwargs: object) -> Any:
-        if not torch.compiler.is_dynamo_compiling() and has_proxy(args):  # fx passes flat inputs
+        # When fx traces a module, it passes proxies for the flat inputs, which cannot be checked.
+        if not torch.compiler.is_dynamo_compiling() and has_proxy(args):
             return forward(self, *args, **kwargs)
         if self.flat_args_adapter is not None and _is_for_adapter(check, args, kwargs):
             if not bridges:

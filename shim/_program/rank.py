@@ -17,7 +17,8 @@ class Placement(NamedTuple):
 
     kind: str  # "shard", "replicate", or else the name of DTensor's class in lower case
     dim: int | None = None
-    split_factor: int | None = None  # of a strided shard; format version 4 did not tell
+    # Set for a strided shard. Files of format 4 do not have it.
+    split_factor: int | None = None
 
     def __str__(self) -> str:
         return f"{self.kind.capitalize()}({'' if self.dim is None else f'dim={self.dim}'})"
@@ -27,7 +28,8 @@ class Mesh(NamedTuple):
     """A device mesh."""
 
     shape: tuple[int, ...]
-    ranks: tuple[int, ...]  # row by row; empty where format version 3 did not tell
+    # The mesh's ranks, row by row. Empty for a file of format 3.
+    ranks: tuple[int, ...]
 
     def coordinates(self, rank: int) -> tuple[int, ...]:
         position = self.ranks.index(rank)
@@ -46,7 +48,8 @@ class Sharding(NamedTuple):
 
     mesh: Mesh
     placements: tuple[Placement, ...]  # one for each axis of the mesh
-    shape: tuple[int | None, ...] | None  # of the whole; a dynamic size is None
+    # The shape of the whole tensor, with None for a dynamic size.
+    shape: tuple[int | None, ...] | None
 
 
 class Cut(NamedTuple):
@@ -62,7 +65,8 @@ class Shard(NamedTuple):
     """Which part of which of the whole model's tensors a weight of a linked program is."""
 
     name: str
-    shape: tuple[int | None, ...] | None  # of the whole; None if the way to cut it is not known
+    # The shape of the whole tensor, or None if it is not known how the shard is cut from it.
+    shape: tuple[int | None, ...] | None
     cuts: tuple[Cut, ...] = ()
 
     @classmethod
@@ -82,11 +86,13 @@ class Rank(NamedTuple):
 
     rank: int
     world_size: int
-    model: str  # equal on the ranks of one model; empty in format version 3
+    # A fingerprint that is equal on all ranks of one model. Empty for a file of format 3.
+    model: str
     groups: dict[str, tuple[int, ...]]  # the members of each process group that the graph names
     weights: dict[str, Sharding]
     outputs: tuple[Sharding | None, ...] = ()  # for each leaf of the result, if any was a DTensor
-    backends: Mapping[str, str] = {}  # of each group; format version 4 did not tell
+    # The backend of each group. Empty for a file of format 4.
+    backends: Mapping[str, str] = {}
 
     def shard_of(self, name: str, own_shape: Sequence[int]) -> Shard:
         """The part of the whole that this rank has of a weight. A plain tensor is the whole."""

@@ -14,11 +14,15 @@ from .._sizes.layouts import storages_in
 class Reads(NamedTuple):
     """What a call must keep as the example had it. A number is that of a leaf of the call."""
 
-    dtypes: tuple[tuple[int, bool, str], ...] = ()  # whether exactly or in kind, and the line
+    # For each input whose dtype was read: its number, whether it was read exactly, and the line.
+    dtypes: tuple[tuple[int, bool, str], ...] = ()
     layouts: tuple[tuple[int, str], ...] = ()
-    identities: tuple[tuple[int, ...], ...] = ()  # of each group, no two may be one tensor
-    containers: tuple[Change, ...] = ()  # the changes of a container that the model can tell
-    changed: tuple[str, ...] = ()  # the paths of containers that it changes and does not return
+    # Groups of inputs that the model compares by `is`. No two in a group may be the same tensor.
+    identities: tuple[tuple[int, ...], ...] = ()
+    # The ways in which a call's containers may not differ from the example's.
+    containers: tuple[Change, ...] = ()
+    # The paths of the input containers that the model changes and does not return.
+    changed: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, capture: Capture, inputs: Sequence[object]) -> Reads:

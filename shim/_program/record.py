@@ -30,11 +30,13 @@ _KEY = "shim.record"
 class Record(NamedTuple):
     """What the shim knows about a program, and torch does not keep."""
 
-    signature: Signature | None  # the model's, without defaults, which could hold anything
+    # The signature of the model's `forward`. Defaults are left out, since they could be any object.
+    signature: Signature | None
     contract: Contract | None  # None leaves sizes to torch's own checks
-    rank: Rank | None = None  # of a program with a collective or a shard
+    rank: Rank | None = None  # set if the program has a collective or a shard
     reads: Reads = Reads()
-    shards: dict[str, Shard] | None = None  # of a linked program, by the name of each weight
+    # For a linked program, the part of the whole weight that each of its weights is, by name.
+    shards: dict[str, Shard] | None = None
 
 
 def record_of(program: ExportedProgram) -> Record:
@@ -114,7 +116,8 @@ def _from_json(data: Any) -> Record:
 def _assumptions_as_guards(sizes: Json) -> list[object]:
     """Guards for a record from version 2, whose assumptions may hide the model's branches."""
     conditions = [each for each in sizes["assumptions"] if each is not False]
-    if len(conditions) < len(sizes["assumptions"]):  # one could not be written, and may be any
+    # `False` stands for a condition that could not be written down, so fix every axis.
+    if len(conditions) < len(sizes["assumptions"]):
         for (leaf, axis), *_ in sizes["axes"]:
             conditions.append(["==", ["size", leaf, axis], sizes["example"][leaf][axis]])
     return [[each, "", True] for each in conditions]

@@ -21,7 +21,8 @@ from .._sizes.expressions import Expr, evaluator, places
 from .._sizes.shape_env import Symbols, sizes_of
 from .calls import has_proxy
 
-_is_checked = ContextVar("is_checked", default=False)  # a call further out has been
+# True within a call whose inputs an enclosing module has checked already.
+_is_checked = ContextVar("is_checked", default=False)
 
 
 @contextmanager

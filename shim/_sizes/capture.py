@@ -61,7 +61,8 @@ class _Open(NamedTuple):
     """An answer that may yet be forgiven."""
 
     answer: Answer
-    outside: int  # how many of the open calls lie beyond code that is not torch's own
+    # How many of the open calls were entered from outside the nearest code that is not torch's.
+    outside: int
 
 
 def of_this_thread() -> Capture | None:
@@ -77,22 +78,29 @@ class Capture:
         self.thread = threading.get_ident()
         self.is_answering = False
         self.is_dispatching = False
-        self.calls: list[TracedCall] = []  # of operators, that no node of the graph stands for
+        # The calls of operators that have left no node in the graph.
+        self.calls: list[TracedCall] = []
         self.erased: dict[torch.fx.Node, TracedCall] = {}
         self.dynamo_graphs: set[torch.fx.Graph] = set()
         self.layouts = Layouts()
         self.dtypes = Dtypes()
-        self.recorded: list[Recorded] = []  # the operators, since the function that runs began
-        self.data_assignments: list[tuple[torch.Tensor, str]] = []  # to `.data`, with the line
+        # The operators that have been recorded since the current torch function was entered.
+        self.recorded: list[Recorded] = []
+        # Each tensor whose `.data` was assigned to, with the model's line.
+        self.data_assignments: list[tuple[torch.Tensor, str]] = []
         # The names of the model's functions that could ask `y is x`, or call one that could.
         self.identity_tests: Set[str] = frozenset()
         # The line that made each symbol equal to something.
         self.replaced: dict[sympy.Basic, str] = {}
-        self.fixed: dict[tuple[str, int], str] = {}  # the same, by torch's name and the value
-        self.called: list[tuple[Callable[[], Contract], Shapes]] = []  # programs in the model
+        # The line that fixed a size, by torch's name for that size and its value.
+        self.fixed: dict[tuple[str, int], str] = {}
+        # The contract and the sizes of each exported program that the model has called.
+        self.called: list[tuple[Callable[[], Contract], Shapes]] = []
         self.forgiven: list[Answer] = []
-        self._frames: list[FrameType] = []  # of the calls that may yet be forgiven
-        self._open: list[_Open] = []  # given within those calls
+        # The frames of the running calls whose answers may turn out not to bind.
+        self._frames: list[FrameType] = []
+        # The answers that have been given within those calls.
+        self._open: list[_Open] = []
         self._bound: dict[Answer, str] = {}
         self._of_nodes: list[tuple[torch.fx.Node, list[Answer], list[TracedCall]]] = []
 

@@ -26,7 +26,8 @@ class ModelCode:
     def __init__(self, model: object, input_classes: Iterable[type] = ()) -> None:
         modules = list(model.modules()) if isinstance(model, torch.nn.Module) else []
         self._classes = {*map(type, modules), *input_classes}
-        self._names: dict[FunctionType, set[str]] = {}  # by which others call each
+        # The names under which other functions can call each function.
+        self._names: dict[FunctionType, set[str]] = {}
         pending: list[tuple[str, object]] = []
         for module in modules:
             hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]

@@ -14,11 +14,11 @@ class Axis(NamedTuple):
     """A dynamic axis of an input."""
 
     place: Place
-    name: str | None  # the user's; a hint has none
+    name: str | None  # the name that the user gave it; None for a hint
     lower: int
     upper: int | None
-    equals: Expr | None  # where other axes determine it
-    line: str  # of the model, if that is what ties it
+    equals: Expr | None  # its size in terms of other axes, if they determine it
+    line: str  # the model's line that ties it to other axes, if any
 
 
 class Finding(str, enum.Enum):
@@ -81,7 +81,8 @@ class Operation(NamedTuple):
     """A call of an operator, and the shapes that it gave when it was traced."""
 
     operator: str
-    args: tuple[Any, ...]  # each a tag and its values; see operations.py
+    # Each argument as a tag and its values, which operations.py writes and reads.
+    args: tuple[Any, ...]
     kwargs: tuple[tuple[str, Any], ...]
     results: tuple[tuple[Expr | None, ...] | None, ...]  # None for what depends on data
     line: str
@@ -90,7 +91,8 @@ class Operation(NamedTuple):
 class Contract(NamedTuple):
     """The sizes at which a program is right."""
 
-    example: tuple[tuple[int, ...], ...]  # the traced shape of each leaf; it binds static axes
+    # The traced shape of each leaf. A call must have the same size on each static axis.
+    example: tuple[tuple[int, ...], ...]
     axes: tuple[Axis, ...] = ()
     guards: tuple[Guard, ...] = ()
     # What operators assumed. While all of it holds, every result has its traced shape.

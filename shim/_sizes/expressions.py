@@ -13,7 +13,8 @@ from typing import Any, TypeAlias
 
 Expr: TypeAlias = "bool | int | float | tuple[Any, ...]"
 Place = tuple[int, int]  # a leaf of the call, and an axis of it
-Shapes = Sequence[Sequence[int]]  # one for each leaf; a dynamic int has itself as its one size
+# The shape of each leaf of a call. A dynamic int counts as a shape of one size.
+Shapes = Sequence[Sequence[int]]
 
 
 # The limit for any number that is computed, so that `9 ** 9 ** 9` in a file costs nothing.
@@ -112,7 +113,8 @@ def evaluator(expr: Expr) -> Callable[[Shapes], Any]:
         return lambda shapes: shapes[leaf][axis]
     apply = OPERATIONS[expr[0]]
     operands = [evaluator(each) for each in expr[1:]]
-    if len(operands) == 2:  # nearly all, and twice as quick without the list
+    # Most operations have two operands, and this is twice as quick as the general case.
+    if len(operands) == 2:
         left, right = operands
         return lambda shapes: apply(left(shapes), right(shapes))
     return lambda shapes: apply(*[operand(shapes) for operand in operands])

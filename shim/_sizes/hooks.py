@@ -37,7 +37,7 @@ _RETURN_SELF = ("contiguous", "ravel", "to")
 _SET_DATA = vars(torch._C.TensorBase)["data"].__set__
 
 
-# Where answers are given.
+# The places at which torch answers a question about sizes.
 
 
 def evaluate(
@@ -83,7 +83,8 @@ def evaluate_statically(
     ask: Callable[..., Any], env: ShapeEnv, expr: object, **options: object
 ) -> object:
     """Note an answer that `ShapeEnv` finds without adding a guard."""
-    if options.get("compute_hint"):  # the example's value, on which nothing may depend
+    # Torch is only reading the example's value here, and promises that nothing depends on it.
+    if options.get("compute_hint"):
         return ask(env, expr, **options)
     return evaluate(ask, env, expr, **options)
 

@@ -13,7 +13,8 @@ import torch
 
 from .shape_env import Answer
 
-Storage = int  # the same for a traced tensor and its views
+# Identifies memory. A traced tensor and its views have the same number.
+Storage = int
 _COPIES = torch.ops.aten.clone.default, torch.ops.aten._to_copy.default
 
 
@@ -22,7 +23,7 @@ class _Origin:
     """A call that made a storage or a view of it, after the calls that its layout depends on."""
 
     answers: Sequence[Answer]
-    choosing: Sequence[Answer]  # those of them that chose among layouts
+    choosing: Sequence[Answer]  # the answers that chose among layouts
     earlier: list[_Origin]
     root: Storage | None = None  # for a storage that no call has made, such as an input's
 

@@ -19,7 +19,8 @@ from .shape_env import Symbols
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _NAMED_IN_TORCH = (torch.dtype, torch.layout, torch.memory_format)
-_DATA_DEPENDENT_SIZE = 7  # any will do, since no such size is compared
+# Stands for a size that depends on data. Any number will do, since it is never compared.
+_DATA_DEPENDENT_SIZE = 7
 
 
 class TracedCall(NamedTuple):

@@ -32,7 +32,8 @@ class Replay:
         self.operations = [*recorded, *contract.dropped]
         self._unsafe = {each for each in contract.dropped if not operations.is_pure(each)}
         self._places = [tuple(dict.fromkeys(places(each))) for each in self.operations]
-        # By the sizes that each reads, so that a decoding loop repeats only what grows.
+        # Results are cached by the sizes that an operator reads, so a decoding loop replays only
+        # what grows.
         self._known: dict[tuple[int, ...], Difference | None] = {}
 
     def first_difference(
@@ -60,7 +61,8 @@ class Replay:
         key = number, *(shapes[leaf][axis] for leaf, axis in self._places[number])
         if len(self._known) >= _REMEMBERED:
             self._known = {}
-        known = self._known  # another thread may start a new one meanwhile
+        # Keep a reference, since another thread may replace the cache meanwhile.
+        known = self._known
         if key not in known:
             known[key] = self._compare(self.operations[number], shapes)
         return known[key]

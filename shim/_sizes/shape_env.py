@@ -357,7 +357,8 @@ def _holds_for_roots(least: int, answer: Answer, roots: dict[sympy.Symbol, sympy
         each: root.xreplace({symbol: loosened(symbol) for symbol in root.free_symbols})
         for each, root in roots.items()
     }
-    with contextlib.suppress(Exception):  # what cannot be proved binds
+    # If sympy fails, nothing has been proved, and the condition stays in the contract.
+    with contextlib.suppress(Exception):
         expr = answer.expr.xreplace(shifted)
         if expr == answer.value or expr.expand() == answer.value:
             return True

@@ -17,7 +17,7 @@ from .._arguments.snapshot import Snapshot, contents_of
 from .._arguments.tree import build
 
 State = dict[str, torch.Tensor]  # weights and buffers, by name
-Copies = dict[int, torch.Tensor]  # of tensors, by the id of each
+Copies = dict[int, torch.Tensor]  # a copy of each tensor, by the id of the original
 
 
 class Subject(NamedTuple):
@@ -32,8 +32,8 @@ class Outcome(NamedTuple):
     """What one call has given and written."""
 
     results: dict[str, Any]  # the output's leaves and the inputs, which may have been written to
-    state: State  # after the call
-    changed: set[str]  # those of the state that the call changed
+    state: State  # weights and buffers, after the call
+    changed: set[str]  # the names in `state` that the call changed
 
     def compared(self, other: Outcome) -> dict[str, Any]:
         """The results to compare, with the state that both sides have and either has changed."""

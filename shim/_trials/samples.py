@@ -13,9 +13,11 @@ from .._sizes.expressions import Expr, Place, Shapes, evaluator, passes, places,
 Pattern = tuple[int, ...]  # for each dim 0, 1, or 2 for any larger size
 _Sizes = tuple[int, ...]  # one for each group of axes that is varied
 
-_MOST_GROUPS = 4  # the patterns triple with each
+# The most groups of axes that are varied. Each further one would triple the patterns.
+_MOST_GROUPS = 4
 _NEAREST = 24  # how many candidates are tested against the contract, for one sample
-_MOST_ELEMENTS = 2**22  # of the inputs, for a sample that is larger than the example
+# The most elements in the inputs of a sample that is larger than the example.
+_MOST_ELEMENTS = 2**22
 
 
 class Samples:

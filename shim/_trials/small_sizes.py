@@ -28,7 +28,8 @@ from .samples import Samples
 
 # The operators whose result has another shape than was traced, at a size of 0 or 1.
 _ASKING = frozenset({"squeeze", "squeeze_", "squeeze_copy", "slice", "slice_copy"})
-_COSTLY = 2**24  # elements of weights, from where a model gets only two trials for a pattern
+# A model with more elements than this in its weights gets only two trials for each pattern.
+_COSTLY = 2**24
 _Trial = tuple[Shapes, int]  # sizes, and a seed for the values
 
 

@@ -13,10 +13,12 @@ from torch.export import ExportedProgram
 
 from .. import _compat
 
-_SMALL = 2**16  # elements of a weight that gets memory of its own
-_POOL = 2**25  # elements that all larger weights are views of
+# A weight of up to this many elements gets memory of its own.
+_SMALL = 2**16
+# All larger weights are views of one pool of this many elements.
+_POOL = 2**25
 _PERIOD = 2**20 + 7  # a prime, so that the rows of a view differ
-_DEVIATION = 0.02  # as models are initialised
+_DEVIATION = 0.02  # the usual deviation of initial weights
 
 
 @contextmanager

@@ -114,9 +114,12 @@ def _call_graph(program: ExportedProgram, /, *args: object, **kwargs: object) ->
         if spec.kind == InputKind.USER_INPUT:
             inputs[spec.arg.name] = next(leaves)
         else:
-            inputs[spec.arg.name] = held[spec.target] if spec.target else torch.empty(0)  # a token
+            # An input without a target is a token that orders effects, for which torch passes an
+            # empty tensor.
+            inputs[spec.arg.name] = held[spec.target] if spec.target else torch.empty(0)
     results = []
-    outputs = program.graph_module.forward(*inputs.values())  # a call would print each failure
+    # Call `forward` directly, since fx's `__call__` prints each failure to stderr.
+    outputs = program.graph_module.forward(*inputs.values())
     for output, value in zip(signature.output_specs, outputs, strict=True):
         if output.kind == OutputKind.USER_OUTPUT:
             results.append(value)

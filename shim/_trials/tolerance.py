@@ -22,7 +22,8 @@ class Exact(NamedTuple):
     """The results of a run in float64, by path."""
 
     results: Mapping[str, Any]
-    leeway: int  # how many times further from them than the reference a right result may be
+    # A right result may be this many times further from `results` than the reference is.
+    leeway: int
 
 
 class Tolerance(NamedTuple):
@@ -96,7 +97,8 @@ def limits_for(expected: torch.Tensor, tolerance: Tolerance) -> tuple[float, flo
 
 
 def _difference(actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance) -> str | None:
-    if is_inexact(expected) and torch.equal(actual, expected):  # most are, and this is quick
+    # Most results are exactly equal, and this test is much quicker than the one below.
+    if is_inexact(expected) and torch.equal(actual, expected):
         return None
     rtol, atol = limits_for(expected, tolerance)
     if is_inexact(expected):

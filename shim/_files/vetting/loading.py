@@ -22,8 +22,10 @@ class Unsafe(StructureError):
 class Loading:
     """One call of `load` on a file that is not trusted."""
 
-    has_contracts: bool = False  # so that nothing needs torch's guards
-    classes: set[type] = field(default_factory=set)  # that its registered nodes are made of
+    # Whether each program has our size contract, so that torch's guards need not be compiled.
+    has_contracts: bool = False
+    # The classes that the file's registered pytree nodes are made of.
+    classes: set[type] = field(default_factory=set)
     libraries: set[str] = field(default_factory=set)  # the models that AOTInductor has compiled
     hides_libraries: bool = True
 

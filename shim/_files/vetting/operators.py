@@ -35,7 +35,8 @@ _HIGHER_ORDER = frozenset(
     switch tag_activation_checkpoint while_loop while_loop_stack_output with_effects wrap
     wrap_activation_checkpoint wrap_with_autocast wrap_with_set_grad_enabled""".split()  # noqa: SIM905
 )
-_REACH_OUTSIDE = ("debugprims", "inductor")  # into files, or into memory that no tensor owns
+# Operators in these namespaces can read files, or memory that no tensor owns.
+_REACH_OUTSIDE = ("debugprims", "inductor")
 
 
 def check(name: str) -> None:

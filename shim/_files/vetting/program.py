@@ -41,7 +41,8 @@ def _check(program: Any, state: Loading) -> None:
         if entry.signature:
             _check_call(entry.signature)
     for name in program.range_constraints:
-        if re.search(r"\d{8}", name) and name.isidentifier():  # torch counts up to that number
+        # Torch would count up to the number in such a name, which takes unbounded time.
+        if re.search(r"\d{8}", name) and name.isidentifier():
             raise Unsafe(f"its symbol {name!r:.200} has too large a number")
     guards = getattr(program, "guards_code", [])
     unsafe = [each for each in guards if not expressions.is_guard(each)]

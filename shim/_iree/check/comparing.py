@@ -19,7 +19,7 @@ from ..._progress import log
 from ..._trials.tolerance import Tolerance, differences, largest_error, run_noting_chance, widened
 from ..run.entry import Entry
 
-# A fault of IREE's is gross, and looking for one is slow.
+# This is wide, since IREE's faults give large errors and the search for a culprit is slow.
 TOLERANCE = Tolerance(slack=10, is_free_of_chance=True)
 SIDES = "compiled code", "program"
 
@@ -52,7 +52,8 @@ class Finding(NamedTuple):
     """A call in which some results differ."""
 
     inputs: list[Any]  # one for each placeholder
-    producers: dict[str, Node]  # of the results that differ, by path, as are the next three
+    # The node behind each result that differs. This and the next three fields are keyed by path.
+    producers: dict[str, Node]
     actual: dict[str, Any]  # lacks what the compiled code does not store
     expected: dict[str, Any]
     texts: dict[str, str]

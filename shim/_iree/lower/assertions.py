@@ -24,7 +24,8 @@ _ON_INTS = {"+": "aten.add.int", "min": "prim.min.int", "max": "prim.max.int"}
 _NAMES = {"==": "eq", "!=": "ne", "<": "lt", "<=": "le", ">": "gt", ">=": "ge"}
 _ON_BOOLS = {"&": "aten.__and__.bool", "|": "aten.__or__.bool"}
 _OPPOSITES = COMPARISONS | {"&": "|", "|": "&"}
-_LARGEST = 2**56  # of any number or product, so that a sum of them fits into 64 bits
+# The limit for any number or product, so that a sum of them fits into 64 bits.
+_LARGEST = 2**56
 _TABULATED = 2**16  # how many sizes on each side of the example's
 _MOST_RANGES = 64
 

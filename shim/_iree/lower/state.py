@@ -86,7 +86,8 @@ def _store_last(program: ExportedProgram) -> None:
             Emitter(first)(aten.clone.default, buffer)
             new = Emitter(output).cast(results[place], value_of(buffer).dtype)
             *_, source = lineage_of(new)
-            if source.name in program.graph_signature.user_inputs:  # which its host may reuse
+            # A buffer must not share an input's memory, which the host may reuse after the call.
+            if source.name in program.graph_signature.user_inputs:
                 new = computed_copy(Emitter(output), new)
             results[place] = Emitter(output)(aten.clone.default, new)
     output.args = (tuple(results),)

@@ -27,8 +27,11 @@ class Archives:
         self, parameters: Parameters, globals: Sequence[Global], *, are_copies: bool = False
     ) -> None:
         """Open the archives, and raise unless they hold each external global as its type says."""
-        self.are_copies = are_copies  # of the programs' own values, so a check need not read them
-        self.folder: object = None  # a temporary one that holds them, which lives as long as this
+        # True if the archives were written from the programs' weights, so a check need not read
+        # them.
+        self.are_copies = are_copies
+        # A temporary folder that holds the archives, and is removed with this object.
+        self.folder: object = None
         scopes = parameters if isinstance(parameters, Mapping) else {"model": parameters}
         self.files = {scope: list(_paths(each)) for scope, each in scopes.items() if each}
         self._globals = [each for each in globals if each.external]

@@ -45,7 +45,8 @@ def path_of(
     """Where the entry for this build is, or is to be."""
     digest = hashlib.sha256()
     compiler.mlir.write_bytecode(SimpleNamespace(write=digest.update))
-    for program in programs:  # what the code is compared with
+    # The programs count too, since the check compared the code with them.
+    for program in programs:
         digest.update(str(program.graph).encode())
     for files in archives.files.values():
         for name in files:

@@ -46,9 +46,10 @@ class Entry:
         """Take the device of each argument by its number, and each weight's symbol by its name."""
         self.name = name
         self.program = program  # functional, with the sizes that the compiled code takes
-        self.given = given  # as the user gave it
+        self.given = given  # the program as the user gave it
         self._is_random = seeds.is_random(program)
-        self.symbols = symbols  # of the globals that hold its weights and buffers
+        # The symbols of the MLIR globals that hold its weights and buffers.
+        self.symbols = symbols
         self.check = CallCheck(program, needs_contract=True)
         # The check of compiled code has no caller who would miss a change to a container.
         self._for_trials = copy.copy(self.check)

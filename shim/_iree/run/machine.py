@@ -67,7 +67,8 @@ class Machine:
 
     def __init__(self, setup: Setup) -> None:
         instance = runtime.VmInstance()
-        self._lock = threading.Lock()  # a context has none of its own
+        # IREE's context is not safe to call from several threads.
+        self._lock = threading.Lock()
         self._devices = [
             _driver(setup.threads).create_default_device() for _ in range(setup.devices)
         ]
@@ -183,7 +184,8 @@ def _import_paths() -> tuple[list[str], list[str]]:
 @functools.cache
 def _driver(threads: int) -> runtime.HalDriver:
     """Make a driver. It reads the flag once, so that is put back for the user's own drivers."""
-    if threads == 1:  # which runs on the caller's thread, and so wakes no other
+    # The synchronous driver runs on the caller's thread, which saves waking a worker.
+    if threads == 1:
         return runtime._binding.create_hal_driver("local-sync")
     runtime.flags.parse_flags(f"--task_topology_group_count={threads}")
     try:

@@ -17,8 +17,10 @@ from . import tensors
 from .tensors import Size, constant_of, flatten, narrow, permute, shape_of, size, view
 
 OPERATIONS = tuple(f"torch.aten.{name}" for name in ("conv1d", "conv2d", "convolution"))
-_PIXELS = 8  # in a tile; they are neighbours along the last axis
-_MOST_COPIES = 49  # of its input that a convolution may hold
+# The pixels in one tile, which are neighbours along the last axis.
+_PIXELS = 8
+# The most copies of its input that a convolution may hold, one for each place in its kernel.
+_MOST_COPIES = 49
 
 
 class _Axis(NamedTuple):

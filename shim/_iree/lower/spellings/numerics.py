@@ -88,7 +88,8 @@ def within_one_turn(emit: Emitter, node: Node) -> Replacement | None:
 
     def spelt(x: Tensor) -> Tensor:
         angle = _reduced(x.float())
-        result = target_of(node)(angle.abs())  # just below 0 they are off by 2e-8
+        # IREE's results are off by 2e-8 just below 0, so compute on the magnitude.
+        result = target_of(node)(angle.abs())
         is_even = node.target is aten.cos.default
         return (result if is_even else _negated_where(angle < 0, result)).to(dtype)
 

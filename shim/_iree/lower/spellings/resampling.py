@@ -26,9 +26,11 @@ _EXACT = overloads_of(
 _LINEAR = overloads_of("upsample_linear1d upsample_bilinear2d upsample_trilinear3d")
 _CUBIC = overloads_of("upsample_bicubic2d")
 _UPSAMPLE = _NEAREST | _EXACT | _LINEAR | _CUBIC
-_SHARPNESS = -0.75  # of torch's cubic kernel
-_SMALL_IMAGE = 128  # height plus width, up to which eager treats any image as channels last
-_FEW_CHANNELS = 3  # up to which it treats none so, unless it is small
+_SHARPNESS = -0.75  # the parameter `a` of torch's cubic kernel
+# Eager treats any image as channels last if its height plus its width is at most this.
+_SMALL_IMAGE = 128
+# A larger image needs more channels than this to count as channels last.
+_FEW_CHANNELS = 3
 
 
 @rule("iree-operators", *_UPSAMPLE)

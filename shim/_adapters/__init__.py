@@ -1,1 +1,1 @@
-"""What reaches ONNX and AOTInductor."""
+"""What reaches ONNX, AOTInductor and turbine's `arg_device`."""

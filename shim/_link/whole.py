@@ -15,10 +15,8 @@ from torch.utils import _pytree as pytree
 
 from .. import _compat
 from .._program import groups
-from .._sizes import capture
-from .._sizes.expressions import evaluator
 from .._sizes.hooks import discarding_guards
-from .._sizes.shape_env import sizes_of
+from .._sizes.inheriting import inherit
 from . import transfers
 from .parts import Part
 from .plan import Plan
@@ -94,7 +92,7 @@ class _Run:
         for number, leaf in enumerate(leaves):
             self._scatter(number, leaf)
         for part in plan.parts:
-            self._inherit_contract(part)
+            inherit(part.contract, [self._values[node] for node in part.inputs])
         for step in plan.steps:
             if isinstance(step, Collective):
                 self._collective(step)
@@ -136,21 +134,6 @@ class _Run:
             is_elsewhere = isinstance(shard, Tensor) and self._plan.devices[rank] != 0
             shards[index] = transfers.transfer(shard, 0) if is_elsewhere else shard
         return split.join(shards)
-
-    def _inherit_contract(self, part: Part) -> None:
-        shapes = [sizes_of(self._values[node]) for node in part.inputs]
-        outer = capture.current.get()
-        if outer:
-            outer.called.append((lambda: part.contract, shapes))
-        # The contract binds these. Torch must know them too, to trace the rank's shapes again.
-        for axis in part.contract.axes:
-            size = shapes[axis.place[0]][axis.place[1]]
-            if axis.equals is not None:
-                discarding_guards(bool, size == evaluator(axis.equals)(shapes))
-            if axis.lower > 2:
-                discarding_guards(bool, size >= axis.lower)
-            if axis.upper is not None:
-                discarding_guards(bool, size <= axis.upper)
 
     def _step(self, step: Step) -> None:
         part, node = step

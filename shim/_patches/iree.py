@@ -213,15 +213,15 @@ PATCHES = (
         SUPPORTED,
         "Turbine's `arg_device` takes only flat indices, and ignores any other key.",
         (
-            Wrap(f"{_AOT}.compiled_module:ExportTargetDef.__init__", "_iree.devices:by_name"),
-            Wrap(f"{_AOT}.exporter:export", "_iree.devices:check_export"),
+            Wrap(f"{_AOT}.compiled_module:ExportTargetDef.__init__", "_adapters.turbine:by_name"),
+            Wrap(f"{_AOT}.exporter:export", "_adapters.turbine:check_export"),
             Wrap(
                 f"{_AOT}.fx_programs:FxProgramsBuilder.export_program",
-                "_iree.devices:check_program",
+                "_adapters.turbine:check_program",
             ),
             Wrap(
                 f"{_AOT}.support.ir_utils:attributes_from_argument_device_affinities",
-                "_iree.devices:check_numbers",
+                "_adapters.turbine:check_numbers",
             ),
         ),
     ),

@@ -177,7 +177,7 @@ PATCHES = (
     ),
     Patch(
         "negative-remainders",
-        Releases("2.3", "2.9"),
+        Releases("2.4", "2.9"),
         "`-n % 4` is taken to be negative, so a branch on it is traced the wrong way.",
         (
             Hook(

@@ -40,7 +40,7 @@ HAS_EXAMPLE = only_on("2.4", because="files that hold their example")
 
 def small_program():
     def forward(self, x, feed, *, name):
-        y = torch.cond(x.sum() > 0, torch.sin, torch.cos, (self.inner(x),))
+        y = torch.cond(x.sum() > 0, lambda z: z.sin(), lambda z: z.cos(), (self.inner(x),))
         return {"y": y[: x.shape[0] // 2] * feed["scale"]}
 
     model = module(forward)

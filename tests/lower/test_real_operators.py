@@ -167,6 +167,15 @@ def test_a_write_does_not_overtake_a_read():
     assert_right(overwrites, t(3, 4), t(3, 4), t(300, 300), t(300, 40), t(3, 4), tolerance=1e-3)
 
 
+def test_a_cache_that_is_written_beside_its_length_and_returned():
+    def forward(self, cache, length, new):
+        places = length + torch.arange(2)
+        length.add_(2)
+        return cache.index_copy_(0, places, new), length
+
+    assert_right(forward, t(9, 4), torch.tensor(1), t(2, 4))
+
+
 def test_an_update_of_a_cache_stays_in_place():
     model = module(lambda self, cache, at, new: cache.index_put_((at,), new).sum())
     program = export(model, (t(9, 4), torch.tensor([1]), t(1, 4)))

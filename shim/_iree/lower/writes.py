@@ -24,7 +24,6 @@ SCATTERS = overloads_of(
     """index_put _unsafe_index_put index_copy scatter select_scatter slice_scatter diagonal_scatter
     masked_scatter as_strided_scatter"""
 )
-_OF_A_SLICE = (aten.slice_scatter.default, aten.select_scatter.default)
 
 
 @rule("negative-indices", aten.select_scatter.default)
@@ -81,7 +80,7 @@ def shift_out_of_place(emit: Emitter, node: Node) -> Node | None:
 def keep_copies(program: ExportedProgram) -> None:
     """Compute each copy whose source or target is overwritten. IREE folds a plain one away.
 
-    So it does with the copy beneath an updated slice, and then copies the input onto itself.
+    So it does with the copy beneath a scatter, and then copies the input onto itself.
     """
     signature = program.graph_signature
     written = set(signature.user_inputs_to_mutate.values())
@@ -95,7 +94,7 @@ def keep_copies(program: ExportedProgram) -> None:
         endangered = set(signature.user_inputs) - {spec.target} if is_write else written
         lineage = list(lineage_of(results[place]))
         is_a_copy = bool(lineage) and lineage[-1].name in endangered
-        if is_a_copy or (is_write and is_delayed and lineage[-1].target in _OF_A_SLICE):
+        if is_a_copy or (is_write and is_delayed and lineage[-1].target in SCATTERS):
             results[place] = computed_copy(Emitter(output), results[place])
     output.args = (tuple(results),)
     rename_outputs(program)

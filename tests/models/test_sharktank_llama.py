@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import shim
 
-from ..support import RELEASE
+from ..support import IREE
 
 DEVICES, BATCH, STRIDE, VOCABULARY = 2, 2, 4, 32
 
@@ -45,7 +45,7 @@ def model():
         model_arch="llama",
         context_length=8 * STRIDE,
         embedding_length=32,
-        block_count=2 if RELEASE >= (2, 6) else 1,  # IREE 3.1 gives up on placing a deeper model
+        block_count=2,
         feed_forward_length=24,
         rope_dimension_count=8,
         rope_freq_base=10_000.0,
@@ -79,8 +79,7 @@ def calls(model, blocks, page_count):
     }
 
 
-@pytest.fixture(scope="module")
-def compiled(model):
+def exported(model):
     builder, examples = aot.FxProgramsBuilder(model), calls(model, blocks=2, page_count=5)
     shared = {"pages": {1: "blocks"}, "cache": {0: "page_count"}}
     for function, shapes in {prefill: shared | {"tokens": {1: "length"}}, decode: shared}.items():
@@ -91,7 +90,20 @@ def compiled(model):
             arg_device={"cache": [[0, 1]]},
             strict=False,
         )
-    return shim.compile_iree(aot.export(builder))
+    return aot.export(builder)
+
+
+@pytest.fixture(scope="module")
+def compiled(model):
+    if IREE < (3, 9):
+        pytest.skip("before IREE 3.9, a mask is refused across devices")
+    return shim.compile_iree(exported(model))
+
+
+@pytest.mark.skipif(IREE >= (3, 9), reason="IREE 3.9 and later take a mask across devices")
+def test_an_early_iree_is_refused(model):
+    with pytest.raises(shim.StructureError, match=r"may get the mask wrong.*Use IREE 3\.9"):
+        exported(model)
 
 
 @pytest.mark.parametrize(

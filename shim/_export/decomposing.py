@@ -12,6 +12,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from .. import _compat
+from .._graph.aliasing import base_of, written_by
 from .._graph.editing import Emitter, aten, value_of
 from .._graph.programs import calls_in, editable, rename_outputs
 from .._parallel.alone import alone
@@ -43,6 +44,7 @@ def decompose(
         writes.refuse_gaps(self)
         source = _without_idle_writes(_with_one_input_for_each_buffer(self))
         source = undeclared_views.without_idle_dropouts(source)
+        source = _with_distinct_stores(source)
         if not (args or options):  # the caller wants torch's default table
             source = _with_masks_of_floats(source)
         capture = Capture()
@@ -110,6 +112,36 @@ def _with_one_input_for_each_buffer(program: ExportedProgram) -> ExportedProgram
     rename_outputs(copy)
     copy.graph_module.recompile()
     return copy
+
+
+def _with_distinct_stores(program: ExportedProgram) -> ExportedProgram:
+    """Clone a value that two buffers or inputs end up with, as in `b.copy_(a.mul_(2))`.
+
+    Torch names each stored result after its node, and so would mix up two that have one node.
+    """
+    if not _repeated_stores(program):
+        return program
+    copy = editable(program)
+    for node in _repeated_stores(copy):
+        node.update_arg(1, Emitter(node)(aten.clone.default, node.args[1]))
+    copy.graph_module.recompile()
+    return copy
+
+
+def _repeated_stores(program: ExportedProgram) -> list[Node]:
+    """The calls of `copy_` whose source has been stored already, or has been written to."""
+    seen: set[Node] = set()
+    repeated = []
+    for node in program.graph.nodes:
+        written = {each for each in map(base_of, written_by(node)) if each.op == "placeholder"}
+        if written and node.target is aten.copy_.default and isinstance(node.args[1], Node):
+            source = base_of(node.args[1])
+            if source in seen - written:
+                repeated.append(node)
+            if node.args[0] in written or written_by(node.args[0]):  # all of it, not a slice
+                seen.add(source)
+        seen |= written
+    return repeated
 
 
 def _without_idle_writes(program: ExportedProgram) -> ExportedProgram:

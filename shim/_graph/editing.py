@@ -12,7 +12,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import Argument, map_arg
 from torch.utils import _pytree as pytree
 
-from .._compat import target_of
+from .._compat import arguments_of, target_of
 from . import internals
 
 aten = torch.ops.aten
@@ -159,6 +159,15 @@ def become(node: Node, function: Callable[..., Any], *args: Argument) -> None:
 def value_of(argument: object) -> Any:
     """The traced value of a node, or a plain argument itself."""
     return argument.meta.get("val") if isinstance(argument, Node) else argument
+
+
+def set_argument(node: Node, name: str, value: Argument) -> None:
+    """Set an argument of a call by its name in the schema, however it was passed."""
+    at = list(arguments_of(node)).index(name)
+    if at < len(node.args):
+        node.update_arg(at, value)
+    else:
+        node.update_kwarg(name, value)
 
 
 def gives_tensors(node: Node) -> bool:

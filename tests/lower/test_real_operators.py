@@ -138,6 +138,13 @@ def test_weight_norm():
     assert_right(nn.Sequential(*(norm(nn.Conv1d(4, 4, 3), dim=at) for at in (2, 0))), t(1, 4, 9))
 
 
+def test_one_number_in_a_list_stands_for_all_axes():
+    def forward(self, x):
+        return functional.max_pool2d(x, (2,), (), (1,)), functional.avg_pool2d(x, (2,), (2,))
+
+    assert_right(forward, t(2, 3, 8, 6), shapes={2: "height", 3: "width"})
+
+
 def assigns_the_last_row(self, x, row):
     y = x * 2
     y[-1] = row

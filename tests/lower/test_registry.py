@@ -81,6 +81,7 @@ CALLS = {
     "integers.fmod": (lambda x: x.fmod(10), torch.tensor([123456789, -7])),
     "integers.negate": (torch.neg, torch.tensor([2**53 + 1])),
     "integers.power": (lambda x: x**2, torch.tensor([2**24 + 1])),
+    "integers.scattered_mean": (lambda x: x.scatter_reduce(0, x // 2, -3 * x, "mean"), ints(6)),
     "integers.shift_left": (lambda x: x << x * 20, ints(6)),
     "integers.shift_right": (lambda x: -x >> x * 20, ints(6)),
     "layers.encoder_layer": (

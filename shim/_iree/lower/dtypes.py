@@ -12,7 +12,7 @@ from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from ... import _compat
-from ..._graph.editing import Emitter, Replacement, aten, gives_tensors, value_of
+from ..._graph.editing import Emitter, Replacement, aten, gives_tensors, set_argument, value_of
 from ..._graph.programs import calls_in
 from ..._patches.steps import step
 from .rules import overloads_of, rule
@@ -107,16 +107,13 @@ def round_numbers(program: ExportedProgram) -> None:
         floats = [x.dtype for x in values if torch.is_tensor(x) and x.is_floating_point()]
         if not floats or node.target in _COUNT_IN_DOUBLES:
             continue
-        for at, parameter in enumerate(_compat.schema_of(node.target).arguments):
-            is_positional = at < len(node.args)
-            number = node.args[at] if is_positional else node.kwargs.get(parameter.name)
+        arguments = _compat.arguments_of(node)
+        for parameter in _compat.schema_of(node.target).arguments:
+            number = arguments[parameter.name]
             # A parameter that is declared as `float`, such as a scale of sizes, stays a double.
-            if isinstance(number, float) and "float" not in str(parameter.type):
-                rounded = _nearest(number, floats[0])
-                if is_positional:
-                    node.update_arg(at, rounded)
-                else:
-                    node.update_kwarg(parameter.name, rounded)
+            is_an_operand = isinstance(number, float) and "float" not in str(parameter.type)
+            if is_an_operand and _nearest(number, floats[0]) != number:
+                set_argument(node, parameter.name, _nearest(number, floats[0]))
 
 
 def _nearest(number: float, dtype: torch.dtype) -> float:

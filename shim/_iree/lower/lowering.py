@@ -40,6 +40,7 @@ from . import (
     writes,
 )
 from .functional import functional
+from .spellings import windows
 
 
 class Lowered(NamedTuple):
@@ -90,6 +91,7 @@ PASSES: Sequence[Callable[[ExportedProgram], None]] = (
     value_checks.add,
     apply_rules,
     dtypes.round_numbers,
+    windows.write_out_lists,
     operators.judge,
     value_checks.gather,
     state.parameters_as_buffers,

@@ -72,6 +72,7 @@ RULES = (
     integers.shift_left,
     integers.shift_right,
     integers.power,
+    integers.scattered_mean,
     ordering.sort,
     ordering.place_of_an_extreme,
     ordering.largest,

@@ -80,15 +80,18 @@ def _store_last(program: ExportedProgram) -> None:
     results = list(value_of(output.args[0]))
     first = next(each for each in program.graph.nodes if each.op != "placeholder")
     inputs = _inputs_by_name(program)
+    stored: set[Node] = set()
     for place, spec in enumerate(program.graph_signature.output_specs):
         if spec.kind == OutputKind.BUFFER_MUTATION:
             buffer = inputs[spec.target]
             Emitter(first)(aten.clone.default, buffer)
             new = Emitter(output).cast(results[place], value_of(buffer).dtype)
             *_, source = lineage_of(new)
-            # A buffer must not share an input's memory, which the host may reuse after the call.
-            if source.name in program.graph_signature.user_inputs:
+            # IREE elides a clone, and later updates in place. So a buffer must not end up in the
+            # memory of another buffer, or of an input, which the host may reuse.
+            if source in stored or (source.op == "placeholder" and source is not buffer):
                 new = computed_copy(Emitter(output), new)
+            stored.add(source)
             results[place] = Emitter(output)(aten.clone.default, new)
     output.args = (tuple(results),)
     rename_outputs(program)

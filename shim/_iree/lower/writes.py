@@ -66,7 +66,8 @@ def shift_out_of_place(emit: Emitter, node: Node) -> Node | None:
     """Concatenate for `x[:-1] = x[1:].clone()`, where IREE overwrites rows that it has to read."""
     base, source, axis, start, end, step = arguments_of(node).values()
     reads = [each for each in lineage_of(source) if each.target is aten.slice.Tensor]
-    shifted = [x for x in reads if base in lineage_of(x) and x.args[1:4] != node.args[2:5]]
+    *_, origin = lineage_of(base)
+    shifted = [x for x in reads if origin in lineage_of(x) and x.args[1:4] != node.args[2:5]]
     if step != 1 or not shifted:
         return None
     parts = [emit(aten.slice.Tensor, base, axis, 0, start)] if start else []

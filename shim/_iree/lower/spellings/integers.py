@@ -71,3 +71,15 @@ def power(base: Tensor, exponent: float) -> Tensor:
     if not (type(exponent) is int and 0 <= exponent <= _LARGEST_EXPONENT):
         raise NotImplementedError("only for a small exponent")
     return functools.reduce(torch.mul, [x] * exponent, torch.ones_like(x))
+
+
+@spelling("awkward-values", aten.scatter_reduce.two)
+def scattered_mean(
+    x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool = True
+) -> Tensor:
+    """Round a mean of integers down. IREE rounds it towards 0."""
+    if reduce != "mean" or x.is_floating_point():
+        raise NotImplementedError("only for a mean of integers")
+    total = x.scatter_reduce(dim, index, source, "sum", include_self=include_self)
+    ones = torch.ones_like(x), torch.ones_like(source)
+    return total // ones[0].scatter_reduce(dim, index, ones[1], "sum", include_self=include_self)

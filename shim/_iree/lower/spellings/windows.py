@@ -1,4 +1,4 @@
-"""Pooling, by masks of its windows."""
+"""Operators that slide a window: pools and convolutions."""
 
 from __future__ import annotations
 
@@ -6,9 +6,25 @@ import math
 
 import torch
 from torch import Tensor
+from torch.export import ExportedProgram
 
-from ...._graph.editing import aten
-from ..rules import spelling
+from ...._compat import arguments_of
+from ...._graph.editing import aten, set_argument
+from ...._graph.programs import calls_in
+from ...._patches.steps import step
+from ..rules import overloads_of, spelling
+
+_PLANAR = overloads_of("avg_pool2d max_pool2d max_pool2d_with_indices conv2d conv_transpose2d")
+_SPATIAL = overloads_of("avg_pool3d max_pool3d max_pool3d_with_indices conv3d conv_transpose3d")
+
+
+@step("iree-operators")
+def write_out_lists(program: ExportedProgram) -> None:
+    """Repeat each list that has one number for all axes, as in `padding=(1,)`. IREE misreads it."""
+    for node in (each for each in calls_in(program) if each.target in _PLANAR | _SPATIAL):
+        for name, value in arguments_of(node).items():
+            if isinstance(value, list | tuple) and len(value) == 1:
+                set_argument(node, name, list(value) * (2 if node.target in _PLANAR else 3))
 
 
 @spelling("iree-operators", aten.adaptive_max_pool2d.default)

@@ -23,7 +23,9 @@ _LARGEST_NUMBER = 64  # among an operator's arguments, below which a size is tri
 
 def calls(entry: Entry, example: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
     """Those that the entry point takes."""
-    for leaves in *_with_values(example), *_with_sizes(entry, example):
+    # A cast to integers is undefined for a float that is out of their range.
+    with_values = [] if any(map(_casts_to_integers, calls_in(entry.program))) else example
+    for leaves in *_with_values(with_values), *_with_sizes(entry, example):
         try:
             yield entry.leaves_of(*pytree.tree_unflatten(leaves, entry.program.call_spec.in_spec))
         except StructureError:
@@ -31,9 +33,16 @@ def calls(entry: Entry, example: Sequence[torch.Tensor]) -> Iterator[list[torch.
 
 
 def is_beyond_the_limits(leaves: Sequence[torch.Tensor], results: Iterable[object]) -> bool:
-    """Whether eager has made NaN of an infinity, where docs/limits.md promises nothing."""
+    """Whether eager has made NaN of an infinity, where docs/iree.md promises nothing."""
     has_nan = any(isinstance(each, torch.Tensor) and each.isnan().any() for each in results)
     return has_nan and any(each.isinf().any() for each in leaves)
+
+
+def _casts_to_integers(node: torch.fx.Node) -> bool:
+    if node.target is not torch.ops.aten.to.dtype:
+        return False
+    source, result = node.all_input_nodes[0].meta["val"], node.meta["val"]
+    return bool(source.is_floating_point() and not result.is_floating_point())
 
 
 def _with_values(example: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:

@@ -51,6 +51,7 @@ ON_FLOATS = {
     "signbit, copysign": lambda x, y: [x.signbit(), x.copysign(y.nan_to_num())],
     "compare_in_one_dtype": lambda x, y: [torch.full_like(x, 3) < 0, torch.full_like(x, 3) == 3],
     "atanh, sinh": lambda x, y: [x.clamp(-1, 1).atanh() * 1e30, x.clamp(-9, 9).sinh() * 1e30],
+    "gelu": lambda x, y: [functional.gelu(x, approximate="tanh")],
     "atan2": lambda x, y: [x.atan2(y)],
     "asinh, acosh": lambda x, y: [x.asinh(), x.acosh()],
     "fmod": lambda x, y: [x.fmod(y.where(y.abs() > 1e-9, 0)), x.fmod(3)],

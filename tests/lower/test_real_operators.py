@@ -159,6 +159,18 @@ def test_a_write_at_a_negative_index():
     assert_right(lambda self, x, at, rows: x.index_put((at,), rows), *args, shapes=shapes)
 
 
+@only_on("2.6", because="releases that keep the three sizes apart")
+@pytest.mark.parametrize("index", [torch.tensor([0, 2]), torch.tensor([True, False, True])])
+def test_values_that_would_broadcast_in_a_write_are_refused(index):
+    model = module(lambda self, x, at, row: x.index_put((at,), row))
+    auto = torch.export.Dim.AUTO
+    program = export(model, (t(3, 4), index, t(4)), dynamic_shapes=({1: auto}, None, {0: auto}))
+    run = shim.compile_iree(program, target="generic", check=False).main
+    assert_same(run(x := t(3, 6), index, row := t(6)), model(x, index, row))
+    with pytest.raises(shim.StructureError, match="row: axis 0 is 1"):
+        run(x, index, t(1))
+
+
 def overwrites(self, x, y, square, rows, new):
     before = x.clone()
     x.copy_(y)

@@ -75,6 +75,7 @@ CALLS = {
     "indexing.masked_scatter?": (lambda x, y: x.masked_scatter(x > 0, y), t(2, 3), t(6)),
     "indexing.multinomial": (lambda x: x.multinomial(1), torch.eye(3)),
     "indexing.put_under_a_mask": (lambda x, y: x.index_put((x > 0,), y), t(2, 3), t()),
+    "indexing.roll?": (lambda x: x.roll((7, -1), (0, 1)), t(3, 4)),
     "indexing.scatter_a_number?": (lambda x, at: x.scatter(0, at, 7), t(5), ints(2)),
     "indexing.split_with_sizes?": (lambda x: x.split([1, x.shape[0] - 1])[1] + 1, t(5)),
     "integers.floor_divide": (lambda x: x // 10, torch.tensor([123456789, -7])),
@@ -111,6 +112,7 @@ CALLS = {
     "numerics.equal": (lambda x: x.eq(x), torch.tensor([1, torch.nan])),
     "numerics.floor_divide": (lambda x: x // 0.1, torch.ones(2)),
     "numerics.fmod": (lambda x: x.fmod(3), torch.tensor([1e9])),
+    "numerics.gelu": (lambda x: functional.gelu(x * 3, approximate="tanh"), t(9)),
     "numerics.keep_nan": (lambda x: x.clamp(0, 1).isnan(), torch.tensor([1, torch.nan])),
     "numerics.power": (torch.pow, -ints(4).float(), ints(4).float()),
     "numerics.signbit": (torch.signbit, torch.tensor([0.0, -0.0])),
@@ -138,6 +140,7 @@ CALLS = {
     "windows.adaptive_max_pool?": (lambda x: functional.adaptive_max_pool2d(x, 3), heads()),
     "writes.put_from_the_start": (lambda x, at: x.index_put((-at,), x[0]), t(5), ints(2)),
     "writes.select_from_the_start": (lambda x: x.select_scatter(x[0], 0, -1), t(3, 2)),
+    "writes.update_a_copy": (lambda x, z: (y := x * 2).sum() + y[1:3].copy_(z)[0] + y, t(4), t(2)),
     "writes.shift_out_of_place": (lambda x: x[:-1].copy_(x[1:].clone()).sum(), t(5, 2)),
 }
 

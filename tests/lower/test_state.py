@@ -78,6 +78,8 @@ def random_model(seed):
     return module(forward, a=t(4), b=t(4), c=t(4))
 
 
-@pytest.mark.parametrize("seed", [6, 8, 34, *(pytest.param(x, marks=slow) for x in range(9, 33))])
+@pytest.mark.parametrize(
+    "seed", [6, 8, 34, 81, *(pytest.param(x, marks=slow) for x in range(9, 33))]
+)
 def test_random_programs_with_state(seed):
     assert_keeps_state(random_model(seed))

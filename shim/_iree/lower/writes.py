@@ -24,6 +24,7 @@ SCATTERS = overloads_of(
     """index_put _unsafe_index_put index_copy scatter select_scatter slice_scatter diagonal_scatter
     masked_scatter as_strided_scatter"""
 )
+_READ_A_SHAPE = overloads_of("copy fill zero sym_size")  # of their first argument
 
 
 @rule("negative-indices", aten.select_scatter.default)
@@ -57,8 +58,17 @@ def put_from_the_start(emit: Emitter, node: Node) -> Node:
 def _ask_whether_values_fit(
     x: torch.Tensor, indices: Sequence[torch.Tensor | None], values: torch.Tensor
 ) -> None:
-    """Make it a condition on sizes. Torch's tracer does not ask, and IREE takes it for granted."""
-    torch.broadcast_tensors(aten.index(x, indices), values)
+    forbid_broadcasting(values, aten.index(x, indices).shape)
+
+
+def forbid_broadcasting(values: torch.Tensor, shape: Sequence[int]) -> None:
+    """Make it a condition of every call that the dynamic sizes of `values` match those of `shape`.
+
+    Torch's tracer does not ask this of `index_put`, and IREE takes it for granted.
+    """
+    for given, wanted in zip(reversed(values.shape), reversed(shape), strict=False):
+        if isinstance(given, torch.SymInt):
+            bool(given == wanted)
 
 
 @rule("copied-inputs", aten.slice_scatter.default)
@@ -75,6 +85,24 @@ def shift_out_of_place(emit: Emitter, node: Node) -> Node | None:
     if end not in (None, sys.maxsize):
         parts.append(emit(aten.slice.Tensor, base, axis, end, sys.maxsize))
     return emit(aten.cat.default, parts, axis)
+
+
+@rule("copied-inputs", aten.slice_scatter.default, aten.select_scatter.default)
+def update_a_copy(emit: Emitter, node: Node) -> Node | None:
+    """Write a slice into a copy, if the old tensor is read too. IREE may write before it reads."""
+    base, *rest = arguments_of(node).values()
+    if not any(_reads_values(each, base) for each in base.users if each is not node):
+        return None
+    return emit(_compat.target_of(node), computed_copy(emit, base), *rest)
+
+
+def _reads_values(node: Node, tensor: Node) -> bool:
+    """Whether a user of a tensor needs more than its shape, itself or by a view."""
+    if getattr(node.target, "is_view", False):
+        return any(_reads_values(each, node) for each in node.users)
+    if node.target in _READ_A_SHAPE and tensor not in node.args[1:]:
+        return False
+    return bool(node.users) and not is_arithmetic(node)
 
 
 @step("copied-inputs")

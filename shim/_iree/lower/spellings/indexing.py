@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch.nn import functional
 from ...._compat import arguments_of
 from ...._graph.editing import Emitter, Replacement, aten, value_of
 from ..rules import overloads_of, rule, spelling
+from ..writes import forbid_broadcasting
 
 _SUM, _MEAN, _MAX = range(3)  # the modes of a bag
 
@@ -80,6 +82,17 @@ _BAGS = overloads_of("embedding_bag _embedding_bag _embedding_bag_forward_only")
 embedding_bag = spelling("iree-operators", *_BAGS)(_bag)
 
 
+@spelling("iree-operators", aten.roll.default)
+def roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tensor:
+    """Gather along each axis. IREE is wrong where a shift exceeds a dynamic size."""
+    if not dims:
+        raise NotImplementedError("only along given axes")
+    for shift, dim in zip(shifts, dims, strict=True):
+        places = torch.arange(x.shape[dim], device=x.device) - shift
+        x = x.index_select(dim, places % torch.full_like(places, x.shape[dim]))
+    return x
+
+
 @spelling("iree-operators", aten.multinomial.default)
 def multinomial(weights: Tensor, count: int, replacement: bool = False, **_: object) -> Tensor:
     """Let each category race against an exponential clock, and take the first to arrive."""
@@ -104,6 +117,7 @@ def _put_under_a_mask(
 ) -> Tensor:
     axis, mask = next((at, each) for at, each in enumerate(indices) if each is not None)
     after = x.dim() - axis - mask.dim()  # the axes that follow the mask's
+    forbid_broadcasting(values, x.shape[x.dim() - after :])
     if values.dim() > after:  # it has an axis for the hits
         hits = values.dim() - 1 - after
         values = _one_for_each_hit(values, hits, mask)

@@ -68,6 +68,16 @@ def equal(x: Tensor, y: Tensor) -> Tensor:
     return (x <= y).logical_and(x >= y)
 
 
+@spelling("awkward-values", aten.gelu.default)
+def gelu(x: Tensor, approximate: str = "none") -> Tensor:
+    """Use a sigmoid. The `tanh` of IREE 3.9 never reaches -1, which a large `x` magnifies."""
+    if approximate != "tanh":
+        raise NotImplementedError("only for the approximation")
+    (wide,), dtype = _floats(x)
+    inner = (wide + wide * wide * wide * 0.044715) * math.sqrt(8 / math.pi)
+    return (wide * inner.sigmoid()).to(dtype)
+
+
 @spelling("awkward-values", aten.signbit.default)
 def signbit(x: Tensor) -> Tensor:
     return _is_negative(_as_float(x))

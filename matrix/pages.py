@@ -62,8 +62,8 @@ decomposed. Of each overload it takes up to five calls that differ in ranks, dty
 two once the shim rewrites it. Of each layer it takes two samples. Each is compiled, run and
 compared with eager: at static sizes, and for up to three at dynamic ones, with a second call at
 other sizes. One counts as right if some of its samples came out as in eager, and none otherwise.
-The first four rows also cover the calls of `matrix/awkward.py`: NaN, infinities, very large and very
-small numbers, and a dynamic axis at 1, at 2 and below each number among the arguments.
+The first four rows also cover the calls of `matrix/awkward.py`: NaN, infinities, very large and
+very small numbers, and a dynamic axis at 1, at 2 and below each number among the arguments.
 
 | What | IREE | Sizes | Right | Refused or not compiled | Wrong |
 |---|---|---|---|---|---|

@@ -77,7 +77,9 @@ ON_INTS = {
     "shift_right": lambda x, y: [x.bitwise_right_shift(y % 70)],
     "power": lambda x, y: [x**2],
 }
-ON_BOOLS = {"bools": lambda x, y: [x + True, x + y]}
+ON_BOOLS = {
+    "bools": lambda x, y: [x + True, x + y, x.scatter_reduce(0, torch.arange(4), y, "amax")],
+}
 
 
 def assert_right(values, functions):

@@ -30,7 +30,8 @@ _INDEXING = overloads_of("index index_put index_select gather scatter embedding"
 # Torch counts these as views, since they may return their input.
 _CASTS = overloads_of("to type_as")
 _ORDER_OR_ADD = overloads_of(
-    "amax amin aminmax max min maximum minimum clamp clamp_min clamp_max scatter_add sort argsort"
+    """amax amin aminmax max min maximum minimum clamp clamp_min clamp_max scatter_add
+    scatter_reduce sort argsort"""
 )
 _COMPARE_WITH_A_NUMBER = [x.Scalar for x in (aten.lt, aten.le, aten.gt, aten.ge, aten.eq, aten.ne)]
 _COUNT_IN_DOUBLES = overloads_of("arange linspace logspace")

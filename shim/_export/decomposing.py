@@ -14,7 +14,7 @@ from torch.fx import Node
 from .. import _compat
 from .._graph.aliasing import base_of, written_by
 from .._graph.editing import Emitter, aten, value_of
-from .._graph.programs import calls_in, editable, rename_outputs
+from .._graph.programs import calls_in, edited
 from .._parallel.alone import alone
 from .._patches import is_in_force
 from .._patches.steps import step, unchanged
@@ -101,16 +101,13 @@ def _with_one_input_for_each_buffer(program: ExportedProgram) -> ExportedProgram
     aliases = {node: buffers[tensors[x]] for node, x in constants if tensors.get(x) in buffers}
     if not (aliases and any(_compat.schema_of(x.target).is_mutable for x in calls_in(program))):
         return program
-    copy = editable(program)
-    nodes = {node.name: node for node in copy.graph.nodes}
-    for constant, buffer in aliases.items():
-        nodes[constant].replace_all_uses_with(nodes[buffer])
-        copy.graph.erase_node(nodes[constant])
-        del copy.constants[signature.inputs_to_lifted_tensor_constants[constant]]
-    specs = signature.input_specs
-    copy.graph_signature.input_specs = [each for each in specs if each.arg.name not in aliases]
-    rename_outputs(copy)
-    copy.graph_module.recompile()
+    with edited(program) as copy:
+        nodes = {node.name: node for node in copy.graph.nodes}
+        for constant, buffer in aliases.items():
+            Emitter(nodes[constant]).replace(nodes[buffer])
+            del copy.constants[signature.inputs_to_lifted_tensor_constants[constant]]
+        specs = signature.input_specs
+        copy.graph_signature.input_specs = [each for each in specs if each.arg.name not in aliases]
     return copy
 
 
@@ -121,10 +118,9 @@ def _with_distinct_stores(program: ExportedProgram) -> ExportedProgram:
     """
     if not _repeated_stores(program):
         return program
-    copy = editable(program)
-    for node in _repeated_stores(copy):
-        node.update_arg(1, Emitter(node)(aten.clone.default, node.args[1]))
-    copy.graph_module.recompile()
+    with edited(program) as copy:
+        for node in _repeated_stores(copy):
+            node.update_arg(1, Emitter(node)(aten.clone.default, node.args[1]))
     return copy
 
 
@@ -158,34 +154,35 @@ def _without_idle_writes(program: ExportedProgram) -> ExportedProgram:
 
     if not any(map(is_idle, program.graph.nodes)):
         return program
-    copy = editable(program)
-    for node in filter(is_idle, copy.graph.nodes):
-        node.target = aten.batch_norm.default
-    copy.graph_module.recompile()
+    with edited(program) as copy:
+        for node in filter(is_idle, copy.graph.nodes):
+            node.target = aten.batch_norm.default
     return copy
 
 
 @step("masked-decomposition", otherwise=unchanged)
 def _with_masks_of_floats(program: ExportedProgram) -> ExportedProgram:
     """Give each attention its mask as floats. Torch would make them by a write, and then fail."""
-    copy = editable(program)
-    for node in calls_in(copy):
-        if node.target not in _ATTENTIONS:
-            continue
-        emit = Emitter(node)
-        arguments = _compat.arguments_of(node)
-        query, key, mask = (arguments[name] for name in ("query", "key", "attn_mask"))
-        like = {"dtype": value_of(query).dtype, "device": value_of(query).device}
-        if arguments["is_causal"]:
-            sizes = [emit.size(each, -2) for each in (query, key)]
-            ones = emit(aten.ones.default, sizes, dtype=torch.bool, device=like["device"])
-            mask = emit(aten.tril.default, ones)
-        if mask is not None and value_of(mask).dtype is torch.bool:
-            mask = emit.where(mask, emit(aten.scalar_tensor.default, 0.0, **like), -math.inf)
-            node.args = ()
-            node.kwargs = {**arguments, "attn_mask": mask, "is_causal": False}
-    copy.graph_module.recompile()
+    with edited(program) as copy:
+        for node in calls_in(copy):
+            if node.target in _ATTENTIONS:
+                _mask_with_floats(node)
     return copy
+
+
+def _mask_with_floats(attention: Node) -> None:
+    emit = Emitter(attention)
+    arguments = _compat.arguments_of(attention)
+    query, key, mask = (arguments[name] for name in ("query", "key", "attn_mask"))
+    like = {"dtype": value_of(query).dtype, "device": value_of(query).device}
+    if arguments["is_causal"]:
+        sizes = [emit.size(each, -2) for each in (query, key)]
+        ones = emit(aten.ones.default, sizes, dtype=torch.bool, device=like["device"])
+        mask = emit(aten.tril.default, ones)
+    if mask is not None and value_of(mask).dtype is torch.bool:
+        mask = emit.where(mask, emit(aten.scalar_tensor.default, 0.0, **like), -math.inf)
+        attention.args = ()
+        attention.kwargs = {**arguments, "attn_mask": mask, "is_causal": False}
 
 
 @contextmanager

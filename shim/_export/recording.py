@@ -36,8 +36,8 @@ def record(export: Export, traced: Traced) -> None:
         eager.note_changes()
     writes.refuse_lost(export, traced)
     writes.keep_old_values(traced.program, export.changes.assigned)
+    undeclared_views.refuse_lost_writes(export, eager)
     if eager and contract:
-        undeclared_views.refuse_lost_writes(eager)
         contract = small_sizes.settled(contract, traced.program, eager.example, eager.comparison)
         _try_example(export, traced, contract)
         reads = _with_changed_containers(_reads(eager), export)

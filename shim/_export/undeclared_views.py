@@ -16,13 +16,13 @@ from torch.utils import _pytree as pytree
 from .. import _compat
 from .._errors import StructureError
 from .._graph.aliasing import UNDECLARED_VIEWS, bases_of, written_by
-from .._graph.editing import aten
-from .._graph.programs import editable, rename_outputs
+from .._graph.editing import Emitter, aten
+from .._graph.programs import edited
 from .._patches.steps import step, unchanged
 from .._sizes.contract import Finding
 from .._trials import subjects
 from .._trials.tolerance import Tolerance
-from .state import current
+from .state import Export, current
 from .trying import Eager
 
 _WATCHED = UNDECLARED_VIEWS | {"broadcast_tensors", "meshgrid", "cartesian_prod"}
@@ -42,26 +42,45 @@ def note_writes(
     export = current.get()
     name = _compat.name_of_function(operator)
     if export and name in _WATCHED:
-        export.undeclared_views |= dict.fromkeys(_storages_in((args, result)), name)
+        if not _traced_storages_in(args).isdisjoint(_traced_storages_in(result)):
+            export.undeclared_views |= dict.fromkeys(_storages_in((args, result)), name)
     elif export and _compat.schema_of(operator).is_mutable:
         shared = export.undeclared_views.keys() & _storages_in(result)
         export.written_views |= {export.undeclared_views[each] for each in shared}
     return result
 
 
-def refuse_lost_writes(eager: Eager) -> None:
-    """Compare the program with its model if there was such a write, and refuse it if it differs."""
-    if not (eager.export.written_views and eager.can_run):
+def note_dropout(
+    dropout: Callable[..., torch.Tensor], input: torch.Tensor, p: float, train: bool | None
+) -> torch.Tensor:
+    """Note that torch's decomposition copies where eager's idle dropout returns its input."""
+    result = dropout(input, p, train)
+    export = current.get()
+    if export and not (train and p):
+        export.undeclared_views |= dict.fromkeys(_storages_in((input, result)), "dropout")
+    return result
+
+
+def refuse_lost_writes(export: Export, eager: Eager | None) -> None:
+    """Refuse a program with such a write, unless it is shown to agree with its model."""
+    if not export.written_views:
         return
-    shapes = [getattr(each, "shape", ()) for each in eager.example]
-    calls = (subjects.inputs_at(eager.example, shapes, seed) for seed in (0, 1))
-    comparison = eager.comparison()
-    if any(comparison.on(each, tolerance=_TOLERANCE) is Finding.DIFFERS for each in calls):
-        names = " or ".join(sorted(eager.export.written_views))
+    findings = _findings(eager) if eager and eager.can_run else set()
+    if Finding.DIFFERS in findings or Finding.AGREES not in findings:
+        names = " or ".join(sorted(export.written_views))
+        verb = "would" if Finding.DIFFERS in findings else "cannot be tried, and may"
         raise StructureError(
-            f"the program would differ from {eager.export.call.title}: this torch loses a write "
+            f"the program {verb} differ from {export.call.title}: this torch loses a write "
             f"to a view that {names} returns. Write to the tensor itself, or use torch 2.6 or later"
         )
+
+
+def _findings(eager: Eager) -> set[Finding]:
+    """Compare the program with its model on the example's values, and on random ones."""
+    shapes = [getattr(each, "shape", ()) for each in eager.example]
+    comparison = eager.comparison()
+    calls = (subjects.inputs_at(eager.example, shapes, seed) for seed in (0, 1))
+    return {comparison.on(each, tolerance=_TOLERANCE) for each in calls}
 
 
 @step("lost-writes", otherwise=unchanged)
@@ -69,12 +88,9 @@ def without_idle_dropouts(program: ExportedProgram) -> ExportedProgram:
     """Bypass each dropout that is switched off and shares memory that is written."""
     if not _written_dropouts(program):
         return program
-    copy = editable(program)
-    for node in _written_dropouts(copy):
-        node.replace_all_uses_with(node.all_input_nodes[0])
-        copy.graph.erase_node(node)
-    rename_outputs(copy)
-    copy.graph_module.recompile()
+    with edited(program) as copy:
+        for node in _written_dropouts(copy):
+            Emitter(node).replace(node.all_input_nodes[0])
     return copy
 
 
@@ -86,6 +102,16 @@ def _written_dropouts(program: ExportedProgram) -> list[Node]:
 
 
 def _storages_in(tree: object) -> set[StorageWeakRef]:
-    # The tensor inside a functional one shares its storage with its declared views.
+    """The storages by which functionalization knows which tensors are views of one another."""
+    return {StorageWeakRef(each.untyped_storage()) for each in _functional_tensors_in(tree)}
+
+
+def _traced_storages_in(tree: object) -> set[StorageWeakRef]:
+    """The storages of the fake tensors beneath, which are shared wherever eager's would be."""
+    fakes = map(torch._from_functional_tensor, _functional_tensors_in(tree))
+    return {StorageWeakRef(each.untyped_storage()) for each in fakes}
+
+
+def _functional_tensors_in(tree: object) -> list[torch.Tensor]:
     inner = (each.elem for each in pytree.tree_leaves(tree) if hasattr(each, "elem"))
-    return {StorageWeakRef(x.untyped_storage()) for x in inner if x.layout == torch.strided}
+    return [each for each in inner if each.layout == torch.strided]

@@ -17,7 +17,7 @@ from torch.fx import Node
 from .. import _compat
 from .._errors import Problems
 from .._graph import arithmetic
-from .._graph.editing import Emitter, become
+from .._graph.editing import Emitter
 from .._graph.programs import editable, nodes_of
 from .._patches.steps import step, unchanged
 
@@ -60,11 +60,11 @@ def _is_unsaved(node: Node) -> bool:
 
 def _round_by_truncating(node: Node) -> None:
     if node.target is math.trunc:
-        become(node, torch.sym_int, *node.args)
+        Emitter(node).become(torch.sym_int, *node.args)
     elif node.target in (math.ceil, math.floor) and _compat.SAVES_FLOAT_SIZES:
         compute = Emitter(node).compute
         test = operator.gt if node.target is math.ceil else operator.lt
         step = 1 if node.target is math.ceil else -1
         whole = compute(torch.sym_int, node.args[0])
         is_off = compute(test, node.args[0], whole)
-        become(node, torch.sym_ite, is_off, compute(operator.add, whole, step), whole)
+        Emitter(node).become(torch.sym_ite, is_off, compute(operator.add, whole, step), whole)

@@ -12,7 +12,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from .editing import Emitter, Size, become, value_of
+from .editing import Emitter, Size, value_of
 from .programs import nodes_of
 
 _FINEST = 2**10  # the largest denominator of a constant that counts as exact
@@ -25,9 +25,9 @@ def use_whole_numbers(node: Node) -> None:
     emit = Emitter(node)
     operand: Any = node.args[0]
     if node.target is operator.neg:
-        become(node, operator.mul, operand, -1)
+        emit.become(operator.mul, operand, -1)
     elif node.target is operator.abs:
-        become(node, torch.sym_max, operand, emit.compute(operator.mul, operand, -1))
+        emit.become(torch.sym_max, operand, emit.compute(operator.mul, operand, -1))
     elif node.target is getattr(torch, "sym_sum", ...):
         _fold(node, operator.add, [0, *operand])
     elif node.target is operator.pow and type(node.args[1]) is int and node.args[1] > 0:
@@ -43,9 +43,9 @@ def _round_by_dividing(node: Node, emit: Emitter) -> None:
         return
     if node.target is math.ceil:
         negated = emit.compute(operator.mul, ratio[0], -1)
-        become(node, operator.mul, emit.compute(operator.floordiv, negated, ratio[1]), -1)
+        emit.become(operator.mul, emit.compute(operator.floordiv, negated, ratio[1]), -1)
     elif node.target is math.floor or all(map(_is_never_negative, ratio)):
-        become(node, operator.floordiv, *ratio)
+        emit.become(operator.floordiv, *ratio)
 
 
 def erase_unused(program: ExportedProgram) -> None:
@@ -64,7 +64,7 @@ def is_arithmetic(node: Node) -> bool:
 def _fold(node: Node, combine: Callable[..., Any], terms: list[Size]) -> None:
     *others, last = terms
     step = functools.partial(Emitter(node).compute, combine)
-    become(node, combine, functools.reduce(step, others), last)
+    Emitter(node).become(combine, functools.reduce(step, others), last)
 
 
 def _is_never_negative(size: Size) -> bool:

@@ -23,13 +23,38 @@ Replacement = Node | Sequence[Node]
 
 
 class Emitter:
-    """Call it with an operator and its arguments, to add that call ahead of a node."""
+    """Edits a graph at one node. Calling it adds a call of an operator ahead of that node."""
 
     def __init__(self, node: Node) -> None:
         self._node = node
 
     def __call__(self, function: Callable[..., Any], /, *args: object, **kwargs: object) -> Node:
         return self._add(function, args, kwargs, self.result_of(function, args, kwargs))
+
+    def replace(self, replacement: Replacement) -> None:
+        """Erase the node, and let its users read the replacement."""
+        node = self._node
+        if isinstance(replacement, Node):
+            node.replace_all_uses_with(replacement)
+        else:
+            for item in list(node.users):
+                if item.users:
+                    item.replace_all_uses_with(replacement[value_of(item.args[1])])
+                node.graph.erase_node(item)
+        node.graph.erase_node(node)
+
+    def become(self, function: Callable[..., Any], *args: Argument) -> None:
+        """Change the node's call. It keeps its name, by which the signature may know it."""
+        self._node.target = function
+        self._node.args = args
+
+    def set_argument(self, name: str, value: Argument) -> None:
+        """Set an argument of the node by its name in the schema, however it was passed."""
+        at = list(arguments_of(self._node)).index(name)
+        if at < len(self._node.args):
+            self._node.update_arg(at, value)
+        else:
+            self._node.update_kwarg(name, value)
 
     def renew_value(self) -> None:
         """Trace the node itself again, from the values that its inputs now have."""
@@ -138,36 +163,9 @@ class Emitter:
         return origin | {"val": value}
 
 
-def replace(node: Node, replacement: Replacement) -> None:
-    """Erase a node, and let its users read the replacement."""
-    if isinstance(replacement, Node):
-        node.replace_all_uses_with(replacement)
-    else:
-        for item in list(node.users):
-            if item.users:
-                item.replace_all_uses_with(replacement[value_of(item.args[1])])
-            node.graph.erase_node(item)
-    node.graph.erase_node(node)
-
-
-def become(node: Node, function: Callable[..., Any], *args: Argument) -> None:
-    """Change a node's call. It keeps its name, by which the program's signature may know it."""
-    node.target = function
-    node.args = args
-
-
 def value_of(argument: object) -> Any:
     """The traced value of a node, or a plain argument itself."""
     return argument.meta.get("val") if isinstance(argument, Node) else argument
-
-
-def set_argument(node: Node, name: str, value: Argument) -> None:
-    """Set an argument of a call by its name in the schema, however it was passed."""
-    at = list(arguments_of(node)).index(name)
-    if at < len(node.args):
-        node.update_arg(at, value)
-    else:
-        node.update_kwarg(name, value)
 
 
 def gives_tensors(node: Node) -> bool:

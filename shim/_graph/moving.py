@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.fx import GraphModule, Node
+from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from .. import _compat
-from .editing import Emitter, aten, replace, value_of
-from .programs import editable, nodes_of, rename_outputs, with_tensors
+from .editing import Emitter, aten, value_of
+from .programs import edited, nodes_of, with_tensors
 
 _CPU = torch.device("cpu")
 # What attention becomes on a GPU, in the graph of a rank or of a decomposed program.
@@ -25,21 +25,21 @@ def moved_to_cpu(program: ExportedProgram) -> ExportedProgram:
     """
     if not any(map(_is_elsewhere, nodes_of(program))):
         return program
-    copy = editable(with_tensors(program, _moved_weight))
-    for node in nodes_of(copy):
-        node.args = torch.fx.node.map_aggregate(node.args, _moved_argument)
-        node.kwargs = torch.fx.node.map_aggregate(node.kwargs, _moved_argument)
-        if "val" in node.meta:
-            node.meta["val"] = pytree.tree_map_only(torch.Tensor, _moved_value, node.meta["val"])
-    for node in list(filter(_is_gpu_attention, nodes_of(copy))):
-        _use_any_attention(node)
-    rename_outputs(copy)
-    for module in copy.graph_module.modules():
-        if isinstance(module, GraphModule):
-            module.recompile()
+    with edited(with_tensors(program, _moved_weight)) as copy:
+        for node in nodes_of(copy):
+            _move(node)
+        for node in list(filter(_is_gpu_attention, nodes_of(copy))):
+            _use_any_attention(node)
     example = pytree.tree_map_only(torch.Tensor, _moved_weight, program.example_inputs)
     _compat.set_example_inputs(copy, example)
     return copy
+
+
+def _move(node: Node) -> None:
+    node.args = torch.fx.node.map_aggregate(node.args, _moved_argument)
+    node.kwargs = torch.fx.node.map_aggregate(node.kwargs, _moved_argument)
+    if "val" in node.meta:
+        node.meta["val"] = pytree.tree_map_only(torch.Tensor, _moved_value, node.meta["val"])
 
 
 def _is_elsewhere(node: Node) -> bool:
@@ -88,4 +88,4 @@ def _use_any_attention(node: Node) -> None:
     # The graph goes on to view the result, whose heads lie innermost but one on a GPU.
     by_token = emit(aten.transpose.int, result, 1, 2)
     dense = emit(aten.clone.default, by_token, memory_format=torch.contiguous_format)
-    replace(node, [emit(aten.transpose.int, dense, 1, 2)])
+    emit.replace([emit(aten.transpose.int, dense, 1, 2)])

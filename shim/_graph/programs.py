@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 
 import torch
 from torch.export import ExportedProgram
@@ -19,6 +20,17 @@ from . import internals
 def editable(program: ExportedProgram) -> ExportedProgram:
     """A copy with graphs of its own, which shares the weights."""
     return internals.with_graph_module(program, copied(program.graph_module))
+
+
+@contextmanager
+def edited(program: ExportedProgram) -> Iterator[ExportedProgram]:
+    """Give the block a copy to edit, and then bring its signature and its code up to date."""
+    result = editable(program)
+    yield result
+    rename_outputs(result)
+    for module in result.graph_module.modules():
+        if isinstance(module, GraphModule):
+            module.recompile()
 
 
 def with_tensors(

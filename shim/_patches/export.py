@@ -4,6 +4,7 @@ from .._patching.changes import Add, Hook, HookInPlace, Patch, Redirect, Release
 from .shared import DECOMPOSE, EXPORT, NEW_PROGRAM, SHAPES, SUPPORTED, TRACE
 
 _DIMS = "torch.export.dynamic_shapes"
+_DECOMPOSITIONS = "torch._decomp.decompositions"
 _C10D = "torch.distributed.distributed_c10d"
 _COLLECTIVES = (
     "all_gather",
@@ -129,10 +130,15 @@ PATCHES = (
     ),
     Patch(
         "undeclared-views",
-        Releases("2.4", "2.5"),
-        "A write through the result of `type_as`, `einsum` or `broadcast_tensors` is lost.",
+        Releases("2.3", "2.5"),
+        "A write through the result of `type_as` or `einsum`, or on 2.3 of `dropout`, is lost.",
         (
             *EXPORT,
+            HookInPlace(
+                f"{_DECOMPOSITIONS}:dropout",
+                "_export.undeclared_views:note_dropout",
+                Releases("2.3", "2.3"),
+            ),
             Hook(
                 "torch._subclasses.functional_tensor:return_and_correct_aliasing",
                 "_export.undeclared_views:note_writes",
@@ -156,6 +162,18 @@ PATCHES = (
         Releases("2.3", "2.4"),
         "`run_decompositions` fails on attention that is causal, or has a mask of bools.",
         (DECOMPOSE,),
+    ),
+    Patch(
+        "ignored-factors",
+        SUPPORTED,
+        "Decomposed upsampling goes by a factor that eager ignores, such as 1.125 at size 7.",
+        (
+            Hook(f"{_DECOMPOSITIONS}:_upsample_linear", "_export.upsampling:linear"),
+            Hook(
+                f"{_DECOMPOSITIONS}:_compute_upsample_nearest_indices",
+                "_export.upsampling:nearest",
+            ),
+        ),
     ),
     Patch(
         "keyless-nodes",

@@ -42,6 +42,7 @@ _HOOKS = (
     "empty-sizes",
     "rounded-sizes",
     "negative-remainders",
+    "ignored-factors",
 )
 
 current: ContextVar[Capture | None] = ContextVar("capture", default=None)
@@ -69,6 +70,17 @@ def of_this_thread() -> Capture | None:
     """The capture of the trace that this thread runs, if it runs one."""
     capture = current.get()
     return capture if capture and capture.thread == threading.get_ident() else None
+
+
+def decide(question: bool | torch.SymBool) -> bool:
+    """Answer a question as the example does. The contract learns of it, and torch does not."""
+    if isinstance(question, bool):
+        return question
+    value = bool(question.node.hint)
+    capture = of_this_thread()
+    if capture:
+        capture.note(Answer(internals.shape_env_of(question), internals.own_expr(question), value))
+    return value
 
 
 class Capture:

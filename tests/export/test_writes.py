@@ -91,19 +91,35 @@ def writes_through(view):
     return module(forward)
 
 
+UNDECLARED_VIEWS = {
+    "dropout": lambda y: torch.dropout(y, 0.5, train=False),
+    "einsum": lambda y: torch.einsum("ij->ji", y),
+}
+
+
 @pytest.mark.mends("undeclared-views", fails="DID NOT RAISE")
-def test_a_lost_write_through_an_undeclared_view_is_refused(strict):
-    model, x = writes_through(lambda y: torch.einsum("ij->ji", y)), t(2, 3)
-    if RELEASE in ((2, 4), (2, 5)):
-        with pytest.raises(shim.StructureError, match="a view that einsum returns"):
-            export(model, (x,), strict=strict)
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_a_lost_write_through_an_undeclared_view_is_refused(strict, device):
+    name = "dropout" if RELEASE == (2, 3) else "einsum"
+    model, x = writes_through(UNDECLARED_VIEWS[name]), t(2, 3)
+    if RELEASE <= (2, 5):
+        with pytest.raises(shim.StructureError, match=f"a view that {name} returns"):
+            export(model, (x.to(device),), strict=strict)
     else:
-        assert_same(export(model, (x,), strict=strict).module()(x), model(x))
+        assert_same(export(model, (x.to(device),), strict=strict).module()(x), model(x))
 
 
-def test_a_write_after_an_operator_that_copies_is_taken(strict):
-    model, x = writes_through(lambda y: torch.einsum("ij->j", y)), t(2, 3)
+@only_on("2.3", "2.3", because="the one release that copies in an idle dropout")
+def test_a_write_after_an_idle_dropout_is_taken_if_nothing_misses_it(strict):
+    layers = torch.nn.Linear(3, 3), torch.nn.Dropout(), torch.nn.ReLU(inplace=True)
+    model, x = torch.nn.Sequential(*layers).eval(), t(2, 3)
     assert_same(export(model, (x,), strict=strict).module()(x), model(x))
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_a_write_after_an_operator_that_copies_is_taken(strict, device):
+    model, x = writes_through(lambda y: torch.einsum("ij->j", y)), t(2, 3)
+    assert_same(export(model, (x.to(device),), strict=strict).module()(x), model(x))
 
 
 @only_on("2.6", because="tracers that record a write to the result of dropout")

@@ -119,6 +119,7 @@ CALLS = {
     "numerics.sinh": (lambda x: x.sinh() * 1e30, torch.tensor([1e-30])),
     "numerics.within_one_turn": (torch.sin, torch.tensor([1e9])),
     "operators.as_torch_does": (functional.logsigmoid, t(4) * 100),
+    "ordering.bucket_of_a_scalar": (torch.bucketize, torch.tensor(0.5), torch.arange(4.0)),
     "ordering.largest": (lambda x: tuple(x.max(-1)), t(3, 4)),
     "ordering.place_of_an_extreme": (torch.argmin, torch.tensor([1, torch.nan, 0])),
     "ordering.pool_with_indices": (lambda x: aten.max_pool2d_with_indices(x, [2, 2]), heads()),

@@ -9,7 +9,7 @@ from torch.export import ExportedProgram
 from torch.export import graph_signature as signatures
 from torch.fx import Node
 
-from ..._graph.editing import aten, become, value_of
+from ..._graph.editing import Emitter, aten, value_of
 from ..._graph.programs import editable, names_a_device, output_of
 
 
@@ -24,7 +24,7 @@ def giving(program: ExportedProgram, nodes: Sequence[Node]) -> ExportedProgram:
     copy = editable(program)
     copied = {node.name: node for node in copy.graph.nodes}
     for node in filter(names_a_device, copy.graph.nodes):
-        become(node, aten.clone.default, node.args[1])
+        Emitter(node).become(aten.clone.default, node.args[1])
     output_of(copy).args = (tuple(copied[node.name] for node in nodes),)
     for node in reversed(copy.graph.nodes):
         if node.op == "call_function" and not node.users:

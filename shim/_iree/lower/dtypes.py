@@ -12,7 +12,7 @@ from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from ... import _compat
-from ..._graph.editing import Emitter, Replacement, aten, gives_tensors, set_argument, value_of
+from ..._graph.editing import Emitter, Replacement, aten, gives_tensors, value_of
 from ..._graph.programs import calls_in
 from ..._patches.steps import step
 from .rules import overloads_of, rule
@@ -112,9 +112,11 @@ def round_numbers(program: ExportedProgram) -> None:
         for parameter in _compat.schema_of(node.target).arguments:
             number = arguments[parameter.name]
             # A parameter that is declared as `float`, such as a scale of sizes, stays a double.
-            is_an_operand = isinstance(number, float) and "float" not in str(parameter.type)
-            if is_an_operand and _nearest(number, floats[0]) != number:
-                set_argument(node, parameter.name, _nearest(number, floats[0]))
+            if not isinstance(number, float) or "float" in str(parameter.type):
+                continue
+            nearest = _nearest(number, floats[0])
+            if nearest != number:
+                Emitter(node).set_argument(parameter.name, nearest)
 
 
 def _nearest(number: float, dtype: torch.dtype) -> float:

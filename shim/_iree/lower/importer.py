@@ -15,7 +15,7 @@ from torch.utils import _pytree as pytree
 
 from ... import _compat
 from ..._graph import arithmetic
-from ..._graph.editing import Emitter, aten, become, restrided, value_of
+from ..._graph.editing import Emitter, aten, restrided, value_of
 from ..._graph.programs import nodes_of
 from ..._patches.steps import step
 from ..._sizes.shape_env import static_size
@@ -113,7 +113,7 @@ def respell_sizes(program: ExportedProgram) -> None:
             _take_size_as_scalar(node)
             _return_a_list(node)
         elif node.target is torch.sym_float:
-            become(node, operator.truediv, node.args[0], 1)
+            Emitter(node).become(operator.truediv, node.args[0], 1)
         elif node.op == "call_function":
             arithmetic.use_whole_numbers(node)
             if isinstance(value_of(node), torch.SymInt):
@@ -126,7 +126,7 @@ def _use_known_operation(node: Node) -> None:
         size, divisor = node.args
         compute = Emitter(node).compute
         whole = compute(operator.floordiv, size, divisor)
-        become(node, operator.sub, size, compute(operator.mul, whole, divisor))
+        Emitter(node).become(operator.sub, size, compute(operator.mul, whole, divisor))
     node.target = _ON_SIZES.get(node.target, node.target)
 
 

@@ -33,7 +33,7 @@ _SPLITS = overloads_of("chunk split split_with_sizes unbind")
 _WITH_FAULTS_BEYOND_THE_SAMPLES = {aten.conv1d.padding, aten.log_softmax.int} | overloads_of(
     """adaptive_max_pool2d conv3d conv_transpose3d instance_norm poisson_nll_loss real
     reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d replication_pad3d
-    upsample_nearest1d upsample_nearest2d upsample_nearest3d cosine_similarity logaddexp logaddexp2
+    upsample_nearest1d upsample_nearest2d upsample_nearest3d cosine_similarity
     celu elu selu stft"""
 )
 

@@ -106,6 +106,7 @@ RULES = (
             layers.frozen_batch_norm,
             layers.multi_head_attention,
             layers.encoder_layer,
+            ordering.bucket_of_a_scalar,
             windows.adaptive_max_pool,
             resampling.upsample,
             operators.as_torch_does,

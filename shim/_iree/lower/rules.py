@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 
 from ... import _compat
 from ..._compat import Operator
-from ..._graph.editing import Emitter, Replacement, aten, gives_tensors, replace, value_of
+from ..._graph.editing import Emitter, Replacement, aten, gives_tensors, value_of
 from ..._patches import patcher
 from ..._patching.changes import Patch
 
@@ -112,7 +112,7 @@ def _rewrite(table: Table, node: Node, lineage: frozenset[object]) -> None:
         replacement = each.rewrite(Emitter(node), node)
         if replacement is not None:
             added = list(itertools.takewhile(lambda x: x is not node, _nodes_after(previous)))
-            replace(node, replacement)
+            Emitter(node).replace(replacement)
             for new in added:
                 if isinstance(new.target, _compat.OpOverload | _compat.HigherOrderOperator):
                     _rewrite(table, new, lineage | {step})

@@ -15,7 +15,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from ... import _compat
-from ..._graph.editing import Emitter, aten, set_argument, value_of
+from ..._graph.editing import Emitter, aten, value_of
 from ..._graph.programs import calls_in, output_of
 from ..._patches.steps import step
 from ..._sizes.lines import described, line_of
@@ -154,4 +154,6 @@ def _replace_operand(node: Node, old: Node, new: Node) -> None:
     """Replace the indices of a call. They may be its table or its values as well."""
     arguments = _compat.arguments_of(node)
     name = next(x for x in ("index", "indices", "target", "self") if x in arguments)
-    set_argument(node, name, map_arg(arguments[name], lambda each: new if each is old else each))
+    Emitter(node).set_argument(
+        name, map_arg(arguments[name], lambda each: new if each is old else each)
+    )

@@ -9,6 +9,7 @@ from torch.utils import _pytree as pytree
 
 from ...._compat import arguments_of, target_of
 from ...._graph.editing import Emitter, Replacement, aten, value_of
+from ..internals import registered_decomposition
 from ..rules import overloads_of, rule, spelling
 
 # Each, with the number of axes that it pools.
@@ -88,3 +89,14 @@ def pool_with_indices(emit: Emitter, node: Node) -> Replacement | None:
     reads_indices = any(item.args[1] and item.users for item in node.users)
     is_affected = reads_indices or node.target in _DROP_NAN
     return emit.trace(spelt) if is_affected and _takes_floats(node) else None
+
+
+@spelling("iree-operators", aten.bucketize.Tensor)
+def bucket_of_a_scalar(x: Tensor, boundaries: Tensor, **options: bool) -> Tensor:
+    """Give a scalar an axis, since torch's decomposition would read its value."""
+    if x.dim():
+        raise NotImplementedError("it has an axis")
+    bucketize = registered_decomposition(aten.bucketize.Tensor)
+    assert bucketize
+    buckets: Tensor = bucketize(x[None], boundaries, **options)
+    return buckets[0]

@@ -1,13 +1,12 @@
 """Upsampling, as a gather along one axis at a time.
 
-Torch's decompositions differ from eager where eager ignores the factor, and on 2.3 the bicubic one
-cannot be traced with a factor at dynamic sizes.
+Torch's decompositions hold only on one side of the size up to which eager ignores a factor, and on
+2.3 the bicubic one cannot be traced with a factor at dynamic sizes.
 """
 
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Sequence
 from fractions import Fraction
 
@@ -16,6 +15,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from ...._compat import arguments_of
+from ...._export.upsampling import most_by_sizes
 from ...._graph.editing import Emitter, Replacement, value_of
 from ..rules import overloads_of, rule
 
@@ -27,10 +27,6 @@ _LINEAR = overloads_of("upsample_linear1d upsample_bilinear2d upsample_trilinear
 _CUBIC = overloads_of("upsample_bicubic2d")
 _UPSAMPLE = _NEAREST | _EXACT | _LINEAR | _CUBIC
 _SHARPNESS = -0.75  # the parameter `a` of torch's cubic kernel
-# Eager treats any image as channels last if its height plus its width is at most this.
-_SMALL_IMAGE = 128
-# A larger image needs more channels than this to count as channels last.
-_FEW_CHANNELS = 3
 
 
 @rule("iree-operators", *_UPSAMPLE)
@@ -94,16 +90,9 @@ def _step(
         return old / new
     is_ignored = new == old
     if is_nearest:
-        is_ignored = is_ignored.logical_or(new == old * 2).logical_and(_goes_by_pixels(x, sizes))
+        is_small = _as_tensor(sum(sizes), x) <= float(most_by_sizes(x))
+        is_ignored = is_ignored.logical_or(new == old * 2).logical_and(is_small)
     return torch.where(is_ignored, old / new, _as_tensor(1 / factor, x))
-
-
-def _goes_by_pixels(x: Tensor, sizes: Sequence[int]) -> Tensor:
-    """Whether eager finds the nearest neighbours in its kernel for channels last."""
-    layout = torch.channels_last if len(sizes) == 2 else torch.channels_last_3d
-    is_channels_last = x.is_contiguous(memory_format=layout) and x.shape[1] > _FEW_CHANNELS
-    most_pixels = _SMALL_IMAGE if len(sizes) == 2 else 0
-    return _as_tensor(sum(sizes), x) <= (math.inf if is_channels_last else most_pixels)
 
 
 def _resample(

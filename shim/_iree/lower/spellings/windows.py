@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.export import ExportedProgram
 
 from ...._compat import arguments_of
-from ...._graph.editing import aten, set_argument
+from ...._graph.editing import Emitter, aten
 from ...._graph.programs import calls_in
 from ...._patches.steps import step
 from ..rules import overloads_of, spelling
@@ -24,7 +24,7 @@ def write_out_lists(program: ExportedProgram) -> None:
     for node in (each for each in calls_in(program) if each.target in _PLANAR | _SPATIAL):
         for name, value in arguments_of(node).items():
             if isinstance(value, list | tuple) and len(value) == 1:
-                set_argument(node, name, list(value) * (2 if node.target in _PLANAR else 3))
+                Emitter(node).set_argument(name, list(value) * (2 if node.target in _PLANAR else 3))
 
 
 @spelling("iree-operators", aten.adaptive_max_pool2d.default)

@@ -61,7 +61,7 @@ def _with_sizes(entry: Entry, example: Sequence[torch.Tensor]) -> Iterator[list[
     arguments = pytree.tree_leaves([node.args for node in calls_in(entry.program)])
     numbers = {abs(x) for x in arguments if type(x) is int and 1 < abs(x) <= _LARGEST_NUMBER}
     nodes = build(pytree.tree_unflatten(example, entry.program.call_spec.in_spec), "").leaves()
-    trials = Trials(entry.program, nodes)
+    trials = Trials(entry.check, nodes)
     for symbol in trials.example:
         for size in sorted({1, 2, *(each - 1 for each in numbers)}):
             inputs = trials.inputs(trials.example | {symbol: size})

@@ -200,7 +200,11 @@ def _replaying() -> Figures:
     first = _time(run, outside)
     later = statistics.median(_time(run, outside) / _time(run, inside) for _ in range(20))
     return [
-        ("first call outside an assumption, to the export", f"{first / export:.1%}", "once"),
+        (
+            "first call that breaks an operator's guard, to the export",
+            f"{first / export:.1%}",
+            "once",
+        ),
         ("the next such call, to one inside", f"{later:.1f}x", "1x"),
     ]
 

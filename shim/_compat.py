@@ -10,7 +10,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from types import CodeType
 from typing import Any, TypeAlias, TypeVar
 
@@ -105,10 +105,6 @@ def is_traced(value: object) -> bool:
     if isinstance(value, torch.Tensor):
         return is_fake(value)
     return isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool)
-
-
-def without_autocast() -> AbstractContextManager[Any]:
-    return torch._C._DisableAutocast()
 
 
 @contextmanager

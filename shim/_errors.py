@@ -30,14 +30,6 @@ class LoadError(StructureError, RuntimeError):
     """A file that cannot be loaded here. Torch mostly raises a `RuntimeError` for that."""
 
 
-class LoweringError(StructureError, RuntimeError):
-    """A program that cannot be brought to IREE. The compiler's failures are `RuntimeError` too."""
-
-    @classmethod
-    def of(cls, reason: str) -> LoweringError:
-        return cls(f"IREE cannot compile the program\n  {reason}")
-
-
 class SizeWarning(RuntimeWarning):
     """The ranks of a sharded model could not agree on the sizes that their programs take."""
 

@@ -16,12 +16,13 @@ from iree.turbine.aot.tensor_traits import DeviceAffinity
 from torch.export import ExportedProgram
 
 from .._arguments.call import Call, bind, bind_like
-from .._arguments.match import match, match_keys
+from .._arguments.match import match_keys
 from .._arguments.tree import Key, Kind, TreeNode
 from .._errors import Problems, StructureError, plural, with_article
 from .._program.inputs import exported_call, has_call
 from .._program.record import record_of
 from .._spec.align import is_container
+from .._spec.prefixes import entries
 from .._spec.readings import names
 
 
@@ -114,25 +115,21 @@ def _named_devices(call: Call, arg_device: Mapping[Key, object]) -> dict[TreeNod
     return devices
 
 
-def _place(node: TreeNode, device: object, problems: Problems) -> Iterator[tuple[TreeNode, object]]:
-    if device is None:
-        return
-    affinity = _affinity(device)
-    if node.kind is Kind.NOT_PASSED:
-        problems.add(node.path, "was not passed")
-    elif isinstance(affinity, DeviceAffinity):
-        if node.kind is Kind.CONSTANT:
-            problems.add(node.path, "is a constant, which is on no device")
-        yield from ((tensor, affinity) for tensor in node.tensors())
-    elif node.type is not None:
-        for pair in match(node, device, problems):
-            yield from _place(*pair, problems)
-    elif is_container(device):
-        problems.add(node.path, f"the argument is 1 value, arg_device has {len(device)}")
-    else:
-        problems.add(
-            node.path, f"a device is an ordinal or a DeviceAffinity, not {with_article(device)}"
-        )
+def _place(node: TreeNode, spec: object, problems: Problems) -> Iterator[tuple[TreeNode, object]]:
+    for each, device in entries(node, spec, _is_device, problems):
+        if _is_device(device):
+            if each.is_constant:
+                problems.add(each.path, "is a constant, which is on no device")
+            yield from ((tensor, _affinity(device)) for tensor in each.tensors())
+        elif is_container(device):
+            problems.add(each.path, f"the argument is 1 value, arg_device has {len(device)}")
+        else:
+            found = with_article(device)
+            problems.add(each.path, f"a device is an ordinal or a DeviceAffinity, not {found}")
+
+
+def _is_device(value: object) -> bool:
+    return isinstance(_affinity(value), DeviceAffinity)
 
 
 def _affinity(device: object) -> object:

@@ -51,6 +51,10 @@ class TreeNode:
     type: Any = None  # the entry in torch's pytree registry; None for a leaf
     context: Any = None
 
+    @property
+    def is_constant(self) -> bool:
+        return self.kind is Kind.CONSTANT
+
     def walk(self) -> Iterator[TreeNode]:
         """This node and all below it, in the order in which torch flattens them."""
         pending = [self]

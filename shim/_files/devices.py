@@ -16,7 +16,7 @@ from torch.export import ExportedProgram
 
 from .. import _compat
 from .._graph.moving import moved_to_cpu
-from .._graph.programs import nodes_of, with_tensors
+from .._graph.programs import editable, nodes_of, with_tensors
 from .._patches import patcher
 from .._patches.steps import step, unchanged
 from . import weights
@@ -28,7 +28,16 @@ _is_for_the_cpu = ContextVar("is_for_the_cpu", default=False)
 Source = ExportedProgram | str | os.PathLike[str] | IO[bytes]
 
 
-def on_the_cpu(source: Source) -> ExportedProgram:
+def portable(source: Source) -> ExportedProgram:
+    """A program or a file's program, on the CPU and with plain tensors as its weights."""
+    program = _on_the_cpu(source)
+    # A weight may wrap other tensors, as one that torchao has quantized does.
+    if any(hasattr(x, "__tensor_flatten__") for x in _compat.tensors_of(program).values()):
+        program = editable(program).run_decompositions({})
+    return program
+
+
+def _on_the_cpu(source: Source) -> ExportedProgram:
     """A program or a file's program, with the CPU in place of any GPU, which need not be here."""
     if isinstance(source, ExportedProgram):
         return moved_to_cpu(source)
@@ -41,13 +50,13 @@ def on_the_cpu(source: Source) -> ExportedProgram:
 
 
 def read_device(read: Callable[..., Any], /, *args: object, **kwargs: object) -> torch.device:
-    """Read a device of a graph or a weight, within `on_the_cpu` as the CPU."""
+    """Read a device of a graph or a weight, within `portable` as the CPU."""
     device: torch.device = read(*args, **kwargs)
     return torch.device("cpu") if _is_for_the_cpu.get() and device.type != "meta" else device
 
 
 def restore_storage(restore: Callable[..., Any], storage: object, location: str) -> object:
-    """Put a pickled tensor on its device, within `on_the_cpu` on the CPU."""
+    """Put a pickled tensor on its device, within `portable` on the CPU."""
     return restore(storage, "cpu" if _is_for_the_cpu.get() and location != "meta" else location)
 
 

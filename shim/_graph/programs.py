@@ -46,14 +46,6 @@ def with_tensors(
     return internals.with_values(program, state_dict, with_changes(program.constants))
 
 
-def with_plain_weights(program: ExportedProgram) -> ExportedProgram:
-    """Take apart each weight that wraps other tensors, as one that torchao has quantized does."""
-    if not any(hasattr(x, "__tensor_flatten__") for x in _compat.tensors_of(program).values()):
-        return program
-    plain: ExportedProgram = editable(program).run_decompositions({})
-    return plain
-
-
 def copied(module: GraphModule) -> GraphModule:
     """A module with graphs of its own, whose nodes keep their names."""
     graph = copy.deepcopy(module.graph)
@@ -95,12 +87,3 @@ def rename_outputs(program: ExportedProgram) -> None:
 def is_block(node: Node) -> bool:
     """Whether it runs a subgraph under `no_grad` or `autocast`. Decomposing inlines those."""
     return getattr(node.target, "__name__", "").startswith("wrap_with_")
-
-
-def spans_devices(program: ExportedProgram) -> bool:
-    return any(map(names_a_device, program.graph.nodes))
-
-
-def names_a_device(node: Node) -> bool:
-    """Whether it is one of turbine's transfers or barriers, which take a device and a tensor."""
-    return "logical_device" in str(node.target)

@@ -12,8 +12,8 @@ from torch.export import ExportedProgram
 
 from .. import _compat
 from .._errors import Problems, with_article
-from .._files.devices import on_the_cpu
-from .._graph.programs import with_plain_weights, with_tensors
+from .._files.devices import portable
+from .._graph.programs import with_tensors
 from .._progress import phase
 from .._trials.tolerance import outline, same_values
 from .run.archives import File
@@ -37,7 +37,7 @@ def loaded(programs: Program | Mapping[str, Program]) -> dict[str, ExportedProgr
         problems.add("", "there are none")
     problems.raise_any(_HEADLINE)
     with phase("loading"):
-        return _sharing({name: with_plain_weights(on_the_cpu(x)) for name, x in named.items()})
+        return _sharing({name: portable(x) for name, x in named.items()})
 
 
 def imported(programs: Mapping[str, ExportedProgram]) -> Module:

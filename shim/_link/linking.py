@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -14,12 +13,10 @@ from .._arguments.tree import TreeNode
 from .._errors import StructureError
 from .._files.devices import Source
 from .._patches import is_in_force
-from .._program.reads import Reads
 from .._program.record import record_of, store
 from .._progress import phase
 from .._sizes.contract import Axis
 from .._sizes.expressions import Place
-from .._spec.dims import DimHint, HintType
 from .._spec.emit import emit
 from . import parts, whole
 from .plan import Plan
@@ -93,7 +90,7 @@ def _spec(plan: Plan, axes: dict[Place, Axis]) -> object:
     specs: dict[TreeNode, Any] = {}
     for leaf, dim in axes:
         if isinstance(leaves[leaf].value, torch.Tensor):
-            specs.setdefault(leaves[leaf], {})[dim] = DimHint(HintType.AUTO)
+            specs.setdefault(leaves[leaf], {})[dim] = Dim.AUTO
         else:
             specs[leaves[leaf]] = Dim.AUTO
     return emit(plan.call, specs) if specs else None
@@ -107,8 +104,9 @@ def _declare(program: ExportedProgram, axes: dict[Place, Axis], plan: Plan) -> N
     contract = record.contract._replace(axes=declared, guards=())
     stated = {each.holds for each in contract.conditions()}
     guards = tuple(each for each in record.contract.guards if each.holds not in stated)
-    ranks_reads = [record_of(part.program).reads for part in plan.parts]
-    reads = functools.reduce(Reads.merged, ranks_reads, record.reads)
+    reads = record.reads
+    for part in plan.parts:
+        reads = reads.merged(part.check.reads)
     shards = {
         f"rank{part.rank}.{name}": part.shard_of(name)
         for part in plan.parts

@@ -15,16 +15,14 @@ from torch.utils import _pytree as pytree
 
 from .. import _compat
 from .._errors import Problems, StructureError
-from .._files import devices
-from .._files.devices import Source
+from .._files.devices import Source, portable
 from .._graph.aliasing import written_placeholders
-from .._graph.programs import editable, is_block, nodes_of, with_plain_weights
-from .._program import groups
+from .._graph.programs import editable, is_block, nodes_of
 from .._program.aliases import share_elements
-from .._program.inputs import exported_call, user_inputs
-from .._program.rank import Rank, Shard
+from .._program.calls import CallCheck
+from .._program.groups import is_collective
+from .._program.rank import Shard
 from .._program.record import record_of
-from .._sizes.contract import Contract
 from .._sizes.lines import described
 from .._trials.tolerance import same_values
 
@@ -38,13 +36,17 @@ _NO_RANK = (
 class Part:
     """The program of one rank."""
 
-    def __init__(self, program: ExportedProgram, place: Rank, contract: Contract) -> None:
+    def __init__(self, program: ExportedProgram) -> None:
+        record = record_of(program)
+        assert record.rank
+        assert record.contract
         self.program = program
-        self.place = place
-        self.rank = place.rank
-        self.contract = contract
-        self.call = exported_call(program, record_of(program).signature)
-        self.inputs = user_inputs(program)
+        self.place = record.rank
+        self.rank = record.rank.rank
+        self.contract = record.contract
+        self.check = CallCheck(program)
+        self.call = self.check.call
+        self.inputs = self.check.placeholders
         self.tensors = _compat.tensors_of(program)
         self.nodes = list(program.graph.nodes)
         signature = program.graph_signature
@@ -92,7 +94,7 @@ def load_all(sources: Iterable[Source]) -> list[Part]:
     parts: dict[int, Part] = {}
     for number, source in enumerate(sources):
         name = os.fspath(source) if isinstance(source, str | os.PathLike) else f"programs[{number}]"
-        program = devices.on_the_cpu(source)
+        program = portable(source)
         contract = record_of(program).contract
         place = record_of(program).rank
         reason = _why_unlinkable(program)
@@ -103,7 +105,7 @@ def load_all(sources: Iterable[Source]) -> list[Part]:
         elif reason:
             problems.add(name, reason)
         else:
-            parts[place.rank] = Part(_without_blocks(with_plain_weights(program)), place, contract)
+            parts[place.rank] = Part(_without_blocks(program))
     if not (parts or problems):
         problems.add("programs", "is empty")
     problems.raise_any(HEADLINE)
@@ -123,7 +125,7 @@ def load_all(sources: Iterable[Source]) -> list[Part]:
 
 
 def _why_unlinkable(program: ExportedProgram) -> str | None:
-    for node in groups.collectives_in(program.graph_module):
+    for node in filter(is_collective, nodes_of(program)):
         if _compat.target_of(node).namespace == "c10d":
             return f"has {described(node)}, which has no transfer; leave it out"
     kinds = InputKind.USER_INPUT, InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR
@@ -148,7 +150,7 @@ def _without_blocks(program: ExportedProgram) -> ExportedProgram:
     """Inline `no_grad` and `autocast` blocks, so that the ranks can meet at each collective."""
     if any(map(is_block, nodes_of(program))):
         program = editable(program).run_decompositions({})
-    for node in groups.collectives_in(program.graph_module):
+    for node in filter(is_collective, nodes_of(program)):
         if node.graph is not program.graph:
             raise StructureError(f"{HEADLINE}\n  {node.target}: is inside a branch or a loop")
     return program

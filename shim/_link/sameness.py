@@ -18,8 +18,6 @@ from .. import _compat
 from .._graph import aliasing
 from .._graph.editing import value_of
 from .._program import groups
-from .._sizes.operations import nodes_in
-from .._sizes.shape_env import Symbols
 from . import transfers
 from .parts import Part
 from .schedule import Collective, Step
@@ -56,7 +54,6 @@ class Sameness:
         inputs: Mapping[Node, Hashable],
     ) -> None:
         """Number all nodes. `inputs` has equal keys for placeholders that get equal arguments."""
-        self._symbols = {x.rank: Symbols([n.meta.get("val") for n in x.inputs]) for x in parts}
         state = dict(_equal_weights(parts))
         # State is the same at the start of every call only if it is so at the end of each.
         while True:
@@ -151,7 +148,7 @@ class Sameness:
         return self._size(part, size) is not None
 
     def _size(self, part: Part, size: int | torch.SymInt) -> Hashable:
-        return self._symbols[part.rank].restate_or_none(size)
+        return part.check.symbols.restate_or_none(size)
 
     def _write(self, node: Node, target: Node) -> None:
         """Give new numbers to a written tensor and to all that shares its memory."""
@@ -198,9 +195,11 @@ def _equal_weights(parts: Sequence[Part]) -> Iterator[tuple[Node, Hashable]]:
 def _code_of(part: Part, node: Node) -> Hashable:
     """A key for a branch of `cond` or its kin. One that draws random numbers gets its own."""
     module = operator.attrgetter(str(node.target))(part.program.graph_module)
-    if not isinstance(module, torch.fx.GraphModule) or any(map(_chance_of, nodes_in(module))):
+    if not isinstance(module, torch.fx.GraphModule):
         return node
-    return tuple(each.code for each in module.modules() if isinstance(each, torch.fx.GraphModule))
+    graphs = [each for each in module.modules() if isinstance(each, torch.fx.GraphModule)]
+    is_random = any(_chance_of(x) for each in graphs for x in each.graph.nodes)
+    return node if is_random else tuple(each.code for each in graphs)
 
 
 def _chance_of(node: Node) -> Node | None:

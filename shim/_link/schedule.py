@@ -12,7 +12,7 @@ from torch.fx import Node
 from .. import _compat
 from .._errors import StructureError
 from .._program import groups
-from .._sizes.lines import line_of
+from .._sizes.lines import described
 from . import transfers
 from .parts import HEADLINE, Part
 
@@ -89,7 +89,4 @@ def _outline(node: Node) -> str:
 
 
 def _standing(nodes: Sequence[Node]) -> str:
-    if not nodes:
-        return "has finished"
-    line = line_of(nodes[0])
-    return f"is at {nodes[0].target}" + (f", at {line}" if line else "")
+    return f"is at {described(nodes[0])}" if nodes else "has finished"

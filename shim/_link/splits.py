@@ -12,15 +12,16 @@ import torch
 from torch import Tensor
 
 from .._arguments.call import Call
-from .._arguments.match import Pairs, match
-from .._arguments.tree import Kind, TreeNode, is_sequence
+from .._arguments.tree import TreeNode
 from .._errors import Problems, StructureError, plural, with_article
 from .._program.rank import Mesh, Placement, Sharding
-from .._spec.align import is_container
-from .._spec.readings import readings
+from .._spec.prefixes import by_argument, entries
 from .parts import Part
 from .transfers import piece_of
 
+_A_PLACEMENT = "a placement is Shard(dim) or Replicate()"
+
+_Pairs = list[tuple[TreeNode, object]]  # each node with its part of the placements
 Index = tuple[int, ...]  # of a shard: one number for each axis of the mesh that shards the tensor
 
 
@@ -108,43 +109,28 @@ class Reader:
 
     def of_call(self, call: Call, spec: object, problems: Problems) -> dict[TreeNode, Split]:
         if isinstance(spec, ByPath):
-            pairs = _at_paths(call.nodes(), spec, problems)
-        elif not is_container(spec) or len(spec) == 0:
-            pairs = [(x, spec or None) for x in call.arguments if x.tensors()]
-        else:
-            pairs, misfit = min(readings(call, spec), key=lambda reading: reading[1].count)
-            for line in misfit.lines:
-                problems.add("", line.replace("the spec has", problems.theirs))
-        return dict(itertools.chain.from_iterable(self._of_tree(*x, problems) for x in pairs))
+            return dict(self._splits(_at_paths(call.nodes(), spec, problems), problems))
+        return dict(self._splits(by_argument(call, spec, problems), problems))
 
     def of_result(self, tree: TreeNode, spec: object, problems: Problems) -> dict[TreeNode, Split]:
-        pairs: Pairs = [(tree, spec)]
-        if isinstance(spec, ByPath):
-            pairs = _at_paths(tree.walk(), spec, problems)
-        return dict(itertools.chain.from_iterable(self._of_tree(*x, problems) for x in pairs))
+        pairs = (
+            _at_paths(tree.walk(), spec, problems) if isinstance(spec, ByPath) else [(tree, spec)]
+        )
+        return dict(self._splits(pairs, problems))
 
-    def _of_tree(
-        self, node: TreeNode, spec: object, problems: Problems
-    ) -> Iterator[tuple[TreeNode, Split]]:
-        if spec is None:
-            return
-        if node.kind is Kind.NOT_PASSED:
-            problems.add(node.path, "was not passed")
-        elif _is_placement(spec) or (node.type is None and is_sequence(spec)):
-            given = list(spec) if is_sequence(spec) else [spec]
-            if node.kind is Kind.CONSTANT and any(hasattr(each, "dim") for each in given):
+    def _splits(self, pairs: _Pairs, problems: Problems) -> Iterator[tuple[TreeNode, Split]]:
+        found = (each for pair in pairs for each in entries(*pair, _is_placement, problems))
+        for node, entry in found:
+            given = entry if isinstance(entry, list | tuple) else [entry]
+            if not (_is_placement(entry) or given is entry):
+                problems.add(node.path, f"{_A_PLACEMENT}, not {with_article(entry)}")
+                continue
+            if node.is_constant and any(hasattr(each, "dim") for each in given):
                 problems.add(node.path, "is a constant, which cannot be sharded")
             for tensor in node.tensors():
                 split = self._split(tensor, given, problems)
                 if split:
                     yield tensor, split
-        elif node.type is not None and (is_container(spec) or type(spec) is node.type):
-            for pair in match(node, spec, problems):
-                yield from self._of_tree(*pair, problems)
-        else:
-            problems.add(
-                node.path, f"a placement is Shard(dim) or Replicate(), not {with_article(spec)}"
-            )
 
     def _split(self, node: TreeNode, given: Sequence[object], problems: Problems) -> Split | None:
         mesh = self._mesh if len(given) > 1 else Mesh((len(self._ranks),), self._ranks)
@@ -157,9 +143,7 @@ class Reader:
         for each in given:
             dim = getattr(each, "dim", None)
             if type(each).__name__ not in ("Shard", "Replicate"):
-                problems.add(
-                    node.path, f"a placement is Shard(dim) or Replicate(), not {with_article(each)}"
-                )
+                problems.add(node.path, f"{_A_PLACEMENT}, not {with_article(each)}")
                 return None
             if dim is not None and not -rank <= dim < rank:
                 problems.add(node.path, f"no axis {dim}; the tensor has {plural(rank, 'axis')}")
@@ -179,13 +163,13 @@ def recorded(shardings: Mapping[int, Sharding | None]) -> Split | None:
     return Split.of(first.placements, meshes)
 
 
-def _at_paths(nodes: Iterable[TreeNode], spec: ByPath, problems: Problems) -> Pairs:
+def _at_paths(nodes: Iterable[TreeNode], spec: ByPath, problems: Problems) -> _Pairs:
     from torch.distributed.tensor import Replicate, Shard
 
     known = {node.path: node for node in nodes}
     for path in spec.keys() - known.keys():
         problems.add_unknown("", "path", path, known)
-    pairs: Pairs = []
+    pairs: _Pairs = []
     for path in [each for each in spec if each in known]:
         placements = [Replicate() if axis is None else Shard(axis) for axis in spec[path]]
         pairs += [(tensor, placements) for tensor in known[path].tensors() or [known[path]]]

@@ -27,7 +27,7 @@ PATIENCE = 120.0  # seconds
 def agreed(contract: Contract, members: Sequence[int], title: str) -> Contract:
     """Add the conditions of the other `members`, whose exports have the same `title`."""
     others = [rank for rank in members if rank != dist.get_rank()]
-    texts = _Meeting(title, json.dumps(contract._asdict())).exchange(others)
+    texts = _Meeting(title, json.dumps(contract.as_json())).exchange(others)
     if len(texts) < len(others):
         warnings.warn(
             f"not all of the ranks {list(members)} have exported this model, so their programs may "
@@ -44,7 +44,7 @@ def agreed(contract: Contract, members: Sequence[int], title: str) -> Contract:
     conditions = [x for x in theirs if x not in own and dynamic.intersection(places(x.holds))]
     return contract._replace(
         guards=tuple(dict.fromkeys([*contract.guards, *conditions])),
-        assumptions=tuple(dict.fromkeys(x for each in contracts for x in each.assumptions)),
+        torch_guards=tuple(dict.fromkeys(x for each in contracts for x in each.torch_guards)),
         dropped=tuple(dict.fromkeys(x for each in contracts for x in each.dropped if is_pure(x))),
     )
 

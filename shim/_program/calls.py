@@ -16,7 +16,7 @@ from .. import _compat
 from .._arguments.call import Arguments
 from .._arguments.conform import conform_or_raise, is_opaque
 from .._arguments.outline import Outline, collect
-from .._arguments.tree import Kind, TreeNode, build
+from .._arguments.tree import Kind, TreeNode, build, leaf_paths
 from .._errors import (
     CallError,
     Problems,
@@ -28,9 +28,10 @@ from .._errors import (
 from .._patches import is_in_force
 from .._sizes import capture
 from .._sizes.check import SizeCheck
+from .._sizes.shape_env import Symbols
 from . import groups, internals, meta_weights
 from .aliases import Aliases
-from .inputs import exported_call, traced_inputs
+from .inputs import exported_call, traced_inputs, user_inputs
 from .record import record_of
 from .tensors import TensorCheck
 from .torch_checks import assert_sizes
@@ -57,6 +58,9 @@ class CallCheck:
         self.keywords = list(call.keywords)
         self.outline = Outline(TreeNode("", Kind.SEQUENCE, children=call.arguments, type=tuple))
         self.leaves = call.leaves()
+        self.placeholders = user_inputs(program)  # one for each leaf
+        # The numbers of the leaves that are no constants, which is all that compiled code takes.
+        self.taken = [at for at, leaf in enumerate(self.leaves) if leaf.kind is Kind.TENSOR]
         # A module among the inputs is opened only by torch, and only while the program runs.
         self.is_whole = not any(map(is_opaque, call.nodes()))
         self.sizes = None
@@ -123,6 +127,19 @@ class CallCheck:
             nodes = tree.leaves()
             args, kwargs = tree.replace({nodes[at]: copy for at, copy in repairs.items()})
         return args, kwargs
+
+    def checked_leaves(self, args: tuple[object, ...], kwargs: dict[str, object]) -> list[Any]:
+        """Check a call, and return its leaves as the program takes them."""
+        return [leaf.value for leaf in build(self.check(args, kwargs), "").leaves()]
+
+    @functools.cached_property
+    def symbols(self) -> Symbols:
+        """The graph's symbolic sizes, in terms of the axes of a call."""
+        return Symbols(traced_inputs(self.program))
+
+    @functools.cached_property
+    def result_paths(self) -> list[str]:
+        return leaf_paths(self.program.call_spec.out_spec, "output")
 
     def _refuse_lost_changes(self) -> None:
         """Refuse any call from Python, whose caller would see a container unchanged."""

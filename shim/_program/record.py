@@ -56,7 +56,7 @@ def as_text(record: Record, **about_the_file: object) -> str:
     """Write a record as JSON. `save` adds further keys about the file."""
     signature, contract, rank, reads, shards = record
     parameters = signature and [[p.name, p.kind.name] for p in signature.parameters.values()]
-    sizes = contract and contract._asdict()
+    sizes = contract and contract.as_json()
     data = {"version": VERSION, "signature": parameters, "sizes": sizes, "reads": reads._asdict()}
     if rank:
         data["ranks"] = rank._asdict()

@@ -38,7 +38,7 @@ class StandaloneCheck(torch.nn.Module):
         exact = [leaf for leaf, is_exact, _ in check.reads.dtypes if is_exact]
         return json.dumps(
             {
-                "sizes": check.sizes.standalone()._asdict(),
+                "sizes": check.sizes.standalone().as_json(),
                 "paths": [leaf.path for leaf in check.leaves],
                 "dtypes": [(leaf, str(check.leaves[leaf].value.dtype)) for leaf in exact],
             }

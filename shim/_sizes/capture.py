@@ -243,7 +243,7 @@ class Capture:
             symbols.example,
             tuple(axes_of(inputs, symbols, declared, self.replaced)),
             tuple(guards),
-            tuple(symbols.assumptions()),
+            tuple(symbols.torch_guards()),
             tuple(filter(None, dropped)),
             needs_torch_guards=any(map(symbols.is_about_a_stride, bound)),
         )
@@ -309,7 +309,7 @@ def _inheriting(outer: Contract, inner: Contract, shapes: Shapes, symbols: Symbo
         outer = outer._replace(needs_torch_guards=True)
     return outer._replace(
         guards=(*outer.guards, *map(Guard._make, restated(inner.conditions()))),
-        assumptions=(*outer.assumptions, *restated(inner.assumptions)),
+        torch_guards=(*outer.torch_guards, *restated(inner.torch_guards)),
         dropped=(*outer.dropped, *map(Operation._make, restated(inner.dropped))),
     )
 
@@ -318,10 +318,10 @@ def _without_repeats(contract: Contract) -> Contract:
     """Drop the conditions that stand twice, and those that cannot fail."""
     guards = distinct(each for each in contract.guards if _can_fail(each.holds))
     refusing = {each.holds for each in guards if not each.is_excusable}
-    assumptions = [each for each in contract.assumptions if each is False or _can_fail(each)]
+    torch_guards = [each for each in contract.torch_guards if each is False or _can_fail(each)]
     return contract._replace(
         guards=guards,
-        assumptions=tuple(dict.fromkeys(each for each in assumptions if each not in refusing)),
+        torch_guards=tuple(dict.fromkeys(each for each in torch_guards if each not in refusing)),
         dropped=tuple({each[:-1]: each for each in contract.dropped}.values()),
     )
 

@@ -97,7 +97,7 @@ class SizeCheck:
         try:
             for _, test in self._conditions:
                 bool(test(shapes))
-            if all(test(shapes) for _, test in self._assumptions):
+            if all(test(shapes) for _, test in self._torch_guards):
                 return example_of(shapes)
         except (TypeError, IndexError):  # not all arithmetic can be symbolic
             pass
@@ -128,11 +128,11 @@ class SizeCheck:
         return problems.message("the exported program refuses these sizes", *advice)
 
     def _check_operators(self, shapes: Shapes, problems: Problems, is_excused: bool) -> list[str]:
-        """Replay the operators if an assumption fails or a size is below 2, and return any advice.
+        """Replay the operators if torch's guards fail or a size is below 2, and return advice.
 
         With `is_excused`, the call's small sizes have been shown to be right, or vouched for.
         """
-        failing = _broken(self._assumptions, shapes)
+        failing = _broken(self._torch_guards, shapes)
         small = [(leaf, axis) for leaf, axis in self._places if 0 <= shapes[leaf][axis] < 2]
         found = self._difference(shapes, failing, small) if failing or small else None
         if not found:
@@ -140,7 +140,7 @@ class SizeCheck:
         lifted = [list(shape) for shape in shapes]
         for leaf, axis in small:
             lifted[leaf][axis] = 2
-        only_small = small and not self._difference(lifted, _broken(self._assumptions, lifted), [])
+        only_small = small and not self._difference(lifted, _broken(self._torch_guards, lifted), [])
         if only_small and is_excused:
             return []
         operation = found.operation
@@ -159,9 +159,9 @@ class SizeCheck:
         assumed = set(self._places_in(failing))
         return self._replay.first_difference(shapes, assumed.union(small), assumed)
 
-    def _places_in(self, assumptions: list[Expr]) -> list[Place]:
-        """The axes that assumptions are about. A plain `False` may be about any."""
-        found = (list(places(each)) or self._places for each in assumptions)
+    def _places_in(self, guards: list[Expr]) -> list[Place]:
+        """The axes that guards are about. A plain `False` may be about any."""
+        found = (list(places(each)) or self._places for each in guards)
         return list(dict.fromkeys(place for each in found for place in each))
 
     @functools.cached_property
@@ -169,8 +169,8 @@ class SizeCheck:
         return [(each, evaluator(each.holds)) for each in self.contract.conditions()]
 
     @functools.cached_property
-    def _assumptions(self) -> list[tuple[Expr, _Test]]:
-        return [(each, evaluator(each)) for each in self.contract.assumptions]
+    def _torch_guards(self) -> list[tuple[Expr, _Test]]:
+        return [(each, evaluator(each)) for each in self.contract.torch_guards]
 
     @functools.cached_property
     def _replay(self) -> Replay:

@@ -9,6 +9,9 @@ from typing import Any, NamedTuple
 from .._compat import Json
 from .expressions import Expr, Place, evaluator, places, size, validate
 
+# The key of each field of a contract in a saved record.
+_KEYS = "example", "axes", "guards", "assumptions", "dropped", "needs_torch_guards"
+
 
 class Axis(NamedTuple):
     """A dynamic axis of an input."""
@@ -95,8 +98,8 @@ class Contract(NamedTuple):
     example: tuple[tuple[int, ...], ...]
     axes: tuple[Axis, ...] = ()
     guards: tuple[Guard, ...] = ()
-    # What operators assumed. While all of it holds, every result has its traced shape.
-    assumptions: tuple[Expr, ...] = ()
+    # Torch's own guards, mostly of operators. While all hold, every result has its traced shape.
+    torch_guards: tuple[Expr, ...] = ()
     # Calls that are not in the graph, though the model may have read the shape of a result.
     dropped: tuple[Operation, ...] = ()
     # A guard is about a stride, which only torch's own guards check.
@@ -126,21 +129,24 @@ class Contract(NamedTuple):
             new.example,
             tuple(before.get(axis.place, axis)._replace(equals=axis.equals) for axis in new.axes),
             distinct(self.guards + guards),
-            tuple(dict.fromkeys(self.assumptions + new.assumptions)),
+            tuple(dict.fromkeys(self.torch_guards + new.torch_guards)),
             tuple(dict.fromkeys(self.dropped + new.dropped)),
             self.needs_torch_guards or new.needs_torch_guards,
         )
 
+    def as_json(self) -> Json:
+        return dict(zip(_KEYS, self, strict=True))
+
     @classmethod
     def from_json(cls, data: Json) -> Contract:
-        example, axes, guards, assumptions, dropped, needs_torch_guards = (
-            _tuples(data[field]) for field in cls._fields
+        example, axes, guards, torch_guards, dropped, needs_torch_guards = (
+            _tuples(data[key]) for key in _KEYS
         )
         return cls(
             example,
             tuple(map(Axis._make, axes)),
             tuple(_guard(*each) for each in guards),
-            assumptions,
+            torch_guards,
             tuple(map(Operation._make, dropped)),
             bool(needs_torch_guards),
         )
@@ -150,9 +156,9 @@ class Contract(NamedTuple):
         self._validate_types()
         conditions = list(self.conditions())
         findings = [at for each in self.guards for at, _ in each.findings]
-        for expr in [*self.assumptions, *findings, *(each.holds for each in conditions)]:
+        for expr in [*self.torch_guards, *findings, *(each.holds for each in conditions)]:
             validate(expr)
-        for expr in [*self.assumptions, *findings]:
+        for expr in [*self.torch_guards, *findings]:
             evaluator(expr)(self.example)
         for each in conditions:
             if not (evaluator(each.holds)(self.example) or each.is_excusable):

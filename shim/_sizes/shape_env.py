@@ -13,7 +13,7 @@ from .. import _compat
 from .._spec.dims import DimHint, HintType
 from . import internals
 from .contract import Guard
-from .expressions import COMPARISONS, Expr, Place, Shapes, places, size
+from .expressions import COMPARISONS, Expr, Place, Shapes, evaluator, places, size
 
 if TYPE_CHECKING:
     import sympy
@@ -189,11 +189,11 @@ class Symbols:
         # A size that was traced without an example gets 2, the least that torch takes it to be.
         hints = example_of(list(map(sizes_of, inputs)))
         self.example = tuple(tuple(2 if n is None else int(n) for n in shape) for shape in hints)
-        exprs = {place: settled_size(each) for place, each in axes.items()}
-        for place, expr in exprs.items():
+        self.axes = {place: settled_size(each) for place, each in axes.items()}
+        for place, expr in self.axes.items():
             if expr.is_Symbol:
                 self._known.setdefault(expr, size(place))
-        for place, expr in exprs.items():
+        for place, expr in self.axes.items():
             if expr.args:
                 self._solve(expr, place)
 
@@ -216,6 +216,10 @@ class Symbols:
         with contextlib.suppress(NotAnInputSize, NotImplementedError):
             return self.restate(value)
         return None
+
+    def size_at(self, value: object, shapes: Shapes) -> int:
+        """Compute a symbolic size for a call of these shapes. It raises as `restate` does."""
+        return int(evaluator(self.restate(value))(shapes))
 
     def guards_for(self, answer: Answer, line: str) -> Iterator[Guard]:
         """What a call must meet to get the same answer."""
@@ -252,7 +256,7 @@ class Symbols:
             for symbol in answer.expr.free_symbols
         )
 
-    def assumptions(self) -> Iterator[Expr]:
+    def torch_guards(self) -> Iterator[Expr]:
         """Torch's guards, from which all other answers follow for sizes of 2 or more."""
         shape_env: Any = self.shape_env
         deferred = [each for group in shape_env.deferred_runtime_asserts.values() for each in group]

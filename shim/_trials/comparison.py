@@ -11,7 +11,7 @@ from .._arguments.call import Arguments
 from .._sizes.contract import Finding
 from . import running
 from .running import Outcome, State, Subject
-from .tolerance import Tolerance, differences, widened
+from .tolerance import Tolerance, widened
 
 
 class Side(NamedTuple):
@@ -66,7 +66,8 @@ class Comparison:
             return self._reference.run(list(map(widened, leaves)), self._state).compared(actual)
 
         ours = actual.compared(expected)
-        if any(differences(ours, expected.compared(actual), tolerance or Tolerance(), run_widened)):
+        theirs = expected.compared(actual)
+        if any((tolerance or Tolerance()).differences(ours, theirs, run_widened)):
             return Finding.DIFFERS
         self._state |= {name: expected.state[name] for name in expected.changed}
         return Finding.AGREES

@@ -39,7 +39,7 @@ class Samples:
         self._on_trial = {each: evaluator(each.holds) for each in on_trial}
         settled = [each for each in contract.conditions() if not each.awaits_trial()]
         self._demands = [evaluator(each.demanded()) for each in settled]
-        self._assumptions = list(map(evaluator, contract.assumptions))
+        self._torch_guards = list(map(evaluator, contract.torch_guards))
         self._groups = self._grouped(free, set(places(tuple(x.holds for x in on_trial))))
         self._traced = tuple(self._example[leaf][axis] for (leaf, axis), *_ in self._groups)
         self.patterns = self._by_pattern()
@@ -97,18 +97,18 @@ class Samples:
         return found
 
     def _nearest(self, among: Sequence[_Sizes], target: _Sizes, must_break: bool) -> list[_Sizes]:
-        """The candidate that breaks the fewest assumptions and is nearest to the target, if any."""
-        broken_assumptions = {}
+        """The candidate that breaks the fewest of torch's guards, and is nearest to the target."""
+        broken = {}
         # The model may need sizes like the example's, such as multiples of 8.
         for sizes in dict.fromkeys([*_closest(among, target), *_closest(among, self._traced)]):
             shapes = self._shapes(sizes)
             if must_break and not self.broken_at(shapes):
                 continue
             if self._is_affordable(shapes) and all(passes(x, shapes) for x in self._demands):
-                broken_assumptions[sizes] = sum(not passes(x, shapes) for x in self._assumptions)
-                if not broken_assumptions[sizes]:
+                broken[sizes] = sum(not passes(x, shapes) for x in self._torch_guards)
+                if not broken[sizes]:
                     break
-        return sorted(broken_assumptions, key=broken_assumptions.__getitem__)[:1]
+        return sorted(broken, key=broken.__getitem__)[:1]
 
     def _is_affordable(self, shapes: Shapes) -> bool:
         limit = max(_MOST_ELEMENTS, 2 * sum(map(math.prod, self._example)))

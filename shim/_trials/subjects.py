@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -14,10 +16,12 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
 from .. import _compat
+from .._arguments.snapshot import contents_of
 from .._arguments.tensors import resized
 from .._graph.aliasing import written_placeholders
 from .._program.inputs import traced_inputs
 from .._sizes.expressions import Shapes
+from .._sizes.internals import is_users
 from .._sizes.shape_env import Symbols
 from . import running
 from .running import Subject
@@ -42,6 +46,13 @@ def of_program(program: ExportedProgram) -> Subject:
     plain = {name: x for name, x in state.items() if type(x) in (torch.Tensor, torch.nn.Parameter)}
     keep = functools.partial(running.tensors_preserved, tensors)
     return Subject(functools.partial(_call_graph, program), plain.copy, keep)
+
+
+def of_callable(function: Callable[..., object]) -> Subject:
+    """Any function, whose state is in the modules that it is, holds or names."""
+    roots = _modules_behind(function)
+    tensors = [each for root in roots for each in running.tensors_in(root)]
+    return running.of_modules(function, roots, tensors)
 
 
 def example_of(program: ExportedProgram) -> list[Any]:
@@ -127,3 +138,30 @@ def _call_graph(program: ExportedProgram, /, *args: object, **kwargs: object) ->
             holder = inputs if output.kind == OutputKind.USER_INPUT_MUTATION else held
             holder[output.target].copy_(value)
     return pytree.tree_unflatten(results, program.call_spec.out_spec)
+
+
+def _modules_behind(function: object) -> list[torch.nn.Module]:
+    """The modules that a callable is, holds or names, also through the functions beside it."""
+    seen = {id(function): function}
+    pending = [function]
+    while pending:
+        new = {id(each): each for each in _held_by(pending.pop()) if id(each) not in seen}
+        seen |= new
+        pending += new.values()
+    return [each for each in seen.values() if isinstance(each, torch.nn.Module)]
+
+
+def _held_by(value: object) -> list[object]:
+    if isinstance(value, torch.nn.Module | torch.Tensor | type | ModuleType):
+        return []
+    if isinstance(value, functools.partial):
+        return [value.func, *value.args, *value.keywords.values()]
+    if inspect.ismethod(value):
+        return [value.__self__]
+    if not inspect.isfunction(value):
+        return [each for each in contents_of([value]) if isinstance(each, torch.nn.Module)]
+    if not is_users(value.__code__.co_filename):
+        return [getattr(value, "__wrapped__", None)]
+    variables = inspect.getclosurevars(value)
+    defaults = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
+    return [*variables.nonlocals.values(), *variables.globals.values(), *defaults]

@@ -33,33 +33,43 @@ class Tolerance(NamedTuple):
     atol: float | None = None
     slack: int = 1  # widens the default for float32 and float64
     is_free_of_chance: bool = False  # no compared result depends on a random number
+    sides: tuple[str, str] = ("program", "model")  # what messages call the two
 
+    def differences(
+        self,
+        actual: Mapping[str, Any],
+        expected: Mapping[str, Any],
+        run_widened: Callable[[], Mapping[str, Any]],
+    ) -> Iterator[tuple[str, str]]:
+        """Each path that differs, and how. The reference runs again only if one seems to."""
+        exact = functools.cache(lambda: _in_float64(run_widened, self.is_free_of_chance))
+        one, other = self.sides
+        for path in {**expected, **actual}:
+            if path not in actual or path not in expected:
+                yield path, f"only the {one if path in actual else other} returns it"
+                continue
+            ours = actual[path]
+            theirs = expected[path]
+            if isinstance(ours, float) and isinstance(theirs, float):
+                ours, theirs = torch.tensor([ours, theirs], dtype=torch.float64)
+            if outline(ours) != outline(theirs):
+                yield path, f"the {one} gives {outline(ours)}, the {other} {outline(theirs)}"
+            elif torch.is_tensor(theirs):
+                text = _difference(ours, theirs, self)
+                is_default = self.rtol is None and self.atol is None
+                if text and not (is_default and _is_as_near(ours, theirs, exact(), path)):
+                    yield path, text
 
-def differences(
-    actual: Mapping[str, Any],
-    expected: Mapping[str, Any],
-    tolerance: Tolerance,
-    run_widened: Callable[[], Mapping[str, Any]],
-    sides: tuple[str, str] = ("program", "model"),
-) -> Iterator[tuple[str, str]]:
-    """Each path that differs, and how. The reference runs again only if one seems to."""
-    exact = functools.cache(lambda: _in_float64(run_widened, tolerance.is_free_of_chance))
-    for path in {**expected, **actual}:
-        if path not in actual or path not in expected:
-            side = sides[0] if path in actual else sides[1]
-            yield path, f"only the {side} returns it"
-            continue
-        ours = actual[path]
-        theirs = expected[path]
-        if isinstance(ours, float) and isinstance(theirs, float):
-            ours, theirs = torch.tensor([ours, theirs], dtype=torch.float64)
-        if outline(ours) != outline(theirs):
-            yield path, f"the {sides[0]} gives {outline(ours)}, the {sides[1]} {outline(theirs)}"
-        elif torch.is_tensor(theirs):
-            text = _difference(ours, theirs, tolerance)
-            is_default = tolerance.rtol is None and tolerance.atol is None
-            if text and not (is_default and _is_as_near(ours, theirs, exact(), path)):
-                yield path, text
+    def limits_for(self, expected: torch.Tensor) -> tuple[float, float]:
+        """The `rtol` and `atol` for a result. Unless one is given, `atol` follows its values."""
+        if not is_inexact(expected):
+            return 0, 0
+        rtol, atol, slack, *_ = self
+        coarse = 2 * torch.finfo(expected.dtype).eps
+        if rtol is None and atol is None:
+            return max(1e-5 * slack, coarse), max(5e-5 * slack, coarse) * _typical(expected)
+        unscaled = max(1e-5, coarse)
+        return unscaled if rtol is None else rtol, unscaled if atol is None else atol
 
 
 def outline(value: object) -> str:
@@ -84,23 +94,11 @@ def largest_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
     return float(_distance(actual[wrong], expected[wrong]).max()) if wrong.any() else 0.0
 
 
-def limits_for(expected: torch.Tensor, tolerance: Tolerance) -> tuple[float, float]:
-    """The `rtol` and `atol` for a result. Unless one is given, `atol` follows its values."""
-    if not is_inexact(expected):
-        return 0, 0
-    rtol, atol, slack, _ = tolerance
-    coarse = 2 * torch.finfo(expected.dtype).eps
-    if rtol is None and atol is None:
-        return max(1e-5 * slack, coarse), max(5e-5 * slack, coarse) * _typical(expected)
-    unscaled = max(1e-5, coarse)
-    return unscaled if rtol is None else rtol, unscaled if atol is None else atol
-
-
 def _difference(actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance) -> str | None:
     # Most results are exactly equal, and this test is much quicker than the one below.
     if is_inexact(expected) and torch.equal(actual, expected):
         return None
-    rtol, atol = limits_for(expected, tolerance)
+    rtol, atol = tolerance.limits_for(expected)
     if is_inexact(expected):
         wrong = ~torch.isclose(widened(actual), widened(expected), rtol, atol, equal_nan=True)
     else:

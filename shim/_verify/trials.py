@@ -10,15 +10,13 @@ from typing import Any
 
 import sympy
 import torch
-from torch.export import ExportedProgram
 
 from .._arguments.tensors import resized
 from .._arguments.tree import TreeNode
 from .._errors import Problems
-from .._program.inputs import traced_inputs
+from .._program.calls import CallCheck
 from .._program.record import record_of
-from .._sizes.expressions import Place, evaluator
-from .._sizes.shape_env import Symbols, settled_size, symbolic_axes
+from .._sizes.expressions import Place
 
 Trial = dict[sympy.Symbol, int]
 
@@ -30,23 +28,21 @@ _MOST_ELEMENTS = 2**24
 class Trials:
     """The sizes to try a program at. A trial has one for each of its symbols."""
 
-    def __init__(self, program: ExportedProgram | None, leaves: Sequence[TreeNode]) -> None:
+    def __init__(self, check: CallCheck | None, leaves: Sequence[TreeNode]) -> None:
         """Solve for the example's sizes. `leaves` are in the order of the program's inputs."""
-        inputs = traced_inputs(program) if program else []
         # The counts differ if a module is among the inputs. Then no size is varied.
-        inputs = inputs if len(inputs) == len(leaves) else []
-        exprs = {place: settled_size(size) for place, size in symbolic_axes(inputs)}
+        exprs = check.symbols.axes if check and len(check.placeholders) == len(leaves) else {}
         self._axes = {place: expr for place, expr in exprs.items() if expr.free_symbols}
         self._leaves = leaves
-        self._ranges = program.range_constraints if program else {}
-        contract = record_of(program).contract if program else None
+        self._ranges = check.program.range_constraints if check else {}
+        contract = record_of(check.program).contract if check else None
         self._declared = contract.axes if contract else None
         self._names: dict[sympy.Expr, str] = {}
         for (leaf, axis), expr in self._axes.items():
             path = leaves[leaf].path
             is_tensor = torch.is_tensor(leaves[leaf].value)
             self._names.setdefault(expr, f"{path}.shape[{axis}]" if is_tensor else path)
-        self.example = self._solve(Symbols(inputs))
+        self.example = self._solve(check) if check else {}
 
     def __iter__(self) -> Iterator[Trial]:
         """The example, each dim changed alone, and all of them changed at once."""
@@ -109,7 +105,7 @@ class Trials:
 
         return [shape_of(node.value) for node in self._leaves]
 
-    def _solve(self, symbols: Symbols) -> Trial:
+    def _solve(self, check: CallCheck) -> Trial:
         shapes = self._example_shapes()
         problems = Problems()
         for leaf, axis in self._axes:
@@ -117,7 +113,7 @@ class Trials:
                 problems.add(self._leaves[leaf].path, f"has no axis {axis}")
         problems.raise_any("the example does not fit the exported program")
         free = dict.fromkeys(s for expr in self._names for s in sorted(expr.free_symbols, key=str))
-        solved = {symbol: int(evaluator(symbols.restate(symbol))(shapes)) for symbol in free}
+        solved = {symbol: check.symbols.size_at(symbol, shapes) for symbol in free}
         sizes = {expr: expr.subs(solved) for expr in self._names}
         for (leaf, axis), expr in self._axes.items():
             size = shapes[leaf][axis]

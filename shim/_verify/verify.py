@@ -13,11 +13,10 @@ from .._arguments.call import Call, bind
 from .._arguments.conform import conform_or_raise
 from .._arguments.tree import TreeNode
 from .._errors import CallError, SizeError
-from .._program.inputs import exported_call
+from .._program.calls import CallCheck
 from .._program.modules import check_of
-from .._program.record import record_of
 from .._trials.running import Outcome
-from .._trials.tolerance import Tolerance, differences, widened
+from .._trials.tolerance import Tolerance, widened
 from .comparing import CompiledFunction, run
 from .trials import Trial, Trials
 from .verdict import Right, Verdict, Wrong
@@ -84,16 +83,15 @@ class _Comparison:
     def __init__(self, model: Runnable, program: Runnable, tolerance: Tolerance) -> None:
         self.model = model.module() if isinstance(model, ExportedProgram) else model
         self.function = program.module() if isinstance(program, ExportedProgram) else program
-        self.exported = _program_behind(program)
+        self.check = _check_behind(program)
         self.tolerance = tolerance
         self.report = Verified()
 
     def at_many_sizes(self, args: object, kwargs: object, label: str) -> None:
         call = bind(self.model, args, kwargs)
-        if self.exported:
-            taken = exported_call(self.exported, record_of(self.exported).signature)
-            call = bind(self.model, *conform_or_raise(taken, *call.values()))
-        trials = Trials(self.exported, call.leaves())
+        if self.check:
+            call = bind(self.model, *conform_or_raise(self.check.call, *call.values()))
+        trials = Trials(self.check, call.leaves())
         attempt = functools.partial(self._attempt, call, trials, label)
         for trial in trials:
             if attempt(trial):
@@ -152,7 +150,7 @@ class _Comparison:
 
         def compare(ours: dict[str, Any]) -> Verdict:
             theirs = expected.compared(actual)
-            found = [": ".join(x) for x in differences(ours, theirs, self.tolerance, run_widened)]
+            found = [": ".join(x) for x in self.tolerance.differences(ours, theirs, run_widened)]
             return Wrong(headline, found[:10]) if found else Right(theirs)
 
         ours = actual.compared(expected)
@@ -177,9 +175,8 @@ def _own_example(*sides: object) -> tuple[Any, Any]:
     raise CallError("verify needs `args` or `examples`, or a program that has kept its example")
 
 
-def _program_behind(program: object) -> ExportedProgram | None:
-    """The program of a callable. None if it has none, and is run only at the example's sizes."""
+def _check_behind(program: object) -> CallCheck | None:
+    """The check of a callable. None if it has none, and is run only at the example's sizes."""
     if isinstance(program, ExportedProgram):
-        return program
-    check = check_of(program) or getattr(program, "_check", None)
-    return getattr(check, "program", None)
+        return CallCheck(program)
+    return program._check if isinstance(program, CompiledFunction) else check_of(program)

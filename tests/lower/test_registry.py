@@ -170,8 +170,8 @@ def test_each_rule_is_named_here():
 @pytest.mark.parametrize("name", CALLS)
 def test_the_rule_rewrites_its_call(name, monkeypatch):
     rule = rule_named(name)
-    if not shim._patches.is_in_force(rule.patch.id):
-        pytest.skip(f"{rule.patch.id} is for IREE {rule.patch.iree}")
+    if not shim._patches.is_in_force(rule.patch):
+        pytest.skip(f"{rule.patch} is for IREE {shim._patches.patcher.patches[rule.patch].iree}")
     rewrote = set()
 
     def watched(each):

@@ -224,7 +224,7 @@ def test_what_the_sweep_found_decides(monkeypatch):
 
 def test_a_mistyped_id_is_an_error():
     with pytest.raises(KeyError, match="no-such-patch"):
-        rules.rule("no-such-patch")
+        rules.Table([rules.rule("no-such-patch")(print)])
     with pytest.raises(KeyError, match="no-such-patch"):
         shim._patches.is_in_force("no-such-patch")
     assert all(each.overloads != frozenset() for each in registry.RULES)

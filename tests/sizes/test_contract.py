@@ -123,7 +123,7 @@ def test_the_contract_outlives_compiling_and_exporting_again():
             each(t(7))
 
 
-def test_the_graph_is_replayed_once_and_only_outside_an_assumption(monkeypatch):
+def test_the_graph_is_replayed_once_and_only_outside_torchs_guards(monkeypatch):
     """On every release, tracing assumes that the slice is not the whole table."""
     model = module(lambda self, x: x * self.table[:, : x.shape[0]].contiguous(), table=t(2, 24))
     run, replays = export(model, (t(6),), dynamic_shapes=({0: "seq"},)).module(), []

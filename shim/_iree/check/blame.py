@@ -25,7 +25,7 @@ from ..lower.spellings.ordering import POOLS
 from ..run.entry import as_array, as_tensor
 from ..run.machine import Array, Invocation
 from . import exposing
-from .comparing import SIDES, TOLERANCE, Finding, Reference, descendants
+from .comparing import TOLERANCE, Finding, Reference, descendants
 
 _PICKS_AMONG_TIES = overloads_of(
     "argmax argmin argsort sort topk max min median kthvalue mode cummax cummin"
@@ -127,7 +127,7 @@ class _Steps(Reference):
         def run_widened() -> dict[str, Any]:
             return {"": again(tolerance.widened)}
 
-        found = tolerance.differences({"": actual}, {"": expected}, TOLERANCE, run_widened, SIDES)
+        found = TOLERANCE.differences({"": actual}, {"": expected}, run_widened)
         text = dict(found).get("")
         if text is None or actual.shape != expected.shape:
             return text
@@ -205,7 +205,7 @@ def _is_within(
         return bool(torch.stack([actual == each for each in others]).any(0).all())
     actual, expected, *others = map(tolerance.widened, (actual, *others))
     spread = torch.stack([(each - expected).abs() for each in others]).amax(0).nan_to_num(0, 0, 0)
-    rtol, atol = tolerance.limits_for(expected, TOLERANCE)
+    rtol, atol = TOLERANCE.limits_for(expected)
     allowed = atol + rtol * expected.abs() + spread + 4 * spread.square().mean().sqrt()
     is_same = (actual == expected) | (actual.isnan() & expected.isnan())
     return bool((is_same | (expected.isfinite() & ((actual - expected).abs() <= allowed))).all())

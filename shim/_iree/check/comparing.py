@@ -11,17 +11,14 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Interpreter, Node
 
 from ... import _compat
-from ..._arguments.tree import leaf_paths
 from ..._graph.editing import value_of
 from ..._graph.programs import calls_in, output_of
-from ..._program.inputs import user_inputs
 from ..._progress import log
-from ..._trials.tolerance import Tolerance, differences, largest_error, run_noting_chance, widened
+from ..._trials.tolerance import Tolerance, largest_error, run_noting_chance, widened
 from ..run.entry import Entry
 
 # This is wide, since IREE's faults give large errors and the search for a culprit is slow.
-TOLERANCE = Tolerance(slack=10, is_free_of_chance=True)
-SIDES = "compiled code", "program"
+TOLERANCE = Tolerance(slack=10, is_free_of_chance=True, sides=("compiled code", "program"))
 
 
 class CannotCheck(Exception):
@@ -43,7 +40,7 @@ class Reference(Interpreter):
         return result
 
     def results(self, inputs: Sequence[Any]) -> Sequence[Any]:
-        with torch.random.fork_rng(devices=[]), torch.no_grad(), _compat.without_autocast():
+        with torch.random.fork_rng(devices=[]), torch.no_grad(), torch._C._DisableAutocast():
             results: Sequence[Any] = self.run(*inputs, enable_io_processing=False)
         return results
 
@@ -94,7 +91,7 @@ class Expectation:
         if self._reference.random:
             given = {path: given[path] for path in self._steady_producers() if path in given}
         ours = {path: self.results[path] for path in given if path in self.results}
-        return dict(differences(ours, given, TOLERANCE, run_widened, SIDES))
+        return dict(TOLERANCE.differences(ours, given, run_widened))
 
     def compare(
         self,
@@ -116,7 +113,7 @@ class Expectation:
         def run_widened() -> dict[str, Any]:
             return self._run(list(map(widened, self._inputs)))
 
-        texts = dict(differences(actual, expected, TOLERANCE, run_widened, SIDES))
+        texts = dict(TOLERANCE.differences(actual, expected, run_widened))
         if not texts:
             return None
         return Finding(self._inputs, {x: producers[x] for x in texts}, actual, expected, texts)
@@ -184,18 +181,17 @@ def _places(program: ExportedProgram, entry: Entry) -> dict[str, int]:
     """Where the graph returns each leaf of the output, each written input and its state."""
     places = {}
     returned = []
-    paths = {
-        node.name: leaf.path
-        for node, leaf in zip(user_inputs(program), entry.check.leaves, strict=False)
-    }
+    names = (
+        x.arg.name for x in program.graph_signature.input_specs if x.kind == InputKind.USER_INPUT
+    )
+    paths = dict(zip(names, (leaf.path for leaf in entry.check.leaves), strict=False))
     for place, spec in enumerate(program.graph_signature.output_specs):
         if spec.kind == OutputKind.USER_OUTPUT:
             returned.append(place)
         elif spec.target is not None:
             is_input = spec.kind == OutputKind.USER_INPUT_MUTATION
             places[_after(paths[spec.target] if is_input else spec.target)] = place
-    result_paths = leaf_paths(program.call_spec.out_spec, "output")
-    return dict(zip(result_paths, returned, strict=True)) | places
+    return dict(zip(entry.check.result_paths, returned, strict=True)) | places
 
 
 def _graph_inputs(

@@ -10,7 +10,8 @@ from torch.export import graph_signature as signatures
 from torch.fx import Node
 
 from ..._graph.editing import Emitter, aten, value_of
-from ..._graph.programs import editable, names_a_device, output_of
+from ..._graph.programs import editable, output_of
+from ..devices import names_a_device
 
 
 def tensor_nodes(program: ExportedProgram) -> list[Node]:

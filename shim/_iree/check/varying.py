@@ -21,7 +21,7 @@ def second_calls(entry: Entry, example: Sequence[Any]) -> Iterator[list[Any]]:
     """Yield calls to try, from the most varied, on whose values the program may fail."""
     arguments = pytree.tree_unflatten(list(example), entry.program.call_spec.in_spec)
     nodes = build(arguments, "").leaves()
-    trials = Trials(entry.program, nodes)
+    trials = Trials(entry.check, nodes)
     trial = _other_sizes(entry, trials)
     inputs = trials.inputs(trial)
     leaves: list[Any] = [inputs.get(node, node.value) for node in nodes]

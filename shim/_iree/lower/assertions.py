@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Callable, Mapping
 
 from iree.compiler import ir
 from torch.export import ExportedProgram
 
-from ..._arguments.tree import Kind
 from ..._patches.steps import step
 from ..._program.calls import CallCheck
-from ..._program.inputs import has_call, traced_inputs
-from ..._sizes.expressions import COMPARISONS, Expr, Shapes, evaluator, passes, places, size
-from ..._sizes.shape_env import shape_env_of
-from . import conditions
+from ..._program.inputs import has_call
+from ..._sizes.assertions import asserted_for, negated, tabulated
+from ..._sizes.expressions import Expr, Shapes
 from .mlir import create, integer, operations_in, require
 
 _INT = "!torch.int"
@@ -23,26 +20,20 @@ _BOOL = "!torch.bool"
 _ON_INTS = {"+": "aten.add.int", "min": "prim.min.int", "max": "prim.max.int"}
 _NAMES = {"==": "eq", "!=": "ne", "<": "lt", "<=": "le", ">": "gt", ">=": "ge"}
 _ON_BOOLS = {"&": "aten.__and__.bool", "|": "aten.__or__.bool"}
-_OPPOSITES = COMPARISONS | {"&": "|", "|": "&"}
 # The limit for any number or product, so that a sum of them fits into 64 bits.
 _LARGEST = 2**56
-_TABULATED = 2**16  # how many sizes on each side of the example's
-_MOST_RANGES = 64
 
 
 @step("compiled-sizes")
 def add(function: ir.Operation, program: ExportedProgram) -> None:
     """Assert each condition on a dynamic size that a call from Python would be refused for."""
-    if not has_call(program) or shape_env_of(traced_inputs(program)) is None:
-        return
-    check = CallCheck(program, needs_contract=True)
-    if check.sizes is None:
+    check = CallCheck(program, needs_contract=True) if has_call(program) else None
+    if not (check and check.sizes and check.symbols.shape_env):
         return
     block = function.regions[0].blocks[0]
-    leaves = [at for at, leaf in enumerate(check.leaves) if leaf.kind is Kind.TENSOR]
-    arguments = dict(zip(leaves, block.arguments, strict=True))
+    arguments = dict(zip(check.taken, block.arguments, strict=True))
     with function.location, ir.InsertionPoint.at_block_begin(block):
-        for condition, demand in conditions.of(check.sizes):
+        for condition, demand in asserted_for(check.sizes):
             sizes = _Sizes(arguments, check.sizes.contract.example)
             holds = sizes.soundly(condition)
             if sizes.narrowed:
@@ -50,38 +41,6 @@ def add(function: ir.Operation, program: ExportedProgram) -> None:
                 demand += f", which compiled code can tell only for {ranges:.300}"
             require(holds, f"the exported program refuses these sizes: {demand}")
     _read_written_arguments_first(function)
-
-
-def _negated(condition: Expr) -> Expr:
-    """The opposite, without `not`, which IREE may lack."""
-    match condition:
-        case "not", tuple(operand):
-            return operand
-        case ("&" | "|") as name, *operands:
-            return (_OPPOSITES[name], *map(_negated, operands))
-        case str(name), left, right if name in COMPARISONS:
-            return _OPPOSITES[name], left, right
-    raise NotImplementedError(condition)
-
-
-def _tabulated(condition: Expr, example: Shapes) -> Expr:
-    """Ranges of sizes in which a condition holds. All of its sizes but the last stay as traced."""
-    *pinned, (leaf, axis) = sorted(set(places(condition)))
-    traced = example[leaf][axis]
-    test = evaluator(condition)
-    shapes = list(map(list, example))
-
-    def holds(length: int) -> bool:
-        shapes[leaf][axis] = length
-        return passes(test, shapes)
-
-    lengths = range(max(0, traced - _TABULATED), traced + _TABULATED)
-    runs = [list(run) for is_taken, run in itertools.groupby(lengths, holds) if is_taken]
-    runs.sort(key=lambda run: max(run[0] - traced, traced - run[-1]))
-    here = size((leaf, axis))
-    ranges = [("&", (">=", here, x[0]), ("<=", here, x[-1])) for x in runs[:_MOST_RANGES]]
-    fixed = [("==", size(place), example[place[0]][place[1]]) for place in pinned]
-    return ("&", *fixed, ("|", *ranges)) if ranges else ("<", here, 0)
 
 
 def _read_written_arguments_first(function: ir.Operation) -> None:
@@ -113,15 +72,15 @@ class _Sizes:
             match expr:
                 case bool(value):
                     return _compare("==", integer(value), integer(1))
-                case str(name), left, right if name in COMPARISONS:
+                case str(name), left, right if name in _NAMES:
                     return _compare(name, self._number(left), self._number(right))
                 case "not", operand:
-                    return self._condition(_negated(operand))
+                    return self._condition(negated(operand))
                 case str(name), *operands if name in _ON_BOOLS:
                     return functools.reduce(_on_bools(name), map(self._condition, operands))
             raise NotImplementedError(expr)
         except NotImplementedError:
-            self.narrowed.append(_tabulated(expr, self._example))
+            self.narrowed.append(tabulated(expr, self._example))
             return self._condition(self.narrowed[-1])
 
     def _compute(self, expr: Expr) -> ir.Value:

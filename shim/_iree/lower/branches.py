@@ -7,9 +7,9 @@ from torch._higher_order_ops.cond import cond_op
 from torch._higher_order_ops.while_loop import while_loop_op
 from torch.fx import GraphModule, Node
 
-from ..._errors import LoweringError
 from ..._graph.editing import Emitter, Replacement, aten, value_of
 from ..._sizes.lines import described
+from ..errors import LoweringError
 from .rules import rule
 from .value_checks import CHECK, only_if
 

@@ -15,13 +15,15 @@ from iree.turbine.aot.support.ir_utils import ModuleBuilder
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
-from ..._errors import LoweringError, StructureError, joined
+from ..._errors import StructureError, joined
 from ..._export.decomposing import with_further_guards
-from ..._graph.moving import moved_to_cpu
-from ..._graph.programs import editable, nodes_of, rename_outputs, spans_devices, with_plain_weights
+from ..._files.devices import portable
+from ..._graph.programs import editable, nodes_of, rename_outputs
 from ..._patches.steps import step, unchanged
-from ..._program.groups import collectives_in
+from ..._program.groups import is_collective
 from ..._sizes.lines import described
+from ..devices import spans_devices
+from ..errors import LoweringError
 from ..releases import MASKS_ACROSS_DEVICES
 from . import (
     assertions,
@@ -168,7 +170,7 @@ def _lower_together(
 
 def _lower(program: ExportedProgram) -> Lowered:
     """Run the passes on a functional copy of a program."""
-    if any(collectives_in(program.graph_module)):
+    if any(map(is_collective, nodes_of(program))):
         raise StructureError(
             "IREE takes no collectives, and this is one rank's program of a sharded model. "
             "Export it on each rank, and give IREE the result of shim.link(programs)."
@@ -186,7 +188,7 @@ def _lower(program: ExportedProgram) -> Lowered:
 def _importable(program: ExportedProgram) -> ExportedProgram:
     """The program on the CPU, with plain tensors as weights, and functional."""
     try:
-        return functional(with_plain_weights(moved_to_cpu(program)))
+        return functional(portable(program))
     except (RuntimeError, AssertionError):  # torch names no tensor if this is why
         state.refuse_views([program], {x: name for name, x in program.named_buffers()})
         raise

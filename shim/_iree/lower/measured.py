@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 
 from ..._compat import arguments_of
 from ..._graph.editing import value_of
-from ..._patching.changes import iree_release, release_of
+from ..._patching.changes import Releases
 from ..releases import SWEPT
 
 FILE = Path(__file__).with_name("measured.csv")
@@ -36,8 +36,7 @@ class Measured(NamedTuple):
 
     def on_installed_release(self) -> str:
         """The outcome on the latest swept release that is not later, or else on the first."""
-        release = iree_release() or release_of(SWEPT[-1])
-        return self.outcomes[sum(release_of(each) <= release for each in SWEPT[1:])]
+        return self.outcomes[sum(Releases(each).has_installed_iree() for each in SWEPT[1:])]
 
 
 def of(node: Node, sizes: str | None = None) -> Measured:

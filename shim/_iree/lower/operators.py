@@ -15,12 +15,13 @@ from torch.fx import Node
 
 from ... import _compat
 from ..._compat import Operator
-from ..._errors import CompileWarning, LoweringError
+from ..._errors import CompileWarning
 from ..._graph.editing import Emitter, Replacement, aten, gives_tensors, value_of
 from ..._graph.programs import calls_in
 from ..._patches import is_in_force
 from ..._patches.steps import step
 from ..._sizes.lines import described
+from ..errors import LoweringError
 from . import internals, measured
 from .measured import FAILS, RIGHT, UNTRIED, WRONG
 from .rules import Rule, overloads_of, rule

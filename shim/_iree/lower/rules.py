@@ -14,8 +14,7 @@ from torch.utils import _pytree as pytree
 from ... import _compat
 from ..._compat import Operator
 from ..._graph.editing import Emitter, Replacement, aten, gives_tensors, value_of
-from ..._patches import patcher
-from ..._patching.changes import Patch
+from ..._patches import is_in_force
 
 # Adds nodes ahead of the given one, and returns what takes its place. None leaves it as it is.
 Rewrite = Callable[[Emitter, Node], Replacement | None]
@@ -24,7 +23,7 @@ Rewrite = Callable[[Emitter, Node], Replacement | None]
 class Rule(NamedTuple):
     """A rewrite of the calls of some operators."""
 
-    patch: Patch  # has the rule's id, and its releases of IREE
+    patch: str  # the id of its patch, which has its releases of IREE
     overloads: Collection[object] | None  # None for all of torch's own operators
     rewrite: Rewrite
 
@@ -33,7 +32,7 @@ class Table(dict[object, list[Rule]]):
     """The rules that are in force for each operator, in order."""
 
     def __init__(self, rules: Sequence[Rule]) -> None:
-        self._rules = [each for each in rules if patcher.is_in_force(each.patch.id)]
+        self._rules = [each for each in rules if is_in_force(each.patch)]
 
     def __missing__(self, target: object) -> list[Rule]:
         is_torchs = getattr(target, "namespace", None) in ("aten", "prims")
@@ -45,8 +44,7 @@ class Table(dict[object, list[Rule]]):
 
 def rule(id: str, *overloads: object) -> Callable[[Rewrite], Rule]:
     """Make a rule of a function that edits the graph. `id` names its patch."""
-    patch = patcher.patches[id]
-    return lambda rewrite: Rule(patch, frozenset(overloads) or None, rewrite)
+    return lambda rewrite: Rule(id, frozenset(overloads) or None, rewrite)
 
 
 def spelling(id: str, *overloads: object) -> Callable[[Callable[..., Any]], Rule]:

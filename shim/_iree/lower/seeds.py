@@ -8,9 +8,9 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from ..._compat import arguments_of
-from ..._errors import LoweringError
 from ..._graph.programs import calls_in
 from ..._patches.steps import step
+from ..errors import LoweringError
 
 FUNCTION = "manual_seed"
 # IREE uses a global of this name, and makes one only if the module has none.

@@ -17,11 +17,11 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 
 from ... import _compat
-from ..._errors import LoweringError
 from ..._graph.editing import Emitter, aten, value_of
 from ..._graph.programs import output_of, rename_outputs, with_tensors
 from ..._patches.steps import step, unchanged
 from ..._program.aliases import share_elements
+from ..errors import LoweringError
 from .weights import is_small_bfloat16
 from .writes import computed_copy, lineage_of
 

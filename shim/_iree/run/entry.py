@@ -10,7 +10,6 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, OutputKind
 
-from ..._arguments.tree import Kind, build
 from ..._errors import CallError, Problems
 from ..._program.calls import CallCheck
 from ..lower import seeds
@@ -55,9 +54,9 @@ class Entry:
         self._for_trials = copy.copy(self.check)
         self._for_trials.reads = self.check.reads._replace(changed=())
         self.written = list(self.check.aliases.written)
-        self.taken = [at for at, node in enumerate(self.check.leaves) if node.kind is Kind.TENSOR]
+        self.taken = self.check.taken
         self._devices = devices
-        self._indices = Indices(program)
+        self._indices = Indices(self.check)
         self._int_bits = 63 if TAKES_LONG_INTS.has_installed_iree() else 31
         values = {node.name: node.meta.get("val") for node in program.graph.nodes}
         self._outputs = [
@@ -71,15 +70,14 @@ class Entry:
     ) -> list[Any]:
         """The leaves of a call. Raise unless the compiled function is safe to run on them."""
         check = self._for_trials if is_trial else self.check
-        leaves = [leaf.value for leaf in build(check.check(args, kwargs), "").leaves()]
+        leaves = check.checked_leaves(args, kwargs)
         problems = Problems()
-        for node, leaf in zip(self.check.leaves, leaves, strict=True):
-            misfit = self._misfit(node.value, leaf) if node.kind is Kind.TENSOR else None
+        for at in self.taken:
+            misfit = self._misfit(check.leaves[at].value, leaves[at])
             if misfit:
-                problems.add(node.path, misfit)
+                problems.add(check.leaves[at].path, misfit)
         if not problems:
-            paths = [node.path for node in self.check.leaves]
-            self._indices.add_problems(leaves, self.check.shapes_of(leaves), paths, problems)
+            self._indices.add_problems(leaves, problems)
         problems.raise_any(f"the call does not fit {self.name}", CallError)
         return leaves
 

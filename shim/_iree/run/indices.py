@@ -6,18 +6,16 @@ import operator
 from collections.abc import Sequence
 
 import torch
-from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.fx.node import map_arg
 
 from ... import _compat
 from ..._errors import Problems
 from ..._graph.editing import aten, value_of
-from ..._graph.programs import names_a_device
-from ..._program.inputs import traced_inputs, user_inputs
-from ..._sizes.expressions import Shapes, evaluator
+from ..._program.calls import CallCheck
+from ..._sizes.expressions import Shapes
 from ..._sizes.lines import described
-from ..._sizes.shape_env import Symbols
+from ..devices import names_a_device
 from ..lower.indices import uses_in
 from ..lower.rules import overloads_of
 
@@ -30,17 +28,17 @@ _COPIES = overloads_of("clone _to_copy _unsafe_view repeat flip") | {
 class Indices:
     """The uses of a program's inputs as indices, directly or through views and copies."""
 
-    def __init__(self, program: ExportedProgram) -> None:
-        self._inputs = {node: leaf for leaf, node in enumerate(user_inputs(program))}
-        self._symbols = Symbols(traced_inputs(program))
-        uses = (use for node in program.graph.nodes for use in uses_in(node))
+    def __init__(self, check: CallCheck) -> None:
+        self._check = check
+        self._inputs = {node: leaf for leaf, node in enumerate(check.placeholders)}
+        self._symbols = check.symbols
+        uses = (use for node in check.program.graph.nodes for use in uses_in(node))
         distinct = {(x.indices, str(x.size), x.may_be_negative, x.ignored): x for x in uses}
         self._uses = [x for x in distinct.values() if self._leaf_behind(x.indices) is not None]
 
-    def add_problems(
-        self, leaves: Sequence[object], shapes: Shapes, paths: Sequence[str], problems: Problems
-    ) -> None:
+    def add_problems(self, leaves: Sequence[object], problems: Problems) -> None:
         """Add a problem for each use in which a call has an index out of range."""
+        shapes = self._check.shapes_of(leaves)
         for use in self._uses:
             values = self._value(use.indices, leaves, shapes)
             limit = self._number(use.size, shapes)
@@ -49,7 +47,7 @@ class Indices:
             outside = values[((values < least) | (values >= limit)) & (values != use.ignored)]
             if outside.numel():
                 allowed = f"an index from {least} to {limit - 1}"
-                path = paths[self._leaf_behind(use.indices) or 0]
+                path = self._check.leaves[self._leaf_behind(use.indices) or 0].path
                 problems.add(
                     path, f"holds {outside[0]}, and must be {allowed} for {described(use.node)}"
                 )
@@ -81,5 +79,5 @@ class Indices:
 
     def _number(self, size: int | torch.SymInt, shapes: Shapes) -> int:
         """Evaluate a size. One that depends on data is not known here, and sets no limit."""
-        expr = self._symbols.restate_or_none(size)
-        return 2**62 if expr is None else int(evaluator(expr)(shapes))
+        is_known = isinstance(size, int) or self._is_known(size)
+        return self._symbols.size_at(size, shapes) if is_known else 2**62

@@ -1,22 +1,26 @@
 """The conditions on sizes that a binary asserts, to refuse what a call from Python is refused for.
 
-Python also replays the operators where a size is below 2 or an assumption fails. A binary cannot,
-so it asserts each such condition without which an operator is seen to give another shape.
+Python also replays the operators where a size is below 2 or a guard of torch's fails. A binary
+cannot, so it asserts each such condition without which an operator is seen to give another shape.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 
-from ..._sizes.check import SizeCheck
-from ..._sizes.contract import Contract
-from ..._sizes.expressions import Expr, Place, Shapes, evaluator, passes, places, size
+from .check import SizeCheck
+from .contract import Contract
+from .expressions import COMPARISONS, Expr, Place, Shapes, evaluator, passes, places, size
 
 _NEARBY = 64  # how many sizes on each side of the example's are tried
 _LARGEST_BITS = 40
+_OPPOSITES = COMPARISONS | {"&": "|", "|": "&"}
+_TABULATED = 2**16  # how many sizes on each side of the example's
+_MOST_RANGES = 64
 
 
-def of(check: SizeCheck) -> Iterator[tuple[Expr, str]]:
+def asserted_for(check: SizeCheck) -> Iterator[tuple[Expr, str]]:
     """Each condition, and the words for it."""
     contract = check.contract
     dynamic = {axis.place for axis in contract.axes}
@@ -30,15 +34,47 @@ def of(check: SizeCheck) -> Iterator[tuple[Expr, str]]:
         if witness is not None and not check.has_traced_shapes(witness):
             tests.append(evaluator(condition))
             yield condition, check.wording.traced_for(condition)
-    if False in contract.assumptions:  # it stands for one that could not be written down
+    if False in contract.torch_guards:  # it stands for one that could not be written down
         for leaf, axis in sorted(dynamic):
             condition = "==", size((leaf, axis)), contract.example[leaf][axis]
             yield condition, check.wording.traced_for(condition)
 
 
+def negated(condition: Expr) -> Expr:
+    """The opposite, without `not`, which IREE may lack."""
+    match condition:
+        case "not", tuple(operand):
+            return operand
+        case ("&" | "|") as name, *operands:
+            return (_OPPOSITES[name], *map(negated, operands))
+        case str(name), left, right if name in COMPARISONS:
+            return _OPPOSITES[name], left, right
+    raise NotImplementedError(condition)
+
+
+def tabulated(condition: Expr, example: Shapes) -> Expr:
+    """Ranges of sizes in which a condition holds. All of its sizes but the last stay as traced."""
+    *pinned, (leaf, axis) = sorted(set(places(condition)))
+    traced = example[leaf][axis]
+    test = evaluator(condition)
+    shapes = list(map(list, example))
+
+    def holds(length: int) -> bool:
+        shapes[leaf][axis] = length
+        return passes(test, shapes)
+
+    lengths = range(max(0, traced - _TABULATED), traced + _TABULATED)
+    runs = [list(run) for is_taken, run in itertools.groupby(lengths, holds) if is_taken]
+    runs.sort(key=lambda run: max(run[0] - traced, traced - run[-1]))
+    here = size((leaf, axis))
+    ranges = [("&", (">=", here, x[0]), ("<=", here, x[-1])) for x in runs[:_MOST_RANGES]]
+    fixed = [("==", size(place), example[place[0]][place[1]]) for place in pinned]
+    return ("&", *fixed, ("|", *ranges)) if ranges else ("<", here, 0)
+
+
 def _candidates(contract: Contract) -> Iterator[tuple[Expr, Iterator[Shapes]]]:
     """Conditions that may matter, each with shapes that break it. The likeliest come first."""
-    parts = [part for each in filter(None, contract.assumptions) for part in _conjuncts(each)]
+    parts = [part for each in filter(None, contract.torch_guards) for part in _conjuncts(each)]
     for each in sorted(parts, key=lambda x: (_is_an_inequality(x), len(set(places(x))))):
         yield each, _breaking(each, contract)
     for place in _free_places(contract):

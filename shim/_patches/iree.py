@@ -104,6 +104,16 @@ PATCHES = (
         upstream="https://github.com/iree-org/iree/issues/19749",
     ),
     _in_lowering(
+        "fused-scans",
+        "At dynamic sizes, `cumsum` of a mask loses an element or does not compile.",
+        iree=Releases("3.1", "3.11"),
+    ),
+    _in_lowering(
+        "fused-scatters",
+        "A write to a part of a buffer that has just been filled or copied does not compile.",
+        iree=Releases("3.6", "3.11"),
+    ),
+    _in_lowering(
         "negative-maxima",
         "The maximum of negative numbers may come out as 0.",
         iree=Releases("3.1", "3.12"),

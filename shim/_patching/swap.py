@@ -48,7 +48,7 @@ def swap(change: Change, mend: Any) -> Undo:
         return functools.partial(setattr, owner, name, declared)
 
     def rebind(old: Any, new: Any) -> None:
-        importers = [] if is_member else _modules_beside(change.module)
+        importers = [] if is_member else _modules_with(name, beside=change.module)
         for holder in [owner, *importers]:
             held = vars(holder).get(name)
             if held is old:
@@ -125,10 +125,10 @@ def _inherits(cls: type, name: str, value: object) -> bool:
     return any(getattr(base, name, None) is value for base in cls.__bases__)
 
 
-def _modules_beside(module: str) -> list[ModuleType]:
-    """The loaded modules of the same library, any of which may have imported the name."""
-    names = _names_within(module.partition(".")[0], tuple(sys.modules))
-    return [each for each in map(sys.modules.get, names) if type(each) is ModuleType]
+def _modules_with(name: str, beside: str) -> list[ModuleType]:
+    """The loaded modules of one library that have this name, which they may have imported."""
+    modules = map(sys.modules.get, _names_within(beside.partition(".")[0], tuple(sys.modules)))
+    return [each for each in modules if type(each) is ModuleType and name in each.__dict__]
 
 
 @functools.lru_cache(maxsize=8)

@@ -239,3 +239,12 @@ def test_numbers_that_iree_alone_gets_wrong():
 
     pixels, halves = torch.tensor([3, 206], dtype=torch.uint8), torch.ones(2, 1024).bfloat16()
     assert_right(forward, (pixels, halves, t(2, 4, 5, 8), torch.ones(5, 5).bool().triu()))
+
+
+@pytest.mark.mends("fused-scans", fails="not equal|cannot compile")
+def test_a_running_count_of_a_dynamic_mask():
+    model = module(lambda self, x: (x > 0).flatten().long().cumsum(0))
+    program = export(model, (t(2, 3),), dynamic_shapes=[["rows", "columns"]], strict=False)
+    run = shim.compile_iree(program, target="generic", check=False).main
+    for x in t(2, 3).abs(), t(1, 1).abs(), t(7, 5):
+        assert_same(run(x), model(x))

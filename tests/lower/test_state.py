@@ -51,6 +51,16 @@ def test_a_small_table_of_bfloat16():
     assert_same(run(tokens), model(tokens))
 
 
+@pytest.mark.mends("fused-scatters", fails="cannot compile")
+def test_a_write_to_a_buffer_that_has_just_been_filled():
+    def forward(self, x):
+        self.rows.zero_().index_copy_(0, x.argmax()[None], x[:1])
+        self.slices.zero_()[1:3].copy_(x[:2])
+        return x + self.rows.sum() + self.slices.sum()
+
+    assert_keeps_state(module(forward, rows=t(4), slices=t(4)))
+
+
 STEPS = (
     lambda one, other, x: one.copy_(x),
     lambda one, other, x: one.copy_(other),

@@ -121,6 +121,29 @@ def test_each_folder_imports_only_from_those_above_it():
                     assert name.partition(".")[0] in order[: order.index(room)], f"{path}: {name}"
 
 
+def imports_of(path):
+    """The files within the package that a file imports, as `_sizes/check.py`."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            source = path.parents[node.level - 1].joinpath(*(node.module or "").split("."))
+            for each in node.names:
+                files = (
+                    source / f"{each.name}.py",
+                    source.with_suffix(".py"),
+                    source / "__init__.py",
+                )
+                yield next(x for x in files if x.exists()).relative_to(ROOT / "shim").as_posix()
+
+
+def test_the_tools_take_from_the_core_only_what_the_manual_lists():
+    table = (ROOT / "docs/architecture.md").read_text().partition("| The tools take")[2]
+    listed = re.findall(r"`(_[\w/]+(?:/|\.py))`", table.partition("\n\n")[0])
+    tools = "_verify/", "_link/", "_iree/"
+    files = [path for tool in tools for path in (ROOT / "shim" / tool).rglob("*.py")]
+    taken = {each for path in files for each in imports_of(path)}
+    assert {each for each in taken if not each.startswith((*tools, *listed))} == set()
+
+
 def test_a_later_release_gets_the_patches_of_the_newest():
     newest = release_of(NEWEST_TESTED)
     for later in [(newest[0], newest[1] + 1), (newest[0] + 1, 0)]:

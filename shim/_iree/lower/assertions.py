@@ -59,8 +59,10 @@ class _Sizes:
         self._arguments = arguments
         self._example = example
         self._number = functools.cache(self._compute)
-        self._provisos: list[ir.Value] = []  # under which the arithmetic so far is exact
-        self.narrowed: list[Expr] = []  # what stands for the parts that it cannot compute
+        # The conditions under which the arithmetic so far neither overflows nor divides by 0.
+        self._provisos: list[ir.Value] = []
+        # The ranges of sizes that stand in for each condition which MLIR cannot compute.
+        self.narrowed: list[Expr] = []
 
     def soundly(self, condition: Expr) -> ir.Value:
         """Whether it holds. It does not if it would divide by 0 or overflow."""

@@ -14,8 +14,8 @@ from ..releases import FUSES_MASKS
 from .rules import rule
 
 _FUSED = aten.scaled_dot_product_attention.default
-_FLASH = aten._scaled_dot_product_flash_attention_for_cpu.default  # what decomposing makes of it
-_HAS_FLOAT_MASK = "shim.has_float_mask"  # in the `meta` of a call that needs no more care
+_FLASH = aten._scaled_dot_product_flash_attention_for_cpu.default
+_HAS_FLOAT_MASK = "shim.has_float_mask"  # marks, in `meta`, a call that has been rewritten
 _LARGEST_FLOAT = torch.finfo(torch.float32).max
 
 
@@ -52,7 +52,7 @@ def with_a_scale(emit: Emitter, node: Node) -> Replacement | None:
 def with_shared_keys(emit: Emitter, node: Node) -> Replacement | None:
     """Spell out attention whose query, key and value differ in their batch or their heads."""
     arguments = arguments_of(node)
-    # As text, which can be compared without a guard.
+    # Sizes are compared as text, since comparing symbolic ones would add a guard.
     batches = {str(value_of(arguments[name]).shape[:-2]) for name in ("query", "key", "value")}
     return _in_its_place(emit, node) if len(batches) > 1 else None
 

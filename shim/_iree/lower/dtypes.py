@@ -20,12 +20,12 @@ from .rules import overloads_of, rule
 _FROM_BYTES = {torch.uint8: torch.int32}
 _FROM_HALVES = {torch.float16: torch.float32, torch.bfloat16: torch.float32}
 
-# These move or combine bits, whatever they stand for. So do views.
+# These only move or combine bits, so it does not matter that IREE takes bytes as signed.
 _MOVE_BITS = overloads_of(
     """cat stack clone copy flip repeat select_scatter slice_scatter _unsafe_view view_copy
     lift_fresh_copy empty empty_like zeros bitwise_and bitwise_or bitwise_xor bitwise_not"""
 )
-# So do these, which may also take bytes as a mask.
+# Indexing only moves bits too, and must not have a mask of bytes widened into indices.
 _INDEXING = overloads_of("index index_put index_select gather scatter embedding")
 # Torch counts these as views, since they may return their input.
 _CASTS = overloads_of("to type_as")

@@ -99,7 +99,7 @@ def bitwise(emit: Emitter, node: Node) -> Node | None:
     """Use the bitwise operator that takes two tensors."""
     tensor, other = node.args
     if not torch.is_tensor(value_of(other)):
-        if value_of(tensor).dtype != value_of(node).dtype:  # it cannot hold the number
+        if value_of(tensor).dtype != value_of(node).dtype:  # the number needs a wider dtype
             return None
         other = emit(aten.full_like.default, tensor, other)
     return emit(_BITWISE[node.target], tensor, other)

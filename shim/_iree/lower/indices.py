@@ -32,10 +32,11 @@ class Use(NamedTuple):
 
     node: Node
     indices: Node
-    table: Node | None  # whose `axes` have those places. Without one, `axes` are their sizes
+    # The tensor that is indexed along `axes`. If there is none, `axes` holds the sizes themselves.
+    table: Node | None
     axes: tuple[int | Node, ...]
     may_be_negative: bool = False
-    ignored: int | None = None  # is allowed although it is out of range
+    ignored: int | None = None  # an index that is allowed although it is out of range
 
     @property
     def size(self) -> int | torch.SymInt:

@@ -52,7 +52,7 @@ class Lowered(NamedTuple):
     rewritten: ExportedProgram  # for the importer
 
 
-# For each `CompiledModule`, by the user's program.
+# What has been made of each program of each `CompiledModule`.
 _LOWERED: weakref.WeakKeyDictionary[compiled_module.CompiledModule, dict[ExportedProgram, Lowered]]
 _LOWERED = weakref.WeakKeyDictionary()
 
@@ -85,7 +85,7 @@ def _refuse_masks_across_devices(program: ExportedProgram) -> None:
         )
 
 
-# Each changes a whole program in place.
+# The steps of lowering, in order. Each changes a whole program in place, or refuses it.
 PASSES: Sequence[Callable[[ExportedProgram], None]] = (
     _refuse_lost_transfers,
     _refuse_masks_across_devices,
@@ -189,7 +189,8 @@ def _importable(program: ExportedProgram) -> ExportedProgram:
     """The program on the CPU, with plain tensors as weights, and functional."""
     try:
         return functional(portable(program))
-    except (RuntimeError, AssertionError):  # torch names no tensor if this is why
+    except (RuntimeError, AssertionError):
+        # Buffers that share memory are one cause, for which torch's error names no tensor.
         state.refuse_views([program], {x: name for name, x in program.named_buffers()})
         raise
 

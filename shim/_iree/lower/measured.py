@@ -29,7 +29,7 @@ class Measured(NamedTuple):
     """An operator, at static sizes or at dynamic ones."""
 
     outcomes: tuple[str, ...] = (UNTRIED,) * len(SWEPT)  # on each release of `SWEPT`
-    failing_uses: frozenset[str] = frozenset()  # which did not compile
+    failing_uses: frozenset[str] = frozenset()  # the uses that did not compile
 
     def is_right_for(self, use: str) -> bool:
         return set(self.outcomes) == {RIGHT} and use not in self.failing_uses

@@ -30,7 +30,7 @@ from .value_checks import CHECK
 
 _log = logging.getLogger("shim")
 _SPLITS = overloads_of("chunk split split_with_sizes unbind")
-# IREE fails on some of their calls that the sweep does not make, or is wrong there.
+# These pass the sweep, but IREE fails or is wrong on other calls of them.
 _WITH_FAULTS_BEYOND_THE_SAMPLES = {aten.conv1d.padding, aten.log_softmax.int} | overloads_of(
     """adaptive_max_pool2d conv3d conv_transpose3d instance_norm poisson_nll_loss real
     reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d replication_pad3d
@@ -67,7 +67,7 @@ def as_torch_does(emit: Emitter, node: Node) -> Replacement | None:
         try:
             with internals.without_onednn():
                 return emit.trace(function)
-        except Exception as error:  # many of torch's are only for some arguments
+        except Exception as error:  # many decompositions take only some arguments
             _log.debug("cannot decompose %s: %s", operator, error)
     return None
 

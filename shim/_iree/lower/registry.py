@@ -6,7 +6,7 @@ from . import (
     attention,
     branches,
     dtypes,
-    gathers,
+    fusions,
     importer,
     operators,
     pairs,
@@ -46,6 +46,8 @@ RULES = (
     indexing.put_under_a_mask,
     writes.put_from_the_start,
     writes.shift_out_of_place,
+    fusions.copy_an_update,
+    fusions.put_one_row,
     writes.update_a_copy,
     dtypes.unsigned_bytes,
     dtypes.bools,
@@ -113,6 +115,7 @@ RULES = (
         ),
     ),
     # For operators that then go to IREE as they are.
-    gathers.from_a_copy,
+    fusions.gather_from_a_copy,
+    fusions.scan_a_copy,
     sorts.at_a_length_of_its_own,
 )

@@ -24,7 +24,7 @@ from .indices import Use, uses_in
 from .rules import overloads_of
 from .writes import SCATTERS
 
-# Turbine drops `_assert_async`. This one it imports whole, for `emit_in` to replace.
+# A stand-in for `_assert_async`, which turbine drops. `emit_in` turns it into a check in the MLIR.
 CHECK = aten._functional_assert_async.msg
 _FLAG = "!torch.vtensor<[],i1>"
 _ASSERTIONS = overloads_of("_assert_async")

@@ -61,7 +61,7 @@ def create_global(
     if not (is_scalar or (is_unknown_to_numpy and is_in_force("bfloat16-weights"))):
         return create(self, name, t, **options)
     bits = t.detach().as_subclass(_Bits)
-    vars(bits).update(vars(t))  # turbine's marks
+    vars(bits).update(vars(t))  # keep turbine's marks of a device and an external name
     created = create(self, name, bits, **options)
     _, operation, tensor_type = created
     is_spelt_out = is_scalar or is_small_bfloat16(t)

@@ -24,7 +24,8 @@ SCATTERS = overloads_of(
     """index_put _unsafe_index_put index_copy scatter select_scatter slice_scatter diagonal_scatter
     masked_scatter as_strided_scatter"""
 )
-_READ_A_SHAPE = overloads_of("copy fill zero sym_size")  # of their first argument
+# These read only the shape of their first argument.
+_READ_A_SHAPE = overloads_of("copy fill zero sym_size")
 
 
 @rule("negative-indices", aten.select_scatter.default)

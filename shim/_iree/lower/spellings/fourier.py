@@ -12,7 +12,7 @@ from torch.nn import functional
 from ...._graph.editing import aten
 from ..rules import spelling
 
-_MOST_POINTS = 4096  # the matrix grows with their square
+_MOST_POINTS = 4096  # the transform is a matrix, which grows with the square of this
 
 
 @spelling("iree-operators", aten.stft.default)

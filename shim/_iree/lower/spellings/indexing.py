@@ -118,7 +118,7 @@ def _put_under_a_mask(
     axis, mask = next((at, each) for at, each in enumerate(indices) if each is not None)
     after = x.dim() - axis - mask.dim()  # the axes that follow the mask's
     forbid_broadcasting(values, x.shape[x.dim() - after :])
-    if values.dim() > after:  # it has an axis for the hits
+    if values.dim() > after:  # the values have an axis with an entry for each True of the mask
         hits = values.dim() - 1 - after
         values = _one_for_each_hit(values, hits, mask)
     new = x + values if accumulate else values.to(x.dtype)

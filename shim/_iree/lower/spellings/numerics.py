@@ -17,9 +17,9 @@ _DROP_NAN = overloads_of(
     """clamp clamp_min clamp_max hardtanh relu6 hardshrink threshold maximum minimum logaddexp
     logaddexp2"""
 ) | {aten.max.other, aten.min.other}
-_HUGE = 2**24  # from here on, 1 is nothing beside a number's square
+_HUGE = 2**24  # from here on, `x * x + 1` rounds to `x * x`
 _TURN = 2**64  # so that a sum of angles in int64 wraps around where the circle does
-# The angle of each of these powers of 2.
+# The angle of each of these powers of 2, with `_TURN` for the full circle.
 _ANGLES = {x: int(sympy.floor(2**x * _TURN / (2 * sympy.pi))) % _TURN for x in (86, 43, 0)}
 
 

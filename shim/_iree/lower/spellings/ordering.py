@@ -12,7 +12,7 @@ from ...._graph.editing import Emitter, Replacement, aten, value_of
 from ..internals import registered_decomposition
 from ..rules import overloads_of, rule, spelling
 
-# Each, with the number of axes that it pools.
+# The max pools that return indices, each with the number of axes that it pools.
 POOLS: dict[object, int] = {
     each: rank
     for rank in (1, 2, 3)
@@ -82,8 +82,10 @@ def pool_with_indices(emit: Emitter, node: Node) -> Replacement | None:
     """Pool the keys, and gather the values."""
 
     def spelt(x: Tensor, *args: object, **kwargs: object) -> list[Tensor]:
-        indices = target_of(node)(_keys(x), *args, **kwargs)[1]
         first = x.dim() - POOLS[node.target]
+        if first == 1:  # IREE needs an axis for the batch
+            return [each[0] for each in spelt(x[None], *args, **kwargs)]
+        indices = target_of(node)(_keys(x), *args, **kwargs)[1]
         return [x.flatten(first).gather(first, indices.flatten(first)).view_as(indices), indices]
 
     reads_indices = any(item.args[1] and item.users for item in node.users)

@@ -64,7 +64,7 @@ def put_one_row(emit: Emitter, node: Node) -> Replacement | None:
     base, indices, _, accumulate = _compat.arguments_of(node).values()
     *whole_axes, index = map(value_of, indices)
     # Sizes are compared as text, which needs no guard.
-    is_one_row = index is not None and str(list(index.shape)) == "[1]"
+    is_one_row = index is not None and str(list(index.shape)) == "[1]" and index.dtype.is_signed
     has_other_indices = any(each is not None for each in whole_axes)
     if accumulate or has_other_indices or not (is_one_row and _is_overwritten(base)):
         return None
@@ -72,7 +72,7 @@ def put_one_row(emit: Emitter, node: Node) -> Replacement | None:
     def spelt(x: Tensor, indices: list[Tensor], values: Tensor, *_: object) -> Tensor:
         axis = len(whole_axes)
         is_hit = torch.arange(x.shape[axis], device=x.device) == indices[-1]
-        return torch.where(is_hit.view(-1, *[1] * (x.dim() - axis - 1)), values, x)
+        return torch.where(is_hit.view(-1, *[1] * (x.dim() - axis - 1)), values, x).view(x.shape)
 
     return emit.trace(spelt)
 

@@ -164,7 +164,7 @@ def test_save_a_nan():
     assert_same(reloaded(export(model, (x,))).module()(x), model(x), equal_nan=True)
 
 
-@pytest.mark.mends("loaded-blocks", fails="Failed deserializing node")
+@pytest.mark.mends("loaded-blocks", fails="Failed deserializing node|is no operator")
 def test_a_new_process_loads_a_block_and_a_loop(tmp_path, left_out):
     path = tmp_path / "blocks.pt2"
     torch.export.save(export(Blocks(), Blocks.args(4)), path)

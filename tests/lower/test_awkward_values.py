@@ -49,7 +49,11 @@ ON_FLOATS = {
     "equal": lambda x, y: [x.isfinite(), x.eq(x)],
     "within_one_turn": lambda x, y: [x.sin(), x.cos(), x.tan()],
     "signbit, copysign": lambda x, y: [x.signbit(), x.copysign(y.nan_to_num())],
-    "compare_in_one_dtype": lambda x, y: [torch.full_like(x, 3) < 0, torch.full_like(x, 3) == 3],
+    "compare_in_one_dtype": lambda x, y: [
+        torch.full_like(x, 3) < 0,
+        torch.full_like(x, 3) == 3,
+        x > y,
+    ],
     "atanh, sinh": lambda x, y: [x.clamp(-1, 1).atanh() * 1e30, x.clamp(-9, 9).sinh() * 1e30],
     "gelu": lambda x, y: [functional.gelu(x, approximate="tanh")],
     "atan2": lambda x, y: [x.atan2(y)],

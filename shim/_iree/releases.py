@@ -9,5 +9,6 @@ HAS_AFFINITY_SOLVER = Releases("3.5")
 IMPORTS_CONSTANTS = Releases("3.9")
 MASKS_ACROSS_DEVICES = Releases("3.9")  # before, spelt-out attention can be wrong in every row
 NAMES_ROCM = Releases("3.11")  # in its flags, where it said `hip`
+RAISES_LARGE_NUMBERS = Releases("3.9")  # before, a power may square its base, which overflows
 TAKES_LONG_INTS = Releases("3.13")
 TILES_RIGHT = Releases("3.14")  # on 3.9, tiling gets Qwen2 and Gemma2 wrong

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 import shim
 
-from ..support import assert_same, module, only_on, slow, t
+from ..support import IREE, assert_same, module, only_on, slow, t
 
 FLOATS = torch.tensor(
     [
@@ -145,6 +145,7 @@ def test_the_smallest_of_infinities():
 
 @slow
 @only_on("2.5", because="releases whose attention IREE imports whole")
+@pytest.mark.skipif(IREE < (3, 9), reason="before IREE 3.9 it leaks, as in torch's math kernel")
 @pytest.mark.parametrize("target", ["generic", "host"])
 @pytest.mark.parametrize("scale", [None, 1.0])
 def test_causal_attention_hides_a_nan_in_a_later_key(target, scale):

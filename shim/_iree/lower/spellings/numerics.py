@@ -11,6 +11,7 @@ from torch.fx import Node
 
 from ...._compat import arguments_of, target_of
 from ...._graph.editing import Emitter, Replacement, aten, value_of
+from ...releases import RAISES_LARGE_NUMBERS
 from ..rules import overloads_of, rule, spelling
 
 _DROP_NAN = overloads_of(
@@ -182,7 +183,10 @@ def power(base: Tensor | float, exponent: Tensor | float) -> Tensor:
     if isinstance(exponent, int | float) and (exponent in (0.5, -0.5) or exponent in range(17)):
         raise NotImplementedError("IREE multiplies, or takes a root")
     (x, y), dtype = _floats(base, exponent)
-    size = aten.pow.Tensor_Tensor(x.abs(), y).abs()  # IREE 3.9 gives -inf for `0 ** -1`
+    if RAISES_LARGE_NUMBERS.has_installed_iree():
+        size = aten.pow.Tensor_Tensor(x.abs(), y).abs()  # IREE 3.9 gives -inf for `0 ** -1`
+    else:
+        size = (y * x.abs().log()).exp()
     size = torch.where((y == 0).logical_or(x.abs() == 1), 1.0, size)
     is_whole = y.floor() == y
     is_odd = is_whole.logical_and((y * 0.5).floor() * 2 != y)

@@ -109,9 +109,9 @@ PATCHES = (
         iree=Releases("3.1", "3.11"),
     ),
     _in_lowering(
-        "fused-scatters",
-        "A write to a part of a buffer that has just been filled or copied does not compile.",
-        iree=Releases("3.6", "3.11"),
+        "constant-scatters",
+        "A scatter into a constant or a filled tensor gives stray memory, or does not compile.",
+        iree=Releases("3.1", "3.11"),
     ),
     _in_lowering(
         "negative-maxima",

@@ -66,13 +66,6 @@ CALLS = {
     "fourier.hann_window": (lambda x: x * torch.hann_window(8), t(8)),
     "fourier.rfft": (lambda x: torch.view_as_real(torch.fft.rfft(x)), t(2, 12)),
     "fourier.stft": (lambda x, w: x.stft(8, window=w, return_complex=True).abs(), t(32), t(8)),
-    "fusions.copy_an_update": (lambda x, y: x.zero_()[1:3].copy_(y).sum(), t(4), t(2)),
-    "fusions.put_one_row": (
-        lambda x, y, at: x.zero_().index_put((-at,), y),
-        t(5, 2),
-        t(2),
-        ints(1),
-    ),
     "fusions.gather_from_a_copy": (lambda x, at: x[:, 0][at], t(5, 2, 64), ints(2)),
     "fusions.scan_a_copy?": (lambda x: (x > 0).cumsum(1), t(2, 3)),
     "importer.bitwise": (lambda x: x ^ 3, ints(3)),

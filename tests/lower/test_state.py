@@ -51,7 +51,12 @@ def test_a_small_table_of_bfloat16():
     assert_same(run(tokens), model(tokens))
 
 
-@pytest.mark.mends("fused-scatters", fails="cannot compile")
+@pytest.mark.mends("constant-scatters", fails="not close|cannot compile")
+def test_a_scatter_into_a_constant():
+    model = module(lambda self, x: self.table.scatter(0, x.topk(2).indices, x[:2]), table=t(4))
+    assert_keeps_state(model)
+
+
 def test_a_write_to_a_buffer_that_has_just_been_filled():
     def forward(self, x):
         self.rows.zero_().index_copy_(0, x.argmax()[None], x[:1])

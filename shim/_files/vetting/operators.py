@@ -69,8 +69,8 @@ def _is_operator(name: str) -> bool:
         case "torch", "ops", "higher_order", operator:
             return operator in _HIGHER_ORDER
         case "torch", "_higher_order_ops", module, operator:  # as torch 2.4 names some of them
-            found = getattr(sys.modules.get(f"torch._higher_order_ops.{module}"), operator, None)
-            return operator in _HIGHER_ORDER and isinstance(found, _compat.HigherOrderOperator)
+            held = getattr(sys.modules.get(f"torch._higher_order_ops.{module}"), operator, None)
+            return operator in _HIGHER_ORDER and isinstance(held, _compat.HigherOrderOperator)
         case "torch", "ops", namespace, packet, overload if namespace not in _REACH_OUTSIDE:
             found = torch.ops
             for part in namespace, packet, overload:

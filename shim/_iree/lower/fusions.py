@@ -5,21 +5,18 @@ from __future__ import annotations
 import operator
 
 import torch
-from torch import Tensor
 from torch.fx import Node
 
 from ... import _compat
-from ..._graph.editing import Emitter, Replacement, aten, value_of
+from ..._graph.editing import Emitter, aten, value_of
 from .measured import sizes_of
 from .rules import overloads_of, rule
-from .writes import computed_copy
 
 _GATHERS = overloads_of(
     """index index_select gather embedding flip take_along_dim repeat_interleave diagonal diag
     diagonal_copy diag_embed nll_loss nll_loss_forward grid_sampler grid_sampler_2d
     upsample_bilinear2d upsample_nearest3d"""
 )
-_OVERWRITES = overloads_of("copy fill zero")
 _SLICES = overloads_of(
     "slice slice_copy select select_copy narrow unbind chunk split split_with_sizes"
 )
@@ -48,37 +45,6 @@ def scan_a_copy(emit: Emitter, node: Node) -> Node | None:
     if cast.op == "placeholder":
         return None
     return emit(_compat.target_of(node), _in_memory(emit, cast), axis)
-
-
-@rule("fused-scatters", aten.slice_scatter.default, aten.select_scatter.default)
-def copy_an_update(emit: Emitter, node: Node) -> Node | None:
-    """Copy the result of a write into a fresh tensor, which IREE could not store in a buffer."""
-    if not _is_overwritten(node.args[0]):
-        return None
-    return computed_copy(emit, emit(_compat.target_of(node), *node.args, **node.kwargs))
-
-
-@rule("fused-scatters", aten.index_put.default)
-def put_one_row(emit: Emitter, node: Node) -> Replacement | None:
-    """Choose between the old values and the new, for a write of one row into a fresh tensor."""
-    base, indices, _, accumulate = _compat.arguments_of(node).values()
-    *whole_axes, index = map(value_of, indices)
-    # Sizes are compared as text, which needs no guard.
-    is_one_row = index is not None and str(list(index.shape)) == "[1]" and index.dtype.is_signed
-    has_other_indices = any(each is not None for each in whole_axes)
-    if accumulate or has_other_indices or not (is_one_row and _is_overwritten(base)):
-        return None
-
-    def spelt(x: Tensor, indices: list[Tensor], values: Tensor, *_: object) -> Tensor:
-        axis = len(whole_axes)
-        is_hit = torch.arange(x.shape[axis], device=x.device) == indices[-1]
-        return torch.where(is_hit.view(-1, *[1] * (x.dim() - axis - 1)), values, x).view(x.shape)
-
-    return emit.trace(spelt)
-
-
-def _is_overwritten(tensor: object) -> bool:
-    return isinstance(tensor, Node) and tensor.target in _OVERWRITES
 
 
 def _in_memory(emit: Emitter, tensor: Node) -> Node:

@@ -36,6 +36,7 @@ from . import (
     pairs,
     registry,
     rules,
+    scatters,
     seeds,
     state,
     value_checks,
@@ -127,6 +128,7 @@ def import_program(
         raise
     function = imported.entry_func_op
     value_checks.emit_in(function)
+    scatters.write_into_computed(function)
     may_race = writes.may_race(rewritten)
     if may_race and spans_devices(rewritten):
         overwrites.read_from_snapshots(function)

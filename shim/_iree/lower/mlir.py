@@ -69,3 +69,9 @@ def builtin_type(value: ir.Value, *, keep_sign: bool = False) -> ir.Type:
     sizes = "".join(f"{size}x" for size in shape.split(",") if size)
     dtype = dtype if keep_sign else dtype.lstrip("su")
     return ir.Type.parse(f"tensor<{sizes}{dtype}>", value.type.context)
+
+
+def opaque_true() -> ir.Value:
+    """A tensor that is true, which IREE cannot fold."""
+    tensor = constant("torch.vtensor.literal", "!torch.vtensor<[],i1>", "dense<true> : tensor<i1>")
+    return awaited(tensor)

@@ -6,7 +6,15 @@ from iree.compiler import ir
 from iree.compiler.dialects import flow
 
 from ..._patches.steps import step
-from .mlir import awaited, builtin_type, constant, create, dynamic_sizes, integer, operations_in
+from .mlir import (
+    awaited,
+    builtin_type,
+    create,
+    dynamic_sizes,
+    integer,
+    opaque_true,
+    operations_in,
+)
 
 
 @step("written-integers")
@@ -54,7 +62,7 @@ def read_from_snapshots(function: ir.Operation) -> None:
         old = read.results[0]
         uses = [(use.owner, use.operand_number) for use in old.uses]
         with ir.InsertionPoint(read), read.location:
-            true = _opaque_true()
+            true = opaque_true()
             zero = integer(0)
             copy = create("torch.aten.where.ScalarOther", old.type, true, old, zero)
             snapshot = awaited(copy)
@@ -64,9 +72,3 @@ def read_from_snapshots(function: ir.Operation) -> None:
         with ir.InsertionPoint(overwrite), overwrite.location:
             new = overwrite.operands[0]
             overwrite.operands[0] = create("torch.aten.where.self", new.type, true, new, snapshot)
-
-
-def _opaque_true() -> ir.Value:
-    """A tensor that is true, which IREE cannot fold."""
-    tensor = constant("torch.vtensor.literal", "!torch.vtensor<[],i1>", "dense<true> : tensor<i1>")
-    return awaited(tensor)

@@ -46,8 +46,6 @@ RULES = (
     indexing.put_under_a_mask,
     writes.put_from_the_start,
     writes.shift_out_of_place,
-    fusions.copy_an_update,
-    fusions.put_one_row,
     writes.update_a_copy,
     dtypes.unsigned_bytes,
     dtypes.bools,

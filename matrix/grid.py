@@ -9,6 +9,7 @@ from xml.etree import ElementTree
 
 _MARKS = {"pass": "✓", "fail": "✗", "skip": "·"}
 _WORST_FIRST = ("fail", "pass", "skip")
+_SLOW = "slow on every release"  # how the reason for skipping a slow test begins
 LEGEND = (
     "Each cell has two marks, without the shim and with it: "
     "✓ passes, ✗ fails, · does not apply to that release. "
@@ -20,6 +21,7 @@ LEGEND = (
 class Result:
     outcome: str  # "passed", "failed" or "not installed"
     behaviours: dict[str, dict[str, str]] = field(default_factory=dict)
+    is_quick: bool = False  # whether the slow tests were switched off
 
 
 Grid = dict[str, Result]  # by tox environment
@@ -37,6 +39,8 @@ def read_junit(path: Path, *, qualified: bool) -> dict[str, str]:
         else:
             name = name.removeprefix("test_").replace("_", " ")
             name += f" {parameters[:-1]}" if parameters.startswith("from ") else ""
+        if any(child.get("message", "").startswith(_SLOW) for child in case):
+            continue
         tags = {child.tag for child in case}
         outcome = "fail" if tags & {"failure", "error"} else "skip" if "skipped" in tags else "pass"
         found[name] = min(outcome, found.get(name, "skip"), key=_WORST_FIRST.index)
@@ -54,6 +58,8 @@ def as_markdown(grid: Grid) -> str:
             [behaviour, *("".join(map(_MARKS.__getitem__, cell.values())) for cell in cells)]
         )
     rows.append(["all tests, with the shim", *(result.outcome for result in releases.values())])
+    if any(result.is_quick for result in releases.values()):
+        rows.append(["slow tests", *("off" if x.is_quick else "on" for x in releases.values())])
     others = [[name, result.outcome] for name, result in grid.items() if name not in releases]
     tables = [rows, [["environment", "with the shim"], *others]] if others else [rows]
     return "\n\n".join([LEGEND, *map(_table, tables)]) + "\n"

@@ -64,7 +64,8 @@ class Runner:
                 row: {"stock": stock.get(row, "fail"), "shim": shim.get(row, "fail")}
                 for row in (stock | shim if tests else stock)
             }
-            return Result("passed" if passed and has_saved else "failed", behaviours)
+            is_quick = os.environ.get("SHIM_TEST_SLOW", "1") != "1"
+            return Result("passed" if passed and has_saved else "failed", behaviours, is_quick)
         finally:
             folder = self.work / environment
             shutil.rmtree(folder / "cache" if self.plan.keep else folder, ignore_errors=True)

@@ -10,7 +10,7 @@ from matrix import grid, pages, runner
 from matrix.releases import RELEASES, choose, iree_requirements
 from shim._patches import NEWEST_TESTED, SUPPORTED
 
-from ..support import ROOT
+from ..support import ROOT, slow
 
 TOX = configparser.ConfigParser(interpolation=None)
 TOX.read(ROOT / "tox.ini")
@@ -126,3 +126,12 @@ def test_a_release_that_fails_to_install_is_a_failure(tmp_path, monkeypatch, cap
     assert capsys.readouterr().out.endswith("0 passed, 1 failed\n")
     assert grid.load(tmp_path / ".tox/matrix/grid.json") == {"2.5.1": grid.Result("not installed")}
     assert not (tmp_path / ".tox/matrix/2.5.1").exists()
+
+
+def test_the_grid_says_where_the_slow_tests_were_off(tmp_path):
+    skipped = f'<skipped message="{slow.kwargs["reason"]}"/>'
+    report = tmp_path / "report.xml"
+    report.write_text(f'<a><testcase classname="a" name="test_one">{skipped}</testcase></a>')
+    assert grid.read_junit(report, qualified=False) == {}
+    results = {"2.5.1": grid.Result("passed", is_quick=True), "2.6.0": grid.Result("passed")}
+    assert grid.as_markdown(results).split()[-6:] == ["tests", "|", "off", "|", "on", "|"]

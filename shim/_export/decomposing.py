@@ -106,8 +106,8 @@ def _with_one_input_for_each_buffer(program: ExportedProgram) -> ExportedProgram
         for constant, buffer in aliases.items():
             Emitter(nodes[constant]).replace(nodes[buffer])
             del copy.constants[signature.inputs_to_lifted_tensor_constants[constant]]
-        specs = signature.input_specs
-        copy.graph_signature.input_specs = [each for each in specs if each.arg.name not in aliases]
+        kept = [x for x in signature.input_specs if not (x.target and x.arg.name in aliases)]
+        copy.graph_signature.input_specs = kept
     return copy
 
 

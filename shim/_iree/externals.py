@@ -107,7 +107,8 @@ def _weights_of(programs: Programs) -> list[_Weight]:
         signature = program.graph_signature
         shards = record_of(program).shards or {}
         placeholders = {node.name for node in written_placeholders(program)}
-        written = {spec.target for spec in signature.input_specs if spec.arg.name in placeholders}
+        held = [spec for spec in signature.input_specs if spec.target]
+        written = {spec.target for spec in held if spec.arg.name in placeholders}
         state = {*signature.parameters, *signature.buffers}
         for name, tensor in _compat.tensors_of(program).items():
             weight = found.setdefault(tensor, _Weight(tensor, name))

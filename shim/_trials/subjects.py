@@ -121,13 +121,14 @@ def _call_graph(program: ExportedProgram, /, *args: object, **kwargs: object) ->
     held = program.state_dict | program.constants
     leaves = iter(pytree.tree_leaves((args, kwargs)))
     inputs = {}
-    for spec in signature.input_specs:
+    # The placeholders come first in a graph. On 2.3 the spec of a constant has no name.
+    for node, spec in zip(program.graph.nodes, signature.input_specs, strict=False):
         if spec.kind == InputKind.USER_INPUT:
-            inputs[spec.arg.name] = next(leaves)
+            inputs[node.name] = next(leaves)
         else:
             # An input without a target is a token that orders effects, for which torch passes an
             # empty tensor.
-            inputs[spec.arg.name] = held[spec.target] if spec.target else torch.empty(0)
+            inputs[node.name] = held[spec.target] if spec.target else torch.empty(0)
     results = []
     # Call `forward` directly, since fx's `__call__` prints each failure to stderr.
     outputs = program.graph_module.forward(*inputs.values())

@@ -146,6 +146,14 @@ def test_a_collective_on_weights_alone():
     assert_same(shim.compile_iree(shim.link(on_each_rank(one))).main(x), 2 * x)
 
 
+def test_weights_stay_out_beside_a_constant_argument(monkeypatch):
+    monkeypatch.setattr(compiled, "_MOST_INLINED", 0)
+    model, x = module(lambda self, factor, x: self.inner(x) * factor), t(2, 256)
+    model.inner = nn.Linear(256, 256).requires_grad_(False)
+    built = shim.compile_iree(export(model, (2, x)), target="generic")
+    assert_same(built.main(2, x), model(2, x), rtol=1e-4, atol=1e-4)
+
+
 def test_large_weights_stay_out_of_the_module_and_unmarked(monkeypatch):
     monkeypatch.setattr(compiled, "_MOST_INLINED", 0)
     model, x = nn.Linear(256, 256).requires_grad_(False), t(2, 256)

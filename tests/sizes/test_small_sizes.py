@@ -38,6 +38,12 @@ def test_a_shortcut_for_one_is_taken_by_every_route(recwarn):
     assert not [each for each in recwarn if each.category is shim.SizeWarning]
 
 
+def test_a_shortcut_is_tried_beside_a_constant_argument(strict):
+    model = module(lambda self, factor, x: shortcut(self, x) * factor)
+    program = export(model, (2, t(6)), dynamic_shapes={"x": {0: "rows"}}, strict=strict)
+    assert_same(program.module()(2, x := t(1)), x * 2)
+
+
 @pytest.mark.behaviour
 def test_another_result_at_one_is_refused_with_its_line(strict):
     program = export(module(centred), (torch.zeros(4, 3),), dynamic_shapes=ROWS, strict=strict)

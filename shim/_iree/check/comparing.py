@@ -181,10 +181,8 @@ def _places(program: ExportedProgram, entry: Entry) -> dict[str, int]:
     """Where the graph returns each leaf of the output, each written input and its state."""
     places = {}
     returned = []
-    names = (
-        x.arg.name for x in program.graph_signature.input_specs if x.kind == InputKind.USER_INPUT
-    )
-    paths = dict(zip(names, (leaf.path for leaf in entry.check.leaves), strict=False))
+    inputs = [x.arg for x in program.graph_signature.input_specs if x.kind == InputKind.USER_INPUT]
+    paths = {inputs[at].name: entry.check.leaves[at].path for at in entry.taken}
     for place, spec in enumerate(program.graph_signature.output_specs):
         if spec.kind == OutputKind.USER_OUTPUT:
             returned.append(place)

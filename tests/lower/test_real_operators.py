@@ -81,6 +81,17 @@ def test_attention_with_any_scale():
     assert_right(forward, *heads(), shapes={0: "batch", 2: "seq"})
 
 
+@only_on("2.5", because="releases whose attention IREE imports whole")
+def test_spelling_out_attention_costs_no_size():
+    def forward(self, q, k):
+        return attend(q, k.expand_as(q), k.expand_as(q), scale=0.1, is_causal=True)
+
+    program = export(module(forward), (t(1, 2, 5, 8), t(1, 1, 5, 8)), dynamic_shapes={2: "seq"})
+    run = shim.compile_iree(program, target="generic", check=False).main
+    args = t(1, 2, 1, 8), t(1, 1, 1, 8)
+    assert_same(run(*args), forward(None, *args), rtol=1e-4, atol=1e-4)
+
+
 @only_on("2.5", because="grouped queries")
 @pytest.mark.mends("attention-heads", fails=FAILS)
 def test_attention_with_grouped_queries():
@@ -308,6 +319,8 @@ def test_turbine_transfers_and_jits_and_keeps_globals():
             return aot.IREE.tensor_slice(self.total, (0, 2))
 
     assert "util.global.store" in str(aot.export(Counter).mlir_module)
+    if IREE == (3, 2):
+        pytest.skip("IREE 3.2 loses transfers between devices")
     move = torch.ops.iree.transfer_to_logical_device
     program = export(module(lambda self, x: move("1", x * 2) + 1), (x := t(3),))
     assert_same(shim.compile_iree(aot.export(program, arg_device={"x": 0})).main(x), x * 2 + 1)

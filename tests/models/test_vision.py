@@ -6,9 +6,8 @@ import torch
 import torchvision
 
 import shim
-from shim._iree.run.compiler import CompileError
 
-from ..support import IREE, assert_same, module, t
+from ..support import assert_same, module, t
 
 pytestmark = pytest.mark.filterwarnings("error::shim.CompileWarning")
 BLOCKS = {"block_out_channels": (32, 32), "layers_per_block": 1}
@@ -32,15 +31,7 @@ def swin():
     return torchvision.models.SwinTransformer([4, 4], 16, [2, 2], [2, 4], [4, 4], num_classes=9)
 
 
-FILLS_DYNAMIC_SLICES = pytest.mark.xfail(
-    IREE == (3, 9),
-    reason="IREE 3.9 cannot compile the writes to slices that make Swin's mask",
-    raises=CompileError,
-    strict=True,
-)
-
-
-@pytest.mark.parametrize("make", [unet, vae, pytest.param(swin, marks=FILLS_DYNAMIC_SLICES)])
+@pytest.mark.parametrize("make", [unet, vae, swin])
 @torch.no_grad()
 def test_it_compiles_with_a_dynamic_batch_height_and_width(make):
     model, shapes = make().eval(), {0: "batch", 2: "height", 3: "width"}

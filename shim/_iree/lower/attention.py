@@ -10,6 +10,7 @@ from torch.fx import Node
 
 from ..._compat import NamedArguments, arguments_of
 from ..._graph.editing import Emitter, Replacement, aten, value_of
+from ..._sizes.hooks import discarding_guards
 from ..releases import FUSES_MASKS
 from .rules import rule
 
@@ -127,7 +128,7 @@ def _spelt_out(emit: Emitter, arguments: NamedArguments) -> Node:
     query, key, value = (emit.cast(arguments[name], wide) for name in ("query", "key", "value"))
     if value_of(query).dim() > 2:
         key, value = (_for_each_head(emit, each, query) for each in (key, value))
-    scores = emit(aten.matmul.default, query, emit(aten.transpose.int, key, -2, -1))
+    scores = _product(emit, query, emit(aten.transpose.int, key, -2, -1))
     scores = emit(aten.mul.Tensor, scores, _scale(emit, arguments["scale"], query))
 
     mask = arguments["attn_mask"]
@@ -154,7 +155,12 @@ def _spelt_out(emit: Emitter, arguments: NamedArguments) -> Node:
     weights = emit(aten._softmax.default, scores, -1, False)
     if mask is not None:
         weights = emit.where(sees_any, weights, 0.0)
-    return emit.cast(emit(aten.matmul.default, weights, value), dtype)
+    return emit.cast(_product(emit, weights, value), dtype)
+
+
+def _product(emit: Emitter, left: Node, right: Node) -> Node:
+    """Multiply matrices. What torch asks to choose between a view and a copy must bind no call."""
+    return discarding_guards(emit, aten.matmul.default, left, right)
 
 
 def _for_each_head(emit: Emitter, tensor: Node, query: Node) -> Node:

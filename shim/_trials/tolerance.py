@@ -164,7 +164,7 @@ def _in_float64(run: Callable[[], Mapping[str, Any]], is_free_of_chance: bool) -
 
 
 class _Widening(TorchDispatchMode):
-    """Runs operators in float64. A written tensor keeps its dtype, and so does a view."""
+    """Runs torch's operators in float64. A written tensor keeps its dtype, and so does a view."""
 
     saw_halves = False
     is_random = False
@@ -175,11 +175,18 @@ class _Widening(TorchDispatchMode):
         self.saw_halves |= any(getattr(each, "dtype", each) in _HALVES for each in leaves)
         if _compat.schema_of(func).is_mutable and args and is_inexact(args[0]):
             call = pytree.tree_map(lambda x: x.to(args[0].dtype) if is_inexact(x) else x, call)
+        elif func.namespace not in ("aten", "prims"):
+            # A custom kernel may misread doubles, and a wrong run here would excuse any error.
+            call = pytree.tree_map(_without_doubles, call)
         elif not func.is_view:
             call = pytree.tree_map(widened, call)
         result, is_random = run_noting_chance(func, lambda: func(*call[0], **call[1]))
         self.is_random |= is_random
         return result
+
+
+def _without_doubles(value: object) -> object:
+    return value.float() if torch.is_tensor(value) and value.dtype is torch.float64 else value
 
 
 def run_noting_chance(operator: object, run: Callable[[], Any]) -> tuple[Any, bool]:

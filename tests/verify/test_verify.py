@@ -220,3 +220,13 @@ def counted(x):
 def test_a_function_that_names_a_model_leaves_its_state(function):
     shim.verify(function, export(COUNTER, (t(2),)), (t(2),))
     assert COUNTER.total.tolist() == [0, 0]
+
+
+def test_a_kernel_that_misreads_doubles_excuses_no_error():
+    library = torch.library.Library("only_floats", "DEF")
+    library.define("copy(Tensor x) -> Tensor")
+    library.impl("copy", lambda x: x.clone() if x.dtype == torch.float32 else -x, "CPU")
+    model = module(lambda self, x: torch.ops.only_floats.copy(x))
+    program = export(module(lambda self, x: x * 2), (x := t(5),))
+    with pytest.raises(AssertionError, match="the largest error"):
+        shim.verify(model, program, (x,))

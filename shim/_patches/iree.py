@@ -110,8 +110,7 @@ PATCHES = (
     ),
     _in_lowering(
         "constant-scatters",
-        "A scatter into a constant or a filled tensor gives stray memory, or does not compile.",
-        iree=Releases("3.1", "3.11"),
+        "A scatter into a constant or a fill gives stray memory, or overwrites another's result.",
     ),
     _in_lowering(
         "negative-maxima",

@@ -56,6 +56,17 @@ def test_a_scatter_into_a_constant():
     model = module(lambda self, x: self.table.scatter(0, x.topk(2).indices, x[:2]), table=t(4))
     assert_keeps_state(model)
 
+    def into_two_equal_ones(self, k, v):
+        keys, values = (torch.arange(k.shape[0])[:, None, None] + torch.ones(2, 8) for _ in "kv")
+        keys[:, :1] = k * 2
+        values[:, :1] = v * 3
+        return keys @ values.mT
+
+    args = t(5, 1, 8), t(5, 1, 8)
+    program = export(module(into_two_equal_ones), args, dynamic_shapes={0: "n"}, strict=False)
+    run = shim.compile_iree(program, target="generic", check=False).main
+    assert_same(run(*args), into_two_equal_ones(None, *args), rtol=1e-4, atol=1e-4)
+
 
 def test_a_write_to_a_buffer_that_has_just_been_filled():
     def forward(self, x):

@@ -1,6 +1,7 @@
 """Give each scatter a tensor to write into that has been computed during the call.
 
-IREE moves a constant or a fill into the scatter's own kernel, and then never stores its values.
+Up to 3.11, IREE moves a constant or a fill into the scatter's own kernel, and then never stores its
+values. Later releases let two scatters into equal tensors of that kind write to one buffer.
 """
 
 from __future__ import annotations

@@ -173,6 +173,8 @@ def test_a_write_at_a_negative_index():
 @only_on("2.6", because="releases that keep the three sizes apart")
 @pytest.mark.parametrize("index", [torch.tensor([0, 2]), torch.tensor([True, False, True])])
 def test_values_that_would_broadcast_in_a_write_are_refused(index):
+    if IREE <= (3, 5) and index.dtype != torch.bool:
+        pytest.skip("up to IREE 3.5 this write does not compile")
     model = module(lambda self, x, at, row: x.index_put((at,), row))
     auto = torch.export.Dim.AUTO
     program = export(model, (t(3, 4), index, t(4)), dynamic_shapes=({1: auto}, None, {0: auto}))

@@ -40,7 +40,7 @@ def _computed(tensor: ir.Value) -> ir.Value:
 
 
 def _is_variable(tensor: ir.Value, function: ir.Operation) -> bool:
-    """Whether following each first operand leads to an argument, a mutable global or a scatter."""
+    """Whether following each first tensor leads to an argument, a mutable global or a scatter."""
     while not isinstance(tensor.owner, ir.Block):
         source = tensor.owner.operation
         if source.name == "util.global.load":
@@ -48,8 +48,8 @@ def _is_variable(tensor: ir.Value, function: ir.Operation) -> bool:
             return "is_mutable" in ir.SymbolTable(function.parent)[name].attributes
         if _SCATTERS.fullmatch(source.name):
             break
-        is_of_a_tensor = len(source.operands) and "tensor" in str(source.operands[0].type)
-        if _OVERWRITES.fullmatch(source.name) or not is_of_a_tensor:
+        tensors = [each for each in source.operands if "tensor" in str(each.type)]
+        if _OVERWRITES.fullmatch(source.name) or not tensors:
             return False
-        tensor = source.operands[0]
+        tensor = tensors[0]
     return True

@@ -138,3 +138,12 @@ def test_a_fallback_to_slower_code_is_said_each_time(monkeypatch, caplog, tmp_pa
     for _ in range(2):
         shim.compile_iree(relu(), cache=tmp_path)
     assert [caplog.text.count(x) for x in ("cannot tile", "may be several times slower")] == [1, 2]
+
+
+def test_a_product_with_one_row_keeps_its_dynamic_length():
+    model = module(lambda self, x, keys: (x @ keys.mT).softmax(-1) @ keys)
+    program = export(model, (t(1, 8), t(5, 8)), dynamic_shapes={"keys": {0: "past"}})
+    run = shim.compile_iree(program, check=False).main
+    for past in 3, 17:
+        args = t(1, 8), t(past, 8)
+        assert_same(run(*args), model(*args), rtol=1e-4, atol=1e-4)

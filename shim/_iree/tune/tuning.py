@@ -11,7 +11,7 @@ from iree.compiler import ir
 from ..lower import mlir
 from ..releases import FUSES_MASKS, TILES_RIGHT
 from ..targets import Target
-from . import attention, convolutions
+from . import attention, convolutions, products
 
 # Adds operations ahead of the given one, and returns what takes its place. None leaves it as it is.
 Rewrite = Callable[[ir.Operation], ir.Value | None]
@@ -41,7 +41,9 @@ class Tuning(NamedTuple):
             return cls((), rewrites)
         lanes = next((_LANES[x] for x in _LANES if x in target.features()), _USUAL_LANES)
         as_a_product = functools.partial(convolutions.as_a_product, lanes=lanes)
-        return cls(_TILING, rewrites | dict.fromkeys(convolutions.OPERATIONS, as_a_product))
+        rewrites |= dict.fromkeys(convolutions.OPERATIONS, as_a_product)
+        rewrites |= dict.fromkeys(products.OPERATIONS, products.at_its_own_size)
+        return cls(_TILING, rewrites)
 
     def affects(self, module: ir.Operation) -> bool:
         return bool(self.flags or self._operations_in(module))

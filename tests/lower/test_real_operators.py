@@ -101,6 +101,14 @@ def test_attention_with_grouped_queries():
     assert_right(forward, *heads())
 
 
+def test_operands_that_broadcast_or_lack_a_batch():
+    def forward(self, q, k, v):
+        dots = torch.einsum("...ij,...ij->...i", q, k[0, 0, :1])
+        return attend(q, k[0, 0], v[0, 0]), attend(q[:, :1], k, v), dots, q @ k[0, 0, 0]
+
+    assert_right(forward, *heads(), shapes={0: "batch", 2: "seq"})
+
+
 @only_on("2.5", because="releases whose attention IREE imports whole")
 def test_attention_that_iree_gets_right_stays_fused():
     program = export(module(lambda self, q, k, v: attend(q, k, v, is_causal=True)), heads())

@@ -47,11 +47,14 @@ def bag(operator, *options):
 
 # A function and its arguments. A name that ends in `?` has a dynamic first and last axis.
 CALLS = {
-    "attention.of_any_kind": (lambda x: attend(x[0], x, x), t(1, 1, 5, 8)),
     "attention.softmax?": (lambda x: x.softmax(-1), t(3, 4)),
     "attention.with_a_mask": (lambda x, m: attend(x, x, x, m), heads(), t(5, 5) > 0),
     "attention.with_a_scale": (lambda x: attend(x, x, x, scale=1.0), heads()),
-    "attention.with_shared_keys": (lambda x, y: attend(x, y, y), heads(), heads(1)),
+    "attention.with_shared_keys": (
+        lambda x, y: attend(x, y, y, enable_gqa=True),
+        heads(),
+        heads(1),
+    ),
     "branches.cond": (lambda x: torch.cond(x.sum() > 0, torch.exp, torch.neg, (x,)), t(3)),
     "dtypes.bools": (lambda x: x + x, t(6) > 0),
     "dtypes.compare_in_one_dtype": (lambda x: x < 2.5, ints(6)),

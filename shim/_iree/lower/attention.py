@@ -26,12 +26,12 @@ def is_masked(node: Node) -> bool:
 
 @rule("attention-masks", _FUSED, _FLASH)
 def with_a_mask(emit: Emitter, node: Node) -> Replacement | None:
-    """Give attention its mask as floats. Spell it out if it has no batch axis or an odd width."""
+    """Give attention its mask as floats. Spell it out if IREE's operator lacks its shapes."""
     arguments = arguments_of(node)
     lacks_an_operand = node.target is _FUSED and "enable_gqa" not in arguments  # up to torch 2.4
     query = value_of(arguments["query"])
     has_odd_query = query.dim() == 2 or type(query.shape[-1]) is not int
-    if has_odd_query or lacks_an_operand:
+    if has_odd_query or lacks_an_operand or _is_broadcast(arguments):
         return _in_its_place(emit, node)
     if not is_masked(node) or _HAS_FLOAT_MASK in node.meta:
         return None
@@ -52,16 +52,7 @@ def with_a_scale(emit: Emitter, node: Node) -> Replacement | None:
 @rule("attention-heads", _FUSED, _FLASH)
 def with_shared_keys(emit: Emitter, node: Node) -> Replacement | None:
     """Spell out attention whose query, key and value differ in their batch or their heads."""
-    arguments = arguments_of(node)
-    # Sizes are compared as text, since comparing symbolic ones would add a guard.
-    batches = {str(value_of(arguments[name]).shape[:-2]) for name in ("query", "key", "value")}
-    return _in_its_place(emit, node) if len(batches) > 1 else None
-
-
-@rule("iree-operators", _FUSED, _FLASH)
-def of_any_kind(emit: Emitter, node: Node) -> Replacement | None:
-    """Spell out any attention that has not been measured right."""
-    return _in_its_place(emit, node)
+    return _in_its_place(emit, node) if _differ_before(arguments_of(node), -2) else None
 
 
 @rule("dynamic-softmax", aten._softmax.default, aten.softmax.int)
@@ -77,6 +68,19 @@ def softmax(emit: Emitter, node: Node) -> Node | None:
     # IREE would turn a division back into its own softmax.
     logarithm = emit(aten.sub.Tensor, shifted, emit(aten.log.default, total))
     return emit.cast(emit(aten.exp.default, logarithm), result.dtype)
+
+
+def _is_broadcast(arguments: NamedArguments) -> bool:
+    """Whether the batches of query, key and value differ in more than a grouping of heads."""
+    may_group = arguments.get("enable_gqa", True)  # the flash kernel always may
+    return _differ_before(arguments, -3 if may_group else -2)
+
+
+def _differ_before(arguments: NamedArguments, axis: int) -> bool:
+    """Whether query, key and value differ in their rank, or in a size ahead of this axis."""
+    shapes = [value_of(arguments[name]).shape for name in ("query", "key", "value")]
+    # Sizes are compared as text, since comparing symbolic ones would add a guard.
+    return len({(len(shape), str(shape[:axis])) for shape in shapes}) > 1
 
 
 def _in_its_place(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import logging
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -20,6 +19,7 @@ from ..._graph.editing import Emitter, Replacement, aten, gives_tensors, value_o
 from ..._graph.programs import calls_in
 from ..._patches import is_in_force
 from ..._patches.steps import step
+from ..._progress import log
 from ..._sizes.lines import described
 from ..errors import LoweringError
 from . import internals, measured
@@ -28,14 +28,13 @@ from .rules import Rule, overloads_of, rule
 from .spellings.indexing import as_slices
 from .value_checks import CHECK
 
-_log = logging.getLogger("shim")
 _SPLITS = overloads_of("chunk split split_with_sizes unbind")
 # These pass the sweep, but IREE fails or is wrong on other calls of them.
 _WITH_FAULTS_BEYOND_THE_SAMPLES = {aten.conv1d.padding, aten.log_softmax.int} | overloads_of(
     """adaptive_max_pool2d conv3d conv_transpose3d instance_norm poisson_nll_loss real
     reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d replication_pad3d
     upsample_nearest1d upsample_nearest2d upsample_nearest3d cosine_similarity
-    celu elu selu stft"""
+    celu elu selu stft einsum"""
 )
 
 
@@ -68,7 +67,7 @@ def as_torch_does(emit: Emitter, node: Node) -> Replacement | None:
             with internals.without_onednn():
                 return emit.trace(function)
         except Exception as error:  # many decompositions take only some arguments
-            _log.debug("cannot decompose %s: %s", operator, error)
+            log.debug("cannot decompose %s: %s", operator, error)
     return None
 
 
@@ -85,8 +84,8 @@ def goes_as_it_is(node: Node) -> bool:
         return False  # each mode is an operator of its own
     if node.target is aten.roll.default and not _compat.arguments_of(node)["dims"]:
         return False
-    if node.target is aten.matmul.default and value_of(node.args[0]).dim() == 1:
-        return False  # IREE has no product of a vector and a batch
+    if node.target is aten.matmul.default and any(value_of(x).dim() == 1 for x in node.args):
+        return False  # IREE lacks the products of a vector and a batch
     return is_known(node) and measured.of(node).is_right_for(measured.use_of(node))
 
 

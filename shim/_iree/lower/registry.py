@@ -85,7 +85,6 @@ RULES = (
     *map(
         operators.unless_measured,
         (
-            attention.of_any_kind,
             formulas.log10,
             formulas.product_of_bytes,
             formulas.logcumsumexp,

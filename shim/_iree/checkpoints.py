@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,7 +12,7 @@ from typing import Any
 import torch
 
 from .._errors import Problems, StructureError
-from .._program.rank import Cut, Shard
+from .._program.rank import Shard
 from .run.archives import File
 
 _INDEX = "*.safetensors.index.json"
@@ -69,31 +68,13 @@ class Checkpoint:
             problems.add(key, f"the model has {list(shard.shape)}, the checkpoint {list(shape)}")
         elif not (is_float or f"torch.{_OTHERS.get(dtype)}" == str(like.dtype)):
             problems.add(key, f"the model has {like.dtype}, the checkpoint {dtype}")
-        elif cut(torch.empty(shape, device="meta"), shard.cuts).shape != like.shape:
+        elif shard.cut_from(torch.empty(shape, device="meta")).shape != like.shape:
             problems.add(key, f"its placement does not give the rank's {list(like.shape)}")
 
     def tensor(self, key: str) -> torch.Tensor:
         with _opened(self._homes[key]) as tensors:
             tensor: torch.Tensor = tensors.get_tensor(key)
         return tensor
-
-
-def cut(whole: torch.Tensor, cuts: Sequence[Cut]) -> torch.Tensor:
-    """Cut out a shard as DTensor does, along each axis of the mesh in turn."""
-    for dim, chunks, position, split_factor in cuts:
-        parts = [_chunk(whole, dim, split_factor, at) for at in range(split_factor)]
-        pieces = [_chunk(part, dim, chunks, position) for part in parts]
-        whole = torch.cat(pieces, dim) if split_factor > 1 else pieces[0]
-    return whole
-
-
-def _chunk(tensor: torch.Tensor, dim: int, chunks: int, position: int) -> torch.Tensor:
-    """One result of `torch.chunk`, or an empty tensor where that gives too few."""
-    length = math.ceil(tensor.shape[dim] / chunks)
-    piece: torch.Tensor = torch.ops.aten.slice(
-        tensor, dim, position * length, (position + 1) * length
-    )
-    return piece
 
 
 def _files_in(path: Path) -> list[Path]:

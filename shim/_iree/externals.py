@@ -14,13 +14,12 @@ from torch.export import ExportedProgram
 from .. import _compat
 from .._errors import Problems, StructureError
 from .._files.targets import raise_if_full
-from .._graph.aliasing import written_placeholders
 from .._graph.programs import with_tensors
 from .._program.rank import Shard
 from .._program.record import record_of
+from .._program.weights import written_weights
 from .._progress import phase
-from .._trials.tolerance import same_values
-from . import checkpoints
+from .._verify.identical import same_values
 from .checkpoints import Checkpoint
 from .run.archives import as_tensor
 
@@ -60,7 +59,7 @@ def archived(programs: Programs, path: Path, checkpoint: Checkpoint | None) -> P
     new = {each.tensor: _marked(each.tensor, owners[each.name].name) for each in external}
     for each in weights:
         if checkpoint and each.key and each.stays_inside:
-            values = checkpoints.cut(checkpoint.tensor(each.key), each.shards[0].cuts)
+            values = each.shards[0].cut_from(checkpoint.tensor(each.key))
             new[each.tensor] = _like(each.tensor, values.clone())
     return {name: with_tensors(x, lambda old: new.get(old, old)) for name, x in programs.items()}
 
@@ -106,9 +105,7 @@ def _weights_of(programs: Programs) -> list[_Weight]:
     for program in programs.values():
         signature = program.graph_signature
         shards = record_of(program).shards or {}
-        placeholders = {node.name for node in written_placeholders(program)}
-        held = [spec for spec in signature.input_specs if spec.target]
-        written = {spec.target for spec in held if spec.arg.name in placeholders}
+        written = set(written_weights(program))
         state = {*signature.parameters, *signature.buffers}
         for name, tensor in _compat.tensors_of(program).items():
             weight = found.setdefault(tensor, _Weight(tensor, name))
@@ -176,10 +173,9 @@ def _write(weights: list[_Weight], path: Path, checkpoint: Checkpoint | None) ->
             whole = checkpoint.tensor(first.key) if checkpoint and first.key else first.tensor
             for weight in first, *others:
                 file.seek(offsets[weight.name])
-                cuts = weight.shards[0].cuts if weight.key else ()
-                _write_values(
-                    checkpoints.cut(whole.detach(), cuts), weight.tensor.dtype, file.write
-                )
+                values = weight.shards[0].cut_from(whole) if weight.key else whole.detach()
+                _write_values(values, weight.tensor.dtype, file.write)
+                del values
             del whole  # before the next one is read
 
 

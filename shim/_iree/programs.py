@@ -15,7 +15,8 @@ from .._errors import Problems, with_article
 from .._files.devices import portable
 from .._graph.programs import with_tensors
 from .._progress import phase
-from .._trials.tolerance import outline, same_values
+from .._trials.tolerance import outline
+from .._verify.identical import same_values
 from .run.archives import File
 from .run.module import Module
 

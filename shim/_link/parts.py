@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -16,15 +15,14 @@ from torch.utils import _pytree as pytree
 from .. import _compat
 from .._errors import Problems, StructureError
 from .._files.devices import Source, portable
-from .._graph.aliasing import written_placeholders
 from .._graph.programs import editable, is_block, nodes_of
-from .._program.aliases import share_elements
 from .._program.calls import CallCheck
 from .._program.groups import is_collective
 from .._program.rank import Shard
 from .._program.record import record_of
+from .._program.weights import shared_memory, weight_names, written_weights
 from .._sizes.lines import described
-from .._trials.tolerance import same_values
+from .._verify.identical import same_values
 
 HEADLINE = "cannot link these programs"
 _NO_RANK = (
@@ -50,12 +48,7 @@ class Part:
         self.tensors = _compat.tensors_of(program)
         self.nodes = list(program.graph.nodes)
         signature = program.graph_signature
-        # The name of the weight, buffer or constant that each other placeholder stands for.
-        self.weights: dict[Node, str] = {
-            node: spec.target
-            for node, spec in zip(self.nodes, signature.input_specs, strict=False)
-            if spec.kind != InputKind.USER_INPUT
-        }
+        self.weights = weight_names(program)
         self.results: list[object] = []
         # For each placeholder that a functional graph writes, the node that has its new value.
         self.new_values: dict[Node, Node] = {}
@@ -133,17 +126,7 @@ def _why_unlinkable(program: ExportedProgram) -> str | None:
         if spec.kind not in kinds:
             return f"takes {spec.arg.name}, which is no tensor of the model and no argument"
     tensors = _compat.tensors_of(program)
-    names = {x.arg.name: x.target for x in program.graph_signature.input_specs if x.target}
-    used = [names[x.name] for x in program.graph.nodes if x.name in names and x.users]
-    written = [names[x.name] for x in written_placeholders(program) if x.name in names]
-    for name, other in itertools.product(written, used):
-        one = tensors[name]
-        if one is not tensors[other] and share_elements(one, tensors[other]):
-            return (
-                f"writes to {name}, which shares memory with {other}. "
-                "Keep one of them, and make the view in `forward`"
-            )
-    return None
+    return shared_memory([program], {tensors[name]: name for name in written_weights(program)})
 
 
 def _without_blocks(program: ExportedProgram) -> ExportedProgram:

@@ -13,7 +13,7 @@ from .._arguments.call import bind_like
 from .._arguments.tensors import resized
 from .._arguments.tree import TreeNode, build
 from .._errors import Problems
-from .._trials.tolerance import same_values
+from .._verify.identical import same_values
 from . import replicas, splits
 from .parts import HEADLINE, Part
 from .sameness import Sameness

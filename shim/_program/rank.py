@@ -7,6 +7,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from .._compat import Json
 
 MOST_RANKS = 2**20
@@ -68,6 +70,14 @@ class Shard(NamedTuple):
     # The shape of the whole tensor, or None if it is not known how the shard is cut from it.
     shape: tuple[int | None, ...] | None
     cuts: tuple[Cut, ...] = ()
+
+    def cut_from(self, whole: torch.Tensor) -> torch.Tensor:
+        """Cut the shard out as DTensor does, along each axis of the mesh in turn."""
+        for dim, chunks, position, split_factor in self.cuts:
+            parts = [_chunk(whole, dim, split_factor, at) for at in range(split_factor)]
+            pieces = [_chunk(part, dim, chunks, position) for part in parts]
+            whole = torch.cat(pieces, dim) if split_factor > 1 else pieces[0]
+        return whole
 
     @classmethod
     def from_json(cls, data: Any) -> Shard:
@@ -153,6 +163,15 @@ class Rank(NamedTuple):
             weights[name] = Sharding(its_mesh, _placements(texts), None)
         groups = {name: _ints(members) for name, members in data["groups"].items()}
         return cls(int(data["rank"]), size, "", groups, weights)
+
+
+def _chunk(tensor: torch.Tensor, dim: int, chunks: int, position: int) -> torch.Tensor:
+    """One result of `torch.chunk`, or an empty tensor where that gives too few."""
+    length = math.ceil(tensor.shape[dim] / chunks)
+    piece: torch.Tensor = torch.ops.aten.slice(
+        tensor, dim, position * length, (position + 1) * length
+    )
+    return piece
 
 
 def _world_size(data: Json) -> int:

@@ -20,8 +20,39 @@ _TABULATED = 2**16  # how many sizes on each side of the example's
 _MOST_RANGES = 64
 
 
-def asserted_for(check: SizeCheck) -> Iterator[tuple[Expr, str]]:
-    """Each condition, and the words for it."""
+class Assertions:
+    """The conditions of one program. They are free of `not` wherever they can be."""
+
+    def __init__(self, check: SizeCheck) -> None:
+        self._check = check
+
+    def __iter__(self) -> Iterator[tuple[Expr, str]]:
+        """Yield each condition, and the words for it."""
+        for condition, demand in _needed(self._check):
+            yield _without_not(condition), demand
+
+    def tabulated(self, condition: Expr) -> Expr:
+        """Ranges of sizes in which a condition holds. All sizes but its last stay as traced."""
+        example = self._check.contract.example
+        *pinned, (leaf, axis) = sorted(set(places(condition)))
+        traced = example[leaf][axis]
+        test = evaluator(condition)
+        shapes = list(map(list, example))
+
+        def holds(length: int) -> bool:
+            shapes[leaf][axis] = length
+            return passes(test, shapes)
+
+        lengths = range(max(0, traced - _TABULATED), traced + _TABULATED)
+        runs = [list(run) for is_taken, run in itertools.groupby(lengths, holds) if is_taken]
+        runs.sort(key=lambda run: max(run[0] - traced, traced - run[-1]))
+        here = size((leaf, axis))
+        ranges = [("&", (">=", here, x[0]), ("<=", here, x[-1])) for x in runs[:_MOST_RANGES]]
+        fixed = [("==", size(place), example[place[0]][place[1]]) for place in pinned]
+        return ("&", *fixed, ("|", *ranges)) if ranges else ("<", here, 0)
+
+
+def _needed(check: SizeCheck) -> Iterator[tuple[Expr, str]]:
     contract = check.contract
     dynamic = {axis.place for axis in contract.axes}
     guards = [x for x in contract.conditions() if not dynamic.isdisjoint(places(x.holds))]
@@ -40,36 +71,18 @@ def asserted_for(check: SizeCheck) -> Iterator[tuple[Expr, str]]:
             yield condition, check.wording.traced_for(condition)
 
 
-def negated(condition: Expr) -> Expr:
-    """The opposite, without `not`, which IREE may lack."""
+def _without_not(condition: Expr) -> Expr:
+    """The same condition with opposite comparisons in place of `not`, which IREE may lack."""
     match condition:
-        case "not", tuple(operand):
-            return operand
-        case ("&" | "|") as name, *operands:
-            return (_OPPOSITES[name], *map(negated, operands))
-        case str(name), left, right if name in COMPARISONS:
+        case "not", ("not", operand):
+            return _without_not(operand)
+        case "not", (("&" | "|") as name, *operands):
+            return (_OPPOSITES[name], *(_without_not(("not", each)) for each in operands))
+        case "not", (str(name), left, right) if name in COMPARISONS:
             return _OPPOSITES[name], left, right
-    raise NotImplementedError(condition)
-
-
-def tabulated(condition: Expr, example: Shapes) -> Expr:
-    """Ranges of sizes in which a condition holds. All of its sizes but the last stay as traced."""
-    *pinned, (leaf, axis) = sorted(set(places(condition)))
-    traced = example[leaf][axis]
-    test = evaluator(condition)
-    shapes = list(map(list, example))
-
-    def holds(length: int) -> bool:
-        shapes[leaf][axis] = length
-        return passes(test, shapes)
-
-    lengths = range(max(0, traced - _TABULATED), traced + _TABULATED)
-    runs = [list(run) for is_taken, run in itertools.groupby(lengths, holds) if is_taken]
-    runs.sort(key=lambda run: max(run[0] - traced, traced - run[-1]))
-    here = size((leaf, axis))
-    ranges = [("&", (">=", here, x[0]), ("<=", here, x[-1])) for x in runs[:_MOST_RANGES]]
-    fixed = [("==", size(place), example[place[0]][place[1]]) for place in pinned]
-    return ("&", *fixed, ("|", *ranges)) if ranges else ("<", here, 0)
+        case ("&" | "|") as name, *operands:
+            return (name, *map(_without_not, operands))
+    return condition
 
 
 def _candidates(contract: Contract) -> Iterator[tuple[Expr, Iterator[Shapes]]]:

@@ -18,8 +18,8 @@ from torch.utils import _pytree as pytree
 from .. import _compat
 from .._arguments.snapshot import contents_of
 from .._arguments.tensors import resized
-from .._graph.aliasing import written_placeholders
 from .._program.inputs import traced_inputs
+from .._program.weights import written_weights
 from .._sizes.expressions import Shapes
 from .._sizes.internals import is_users
 from .._sizes.shape_env import Symbols
@@ -31,7 +31,7 @@ _SMALL_WEIGHT = 2**16  # elements
 
 def of_model(model: torch.nn.Module, program: ExportedProgram) -> Subject:
     """The model of a program. Its large weights are not copied, unless the program writes them."""
-    names = _written_names(program)
+    names = set(written_weights(program))
     written = [each for name, each in model.named_parameters() if name in names]
     held = [*running.tensors_in(model), *_compat.tensors_of(program).values()]
     tensors = dict.fromkeys([*written, *filter(_is_copied, held)])
@@ -41,7 +41,7 @@ def of_model(model: torch.nn.Module, program: ExportedProgram) -> Subject:
 def of_program(program: ExportedProgram) -> Subject:
     """The graph of a program, which checks no call."""
     state = _compat.tensors_of(program)
-    written = _written_names(program)
+    written = set(written_weights(program))
     tensors = [each for name, each in state.items() if name in written or _is_copied(each)]
     plain = {name: x for name, x in state.items() if type(x) in (torch.Tensor, torch.nn.Parameter)}
     keep = functools.partial(running.tensors_preserved, tensors)
@@ -107,12 +107,6 @@ def _random_like(
 
 def _is_copied(tensor: torch.Tensor) -> bool:
     return not isinstance(tensor, torch.nn.Parameter) or tensor.numel() <= _SMALL_WEIGHT
-
-
-def _written_names(program: ExportedProgram) -> set[str]:
-    written = {node.name for node in written_placeholders(program)}
-    specs = program.graph_signature.input_specs
-    return {spec.target for spec in specs if spec.target and spec.arg.name in written}
 
 
 def _call_graph(program: ExportedProgram, /, *args: object, **kwargs: object) -> object:

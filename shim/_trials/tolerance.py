@@ -11,7 +11,6 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from .. import _compat
-from .._compat import has_values
 
 _HALVES = (torch.float16, torch.bfloat16)
 _WIDER = {**dict.fromkeys((*_HALVES, torch.float32), torch.float64), torch.cfloat: torch.cdouble}
@@ -24,6 +23,9 @@ class Exact(NamedTuple):
     results: Mapping[str, Any]
     # A right result may be this many times further from `results` than the reference is.
     leeway: int
+    # The largest relative error of the reference that counts. If `results` were wrong, the
+    # reference would seem far off, and that would excuse any error.
+    most_rounding: float
 
 
 class Tolerance(NamedTuple):
@@ -125,7 +127,9 @@ def _is_as_near(
     if not (matches[0] | matches[1]).all():
         return False
     scale = truth.abs() + _typical(expected)
-    ours, theirs = ((_distance(x, truth) / scale)[is_ordinary] for x in (actual, expected))
+    nearest = torch.minimum(_distance(actual, truth), _distance(actual, expected))
+    ours = (nearest / scale)[is_ordinary]
+    theirs = (_distance(expected, truth) / scale)[is_ordinary].clamp(max=exact.most_rounding)
     rounding = 2 * torch.finfo(expected.dtype).eps
     return not len(ours) or all(
         torch.linalg.vector_norm(ours, order)
@@ -160,7 +164,7 @@ def _in_float64(run: Callable[[], Mapping[str, Any]], is_free_of_chance: bool) -
         return None
     if mode.is_random and not is_free_of_chance:
         return None
-    return Exact(results, 3 if mode.saw_halves else 16)
+    return Exact(results, 3, 0.1) if mode.saw_halves else Exact(results, 16, 1e-3)
 
 
 class _Widening(TorchDispatchMode):
@@ -198,16 +202,3 @@ def run_noting_chance(operator: object, run: Callable[[], Any]) -> tuple[Any, bo
         return run(), False
     before = torch.get_rng_state()
     return run(), not torch.equal(before, torch.get_rng_state())
-
-
-def same_values(one: object, other: object) -> bool:
-    """Whether two weights or examples are known to be equal. NaN equals NaN."""
-    if not (isinstance(one, torch.Tensor) and isinstance(other, torch.Tensor)):
-        return type(one) is type(other) and repr(one) == repr(other)
-    if (one.shape, one.dtype) != (other.shape, other.dtype) or not has_values(one, other):
-        return False
-    other = other.to(one.device)
-    if torch.equal(one, other):
-        return True
-    nans = one.isnan()
-    return bool(nans.any() and ((one == other) | (nans & other.isnan())).all())

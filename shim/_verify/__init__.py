@@ -1,1 +1,1 @@
-"""`verify`: run a program beside its model, and compare. It is imported on first use."""
+"""`verify`, and the comparisons that the other tools share with it. Imported on first use."""

@@ -14,7 +14,7 @@ from torch.export import export
 import shim
 from shim.__main__ import main
 from shim._iree import checkpoints, command, compiled
-from shim._program.rank import Cut
+from shim._program.rank import Cut, Shard
 
 from ..parallel.ranks import on_each_rank
 from ..support import IREE, assert_same, module, only_on, slow, t
@@ -98,7 +98,8 @@ def test_a_packed_axis_is_cut_as_dtensor_cuts_it(length):
 
     whole = t(3, length)
     shards, _ = _StridedShard(1, split_factor=2)._split_tensor(whole, 3, with_padding=False)
-    assert_same([checkpoints.cut(whole, [Cut(1, 3, at, 2)]) for at in range(3)], list(shards))
+    ours = [Shard("weight", None, (Cut(1, 3, at, 2),)).cut_from(whole) for at in range(3)]
+    assert_same(ours, list(shards))
 
 
 @only_on("2.9", because="dynamic dims of DTensors")

@@ -243,6 +243,18 @@ def test_a_second_call_has_other_sizes_and_values(monkeypatch):
         compile_once(export(model, example, dynamic_shapes={0: "batch", 1: "seq"}))
 
 
+def test_a_second_call_grows_a_table_whose_last_row_is_read(monkeypatch):
+    @rules.rule("iree-operators", torch.ops.aten.mean.dim)
+    def sum_over_five(emit, node):
+        return emit(torch.ops.aten.div.Scalar, emit(torch.ops.aten.sum.dim_IntList, *node.args), 5)
+
+    monkeypatch.setattr(registry, "RULES", (sum_over_five, *registry.RULES))
+    model = module(lambda self, table, rows: table[rows] + table.mean(0))
+    program = export(model, (t(5, 3), torch.tensor([4])), dynamic_shapes=({0: "n"}, None))
+    with pytest.raises(RuntimeError, match=r"on a call with float32\[6, 3\]"):
+        compile_once(program)
+
+
 def test_verify_agrees_with_the_check_on_a_tie():
     model, x = module(lambda self, x: x.topk(3).indices), torch.ones(40)
     run = compile_once(export(model, (x,))).main

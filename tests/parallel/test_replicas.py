@@ -153,7 +153,7 @@ def test_a_written_buffer_that_views_another_is_refused():
     def buffers():
         return {"cache": (cache := torch.zeros(2, 4, 8)), "first": cache[0]}
 
-    with pytest.raises(shim.StructureError, match="first, which shares memory with cache"):
+    with pytest.raises(shim.StructureError, match="first and cache share memory"):
         linked(lambda m, x: (m.first.add_(summed(x)), m.cache.sum(0))[1], buffers=buffers)
 
 

@@ -230,3 +230,12 @@ def test_a_kernel_that_misreads_doubles_excuses_no_error():
     program = export(module(lambda self, x: x * 2), (x := t(5),))
     with pytest.raises(AssertionError, match="the largest error"):
         shim.verify(model, program, (x,))
+
+
+def test_a_model_that_is_another_in_float64_excuses_no_error():
+    def model(x):
+        return -x if x.dtype == torch.float64 else x + 0
+
+    program = export(module(lambda self, x: x * 2), (x := t(5),))
+    with pytest.raises(AssertionError, match="the largest error"):
+        shim.verify(model, program, (x,))

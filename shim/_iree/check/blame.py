@@ -20,6 +20,7 @@ from ... import _compat
 from ..._graph.editing import value_of
 from ..._sizes.lines import line_of
 from ..._trials import tolerance
+from ..._verify.identical import same_values
 from ..lower.rules import overloads_of
 from ..lower.spellings.ordering import POOLS
 from ..run.entry import as_array, as_tensor
@@ -156,7 +157,7 @@ class _Steps(Reference):
             picks = [values.gather(axis, each) for each in picks]
         if not arguments.get("sorted", True):
             picks = [each.sort(axis).values for each in picks]
-        return _are_equal(*picks)
+        return same_values(*picks)
 
     def _pools_alike(self, call: Node, actual: torch.Tensor, expected: torch.Tensor) -> bool:
         """Whether the indices of a max pool point at equal values, within each one's window."""
@@ -166,7 +167,7 @@ class _Steps(Reference):
         ours, theirs = (each.flatten(first) for each in (actual, expected))
         if ((ours < 0) | (ours >= values.shape[-1])).any():
             return False
-        if not _are_equal(values.gather(-1, ours), values.gather(-1, theirs)):
+        if not same_values(values.gather(-1, ours), values.gather(-1, theirs)):
             return False
         # A pool of the coordinates along an axis gives the ends of each window.
         axes = torch.meshgrid(*map(torch.arange, image.shape[first:]), indexing="ij")
@@ -175,10 +176,6 @@ class _Steps(Reference):
             if (signed.flatten()[actual] > ends[0]).any():
                 return False
         return True
-
-
-def _are_equal(one: torch.Tensor, other: torch.Tensor) -> bool:
-    return one.shape == other.shape and bool(((one == other) | one.isnan() & other.isnan()).all())
 
 
 def _nudged(again: Callable[..., Any]) -> Iterator[torch.Tensor]:

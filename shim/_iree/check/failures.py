@@ -14,7 +14,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from ..._graph.programs import calls_in
-from ..._sizes.lines import described
+from ..._sizes.lines import described, line_of
 from ..run.compiler import CompileError, Compiler
 from ..targets import Target
 from . import exposing
@@ -28,7 +28,7 @@ def named_in(error: CompileError, programs: Sequence[ExportedProgram]) -> Node |
     text = "\n".join(error.errors)
     calls = [node for each in programs for node in calls_in(each)]
     named = [node for node in calls if str(node.target).removesuffix(".default") in error.operators]
-    at_the_line = [x for x in named if f"{described(x).partition(', at ')[2]}:" in text]
+    at_the_line = [x for x in named if f"{line_of(x)}:" in text]
     return next(iter(at_the_line or named), None)
 
 

@@ -22,28 +22,39 @@ def second_calls(entry: Entry, example: Sequence[Any]) -> Iterator[list[Any]]:
     arguments = pytree.tree_unflatten(list(example), entry.program.call_spec.in_spec)
     nodes = build(arguments, "").leaves()
     trials = Trials(entry.check, nodes)
-    trial = _other_sizes(entry, trials)
-    inputs = trials.inputs(trial)
-    leaves: list[Any] = [inputs.get(node, node.value) for node in nodes]
-    if any(map(_is_constant, leaves)):
-        generator = torch.Generator().manual_seed(0)
-        for draw in (torch.randn, torch.rand):
-            yield [
-                _varied(x, draw(x.shape, generator=generator)) if _is_constant(x) else x
-                for x in leaves
-            ]
-    if trial != trials.example:
-        yield leaves
+    tried = []
+    # A table that has shrunk may lack rows that the example's indices name, so try growing too.
+    for signs in (-1, 1), (1,):
+        trial = _other_sizes(entry, trials, signs)
+        if trial in tried:
+            continue
+        tried.append(trial)
+        inputs = trials.inputs(trial)
+        leaves = [inputs.get(node, node.value) for node in nodes]
+        yield from _with_noise(leaves)
+        if trial != trials.example:
+            yield leaves
 
 
-def _other_sizes(entry: Entry, trials: Trials) -> Trial:
+def _with_noise(leaves: Sequence[Any]) -> Iterator[list[Any]]:
+    """Yield calls with noise on the constant tensors, if any: of either sign, then positive."""
+    if not any(map(_is_constant, leaves)):
+        return
+    generator = torch.Generator().manual_seed(0)
+    for draw in (torch.randn, torch.rand):
+        yield [
+            _varied(x, draw(x.shape, generator=generator)) if _is_constant(x) else x for x in leaves
+        ]
+
+
+def _other_sizes(entry: Entry, trials: Trials, signs: Sequence[int]) -> Trial:
     """Give each dim a size above 1, that is neither its example's nor another dim's."""
     trial = trials.example
     for symbol in sorted(trial, key=trial.__getitem__):
         size = trials.example[symbol]
         if trial[symbol] != size and _is_distinct(trial, symbol):  # it has moved with another
             continue
-        near = [size + sign * step for step in _STEPS for sign in (-1, 1)] + [2 * size]
+        near = [size + sign * step for step in _STEPS for sign in signs] + [2 * size]
         alone = [trial | {symbol: each} for each in near if each > 1]
         with_another = (
             each | {other: each[other] + each[symbol] - trial[symbol]}

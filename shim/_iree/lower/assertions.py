@@ -11,8 +11,8 @@ from torch.export import ExportedProgram
 from ..._patches.steps import step
 from ..._program.calls import CallCheck
 from ..._program.inputs import has_call
-from ..._sizes.assertions import asserted_for, negated, tabulated
-from ..._sizes.expressions import Expr, Shapes
+from ..._sizes.assertions import Assertions
+from ..._sizes.expressions import Expr
 from .mlir import create, integer, operations_in, require
 
 _INT = "!torch.int"
@@ -32,9 +32,10 @@ def add(function: ir.Operation, program: ExportedProgram) -> None:
         return
     block = function.regions[0].blocks[0]
     arguments = dict(zip(check.taken, block.arguments, strict=True))
+    assertions = Assertions(check.sizes)
     with function.location, ir.InsertionPoint.at_block_begin(block):
-        for condition, demand in asserted_for(check.sizes):
-            sizes = _Sizes(arguments, check.sizes.contract.example)
+        for condition, demand in assertions:
+            sizes = _Sizes(arguments, assertions)
             holds = sizes.soundly(condition)
             if sizes.narrowed:
                 ranges = " and ".join(map(check.sizes.wording.show, sizes.narrowed))
@@ -54,10 +55,10 @@ def _read_written_arguments_first(function: ir.Operation) -> None:
 class _Sizes:
     """Computes expressions on the sizes of a function's arguments."""
 
-    def __init__(self, arguments: Mapping[int, ir.Value], example: Shapes) -> None:
+    def __init__(self, arguments: Mapping[int, ir.Value], assertions: Assertions) -> None:
         """Take the function's argument for each leaf of the call that is no constant."""
         self._arguments = arguments
-        self._example = example
+        self._assertions = assertions
         self._number = functools.cache(self._compute)
         # The conditions under which the arithmetic so far neither overflows nor divides by 0.
         self._provisos: list[ir.Value] = []
@@ -76,13 +77,11 @@ class _Sizes:
                     return _compare("==", integer(value), integer(1))
                 case str(name), left, right if name in _NAMES:
                     return _compare(name, self._number(left), self._number(right))
-                case "not", operand:
-                    return self._condition(negated(operand))
                 case str(name), *operands if name in _ON_BOOLS:
                     return functools.reduce(_on_bools(name), map(self._condition, operands))
             raise NotImplementedError(expr)
         except NotImplementedError:
-            self.narrowed.append(tabulated(expr, self._example))
+            self.narrowed.append(self._assertions.tabulated(expr))
             return self._condition(self.narrowed[-1])
 
     def _compute(self, expr: Expr) -> ir.Value:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -20,7 +19,7 @@ from ... import _compat
 from ..._graph.editing import Emitter, aten, value_of
 from ..._graph.programs import output_of, rename_outputs, with_tensors
 from ..._patches.steps import step, unchanged
-from ..._program.aliases import share_elements
+from ..._program.weights import shared_memory, weight_names
 from ..errors import LoweringError
 from .weights import is_small_bfloat16
 from .writes import computed_copy, lineage_of
@@ -99,16 +98,9 @@ def _store_last(program: ExportedProgram) -> None:
 
 def refuse_views(programs: Sequence[ExportedProgram], state: Mapping[torch.Tensor, str]) -> None:
     """Refuse a tensor of the state that shares elements with another that is in use."""
-    used: dict[torch.Tensor, str] = {}
-    for program in programs:
-        read = {name for name, node in _inputs_by_name(program).items() if node.users}
-        used |= {x: name for name, x in _compat.tensors_of(program).items() if name in read}
-    for (written, name), other in itertools.product(state.items(), used):
-        if written is not other and share_elements(written, other):
-            raise LoweringError.of(
-                f"{name} and {used[other]} share memory, which the program writes. "
-                "Keep one of them, and make the view in `forward`"
-            )
+    reason = shared_memory(programs, state)
+    if reason:
+        raise LoweringError.of(reason)
 
 
 def _with_bools_as_bytes(programs: Sequence[ExportedProgram]) -> list[ExportedProgram]:
@@ -142,8 +134,7 @@ def _written_tensors(programs: Sequence[ExportedProgram]) -> dict[torch.Tensor, 
 
 
 def _inputs_by_name(program: ExportedProgram) -> dict[str | None, Node]:
-    pairs = zip(program.graph_signature.input_specs, program.graph.nodes, strict=False)
-    return {spec.target: node for spec, node in pairs}
+    return {name: node for node, name in weight_names(program).items()}
 
 
 def _read_from_bytes(buffer: Node) -> None:

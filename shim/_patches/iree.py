@@ -113,6 +113,11 @@ PATCHES = (
         "A scatter into a constant or a fill gives stray memory, or overwrites another's result.",
     ),
     _in_lowering(
+        "padded-products",
+        "A product that is one row of dynamic length keeps the padding of its tiles.",
+        iree=Releases("3.6", "3.7"),
+    ),
+    _in_lowering(
         "negative-maxima",
         "The maximum of negative numbers may come out as 0.",
         iree=Releases("3.1", "3.12"),

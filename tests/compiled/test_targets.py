@@ -140,8 +140,10 @@ def test_a_fallback_to_slower_code_is_said_each_time(monkeypatch, caplog, tmp_pa
     assert [caplog.text.count(x) for x in ("cannot tile", "may be several times slower")] == [1, 2]
 
 
-def test_a_product_with_one_row_keeps_its_dynamic_length():
-    model = module(lambda self, x, keys: (x @ keys.mT).softmax(-1) @ keys)
+@pytest.mark.mends("padded-products", fails="not close")
+@pytest.mark.parametrize("product", [torch.mm, lambda x, y: torch.bmm(x[None], y[None])])
+def test_a_product_with_one_row_keeps_its_dynamic_length(product):
+    model = module(lambda self, x, keys: product(x, keys.mT).softmax(-1) @ keys)
     program = export(model, (t(1, 8), t(5, 8)), dynamic_shapes={"keys": {0: "past"}})
     run = shim.compile_iree(program, check=False).main
     for past in 3, 17:

@@ -33,6 +33,7 @@ from . import (
     importer,
     operators,
     overwrites,
+    padding,
     pairs,
     registry,
     rules,
@@ -129,6 +130,7 @@ def import_program(
     function = imported.entry_func_op
     value_checks.emit_in(function)
     scatters.write_into_computed(function)
+    padding.hide(function)
     may_race = writes.may_race(rewritten)
     if may_race and spans_devices(rewritten):
         overwrites.read_from_snapshots(function)

@@ -1,10 +1,18 @@
-"""Add operations to a function that turbine has imported."""
+"""Read and edit the operations of a function that turbine has imported."""
 
 from __future__ import annotations
+
+import re
+from collections.abc import Callable
 
 from iree.compiler import ir
 from iree.compiler.dialects import arith
 
+Shape = list[int | None]  # None is a dynamic size
+# Adds operations ahead of the given one, and returns what takes its place. None leaves it as it is.
+Rewrite = Callable[[ir.Operation], ir.Value | None]
+
+_TENSOR_TYPE = re.compile(r"!torch\.vtensor<\[(.*)\],(.+)>")
 FAILURE = "util.status.check_ok"
 _OK = 0
 _FAILED_PRECONDITION = 9
@@ -27,6 +35,32 @@ def integer(value: int) -> ir.Value:
 def operations_in(function: ir.Operation, name: str) -> list[ir.Operation]:
     operations = (each.operation for each in function.regions[0].blocks[0].operations)
     return [each for each in operations if each.name == name]
+
+
+def replace(operation: ir.Operation, rewrite: Rewrite) -> None:
+    """Erase an operation in favour of what a rewrite gives for it, if that gives anything."""
+    with operation.context, operation.location, ir.InsertionPoint(operation):
+        new = rewrite(operation)
+        if new is None:
+            return
+        old = operation.results[0]
+        if new.type != old.type:  # one of them knows a size that is dynamic in the other
+            new = create("torch.tensor_static_info_cast", old.type, new)
+    old.replace_all_uses_with(new)
+    operation.erase()
+
+
+def is_tensor(value: ir.Value) -> bool:
+    return bool(_TENSOR_TYPE.match(str(value.type)))
+
+
+def shape_of(tensor: ir.Value) -> Shape:
+    sizes = _TENSOR_TYPE.findall(str(tensor.type))[0][0].split(",")
+    return [None if each == "?" else int(each) for each in sizes if each]
+
+
+def dtype_of(tensor: ir.Value) -> str:
+    return str(_TENSOR_TYPE.findall(str(tensor.type))[0][1])
 
 
 def require(holds: ir.Value, message: str) -> ir.Operation:

@@ -6,9 +6,8 @@ import math
 
 from iree.compiler import ir
 
-from ..lower.mlir import awaited
-from . import tensors
-from .tensors import aten, cast, constant_of, dtype_of, shape_of
+from ..lower.mlir import awaited, dtype_of, is_tensor, shape_of
+from .tensors import aten, cast, constant_of
 
 OPERATIONS = ("torch.aten.scaled_dot_product_attention",)
 
@@ -32,7 +31,7 @@ def as_products(attention: ir.Operation) -> ir.Value | None:
         hidden = aten("full_like", None, scores, -math.inf, None, None, None, None, None)
         seen = aten("tril", None, scores, 0)  # so that a NaN in a later key stays hidden
         scores = aten("add.Tensor", None, seen, aten("triu", None, hidden, 1), 1)
-    if tensors.is_tensor(mask):
+    if is_tensor(mask):
         scores = aten("add.Tensor", None, scores, _computed_once(mask, wide), 1)
     return cast(_weighted_mean(value, scores), dtype)
 

@@ -13,8 +13,9 @@ from typing import NamedTuple
 from iree.compiler import ir
 
 from ..lower import mlir
+from ..lower.mlir import dtype_of, is_tensor, shape_of
 from . import tensors
-from .tensors import Size, constant_of, flatten, narrow, permute, shape_of, size, view
+from .tensors import Size, constant_of, flatten, narrow, permute, size, view
 
 OPERATIONS = tuple(f"torch.aten.{name}" for name in ("conv1d", "conv2d", "convolution"))
 # The pixels in one tile, which are neighbours along the last axis.
@@ -65,7 +66,7 @@ def as_a_product(convolution: ir.Operation, lanes: int) -> ir.Value | None:
     result = permute(result, [0, rank + 1, rank + 3, *range(1, rank + 1), rank + 2])
     result = flatten(flatten(result, rank + 2, rank + 3), 1, 2)
     result = narrow(narrow(result, 1, 0, filters), rank + 1, 0, counts[-1])
-    if tensors.is_tensor(bias):
+    if is_tensor(bias):
         result = tensors.aten("add.Tensor", None, result, view(bias, [filters] + [1] * rank), 1)
     return result
 
@@ -77,7 +78,7 @@ def _axes_of(convolution: ir.Operation) -> list[_Axis] | None:
     is_transposed = bool(rest) and constant_of(rest[0])
     is_dense = constant_of(groups) == 1 and not is_transposed
     result = shape_of(convolution.results[0])
-    is_plain = tensors.dtype_of(image) == "f32" and len(result) == len(shape) and 0 not in result
+    is_plain = dtype_of(image) == "f32" and len(result) == len(shape) and 0 not in result
     lists = [list(map(constant_of, each.owner.operands)) for each in (stride, padding, dilation)]
     if not (is_dense and is_plain and all(shape)) or any(None in each for each in lists):
         return None

@@ -3,32 +3,17 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Sequence
 from typing import TypeAlias
 
 from iree.compiler import ir
 
 from ..lower import mlir
+from ..lower.mlir import Shape, dtype_of, shape_of
 
-Shape = list[int | None]  # None is a dynamic size
 Size: TypeAlias = "int | ir.Value"
 
-_TENSOR_TYPE = re.compile(r"!torch\.vtensor<\[(.*)\],(.+)>")
 _DTYPE_CODES = {"f16": 5, "f32": 6, "f64": 7, "bf16": 15}  # as in torch's `ScalarType`
-
-
-def is_tensor(value: ir.Value) -> bool:
-    return bool(_TENSOR_TYPE.match(str(value.type)))
-
-
-def shape_of(tensor: ir.Value) -> Shape:
-    sizes = _TENSOR_TYPE.findall(str(tensor.type))[0][0].split(",")
-    return [None if each == "?" else int(each) for each in sizes if each]
-
-
-def dtype_of(tensor: ir.Value) -> str:
-    return str(_TENSOR_TYPE.findall(str(tensor.type))[0][1])
 
 
 def constant_of(value: ir.Value) -> float | None:

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from iree.compiler import ir
 
-from ..lower import mlir
+from ..lower import mlir, padding
+from ..lower.mlir import Rewrite
 from ..releases import FUSES_MASKS, TILES_RIGHT
 from ..targets import Target
-from . import attention, convolutions, products
-
-# Adds operations ahead of the given one, and returns what takes its place. None leaves it as it is.
-Rewrite = Callable[[ir.Operation], ir.Value | None]
+from . import attention, convolutions
 
 _TILING = (
     "--iree-opt-data-tiling",
@@ -42,7 +40,7 @@ class Tuning(NamedTuple):
         lanes = next((_LANES[x] for x in _LANES if x in target.features()), _USUAL_LANES)
         as_a_product = functools.partial(convolutions.as_a_product, lanes=lanes)
         rewrites |= dict.fromkeys(convolutions.OPERATIONS, as_a_product)
-        rewrites |= dict.fromkeys(products.OPERATIONS, products.at_its_own_size)
+        rewrites |= dict.fromkeys(padding.PRODUCTS, padding.at_its_own_size)
         return cls(_TILING, rewrites)
 
     def affects(self, module: ir.Operation) -> bool:
@@ -54,7 +52,7 @@ class Tuning(NamedTuple):
             return module
         copy = module.clone()
         for operation in self._operations_in(copy):
-            _replace(operation, self.rewrites[operation.name])
+            mlir.replace(operation, self.rewrites[operation.name])
         return copy
 
     def _operations_in(self, module: ir.Operation) -> list[ir.Operation]:
@@ -65,15 +63,3 @@ class Tuning(NamedTuple):
             for name in self.rewrites
             for operation in mlir.operations_in(function, name)
         ]
-
-
-def _replace(operation: ir.Operation, rewrite: Rewrite) -> None:
-    with operation.context, operation.location, ir.InsertionPoint(operation):
-        new = rewrite(operation)
-        if new is None:
-            return
-        old = operation.results[0]
-        if new.type != old.type:  # one of them knows a size that is dynamic in the other
-            new = mlir.create("torch.tensor_static_info_cast", old.type, new)
-    old.replace_all_uses_with(new)
-    operation.erase()

@@ -114,7 +114,7 @@ PATCHES = (
     ),
     _in_lowering(
         "padded-products",
-        "A product that is one row of dynamic length keeps the padding of its tiles.",
+        "A product is tiled unasked, and then keeps its padding or misreads a slice.",
         iree=Releases("3.6", "3.7"),
     ),
     _in_lowering(

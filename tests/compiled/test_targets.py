@@ -149,3 +149,13 @@ def test_a_product_with_one_row_keeps_its_dynamic_length(product):
     for past in 3, 17:
         args = t(1, 8), t(past, 8)
         assert_same(run(*args), model(*args), rtol=1e-4, atol=1e-4)
+
+
+def test_a_product_with_a_slice_of_a_convolution():
+    def forward(self, x):
+        convolved = torch.nn.functional.conv1d(x.mT, self.kernel, padding=2, groups=8)
+        return x.mT @ convolved[:, :1].mT
+
+    model, x = module(forward, kernel=t(8, 1, 3)), t(1, 8)
+    run = shim.compile_iree(export(model, (x,)), check=False).main
+    assert_same(run(x), model(x), rtol=1e-4, atol=1e-4)

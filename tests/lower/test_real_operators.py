@@ -170,6 +170,15 @@ def assigns_the_last_row(self, x, row):
     return y
 
 
+def test_a_write_to_the_end_of_a_dynamic_axis():
+    def forward(self, x):
+        y = x * 2
+        y[:, -1] = x[:, 0]
+        return y, x.exp().select_scatter(x[:, 0], 1, 1 - x.shape[1])
+
+    assert_right(forward, t(3, 5, 8), shapes={0: "batch", 1: "seq"})
+
+
 @pytest.mark.mends("negative-indices", fails=WRONG)
 def test_a_write_at_a_negative_index():
     # This comes first, since without the patch the next one crashes the process.

@@ -1,4 +1,4 @@
-"""Keep IREE's tiling from changing the size of a product that is one row or one column."""
+"""Keep the padding of IREE's tiles inside each product, and out of the operators around it."""
 
 from __future__ import annotations
 
@@ -14,13 +14,19 @@ PRODUCTS = tuple(
 
 @step("padded-products")
 def hide(function: ir.Operation) -> None:
-    """Rewrite each such product, for the releases that tile for any CPU without being asked."""
+    """Put each product between barriers, for the releases that tile without being asked."""
     for name in PRODUCTS:
         for product in mlir.operations_in(function, name):
-            mlir.replace(product, at_its_own_size)
+            mlir.replace(product, _between_barriers)
 
 
 def at_its_own_size(product: ir.Operation) -> ir.Value | None:
     """Put a vector of dynamic length behind a barrier. IREE would pass it on with its padding."""
     sizes = [each for each in mlir.shape_of(product.results[0]) if each != 1]
     return mlir.awaited(product.clone().results[0]) if sizes == [None] else None
+
+
+def _between_barriers(product: ir.Operation) -> ir.Value:
+    """Keep IREE from fusing the packing of tiles with a slice before it, or with what follows."""
+    operands = [mlir.awaited(x) if mlir.is_tensor(x) else x for x in product.operands]
+    return mlir.awaited(mlir.create(product.name, product.results[0].type, *operands))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -30,12 +31,13 @@ _READ_A_SHAPE = overloads_of("copy fill zero sym_size")
 
 @rule("negative-indices", aten.select_scatter.default)
 def select_from_the_start(emit: Emitter, node: Node) -> Node | None:
-    """Count a negative index from the start. On a dynamic axis IREE does so itself."""
+    """Count an index from the start, if it may be negative."""
     tensor, source, axis, index = arguments_of(node).values()
-    size = value_of(tensor).shape[axis]
-    if not (type(size) is type(index) is int and index < 0):
+    if type(index) is int and index >= 0:
         return None
-    return emit(aten.select_scatter.default, tensor, source, axis, size + index)
+    combine = operator.add if type(index) is int else operator.mod
+    from_the_start = emit.compute(combine, index, emit.size(tensor, axis))
+    return emit(aten.select_scatter.default, tensor, source, axis, from_the_start)
 
 
 @rule("negative-indices", aten.index_put.default, aten._unsafe_index_put.default)

@@ -54,6 +54,19 @@ def test_a_computed_index_and_an_assertion_are_checked_when_optimised_too():
             run(x, at(0, wrong))
 
 
+@only_on("2.9", because="releases that select by a number from `item` without a guard")
+def test_an_index_from_item_is_checked():
+    def forward(self, x, places):
+        row = x.select(0, places[0].item())
+        return x.select_scatter(row, 0, places[1].item())
+
+    run, x = bare(forward, (t(5, 3), at(0, 1))), t(5, 3)
+    assert_same(run(x, at(-5, 4)), forward(None, x, at(-5, 4)))
+    for wrong in at(5, 0), at(0, -6):
+        with pytest.raises(RuntimeError, match=r"out of range for a size of 5 in aten\.select"):
+            run(x, wrong)
+
+
 INDEXING = {
     "embedding": lambda self, x, i: functional.embedding(i, x),
     "gather": lambda self, x, i: x.gather(0, i[None]),

@@ -12,6 +12,7 @@ import torch
 from iree.compiler import ir
 from torch.export import ExportedProgram
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.fx.node import map_arg
 
 from ... import _compat
@@ -29,6 +30,7 @@ CHECK = aten._functional_assert_async.msg
 _FLAG = "!torch.vtensor<[],i1>"
 _ASSERTIONS = overloads_of("_assert_async")
 _TRANSPOSED = overloads_of("conv_transpose1d conv_transpose2d conv_transpose3d")
+_SELECTS = (aten.select.int, aten.select_copy.int, aten.select_scatter.default)
 _DIVISIONS = overloads_of("div floor_divide remainder fmod")
 
 
@@ -45,6 +47,8 @@ def add(program: ExportedProgram) -> None:
             node.update_arg(1, _without_zeros(node))
         elif node.target in _TRANSPOSED or _compat.arguments_of(node).get("transposed"):
             _require_finite_weights(node)
+        elif node.target in _SELECTS:
+            _check_selection(node)
         elif node.target in _ASSERTIONS:
             emit = Emitter(node)
             at = f", at {line_of(node)}" if line_of(node) else ""
@@ -119,6 +123,19 @@ def _within_range(use: Use) -> Node:
         return clamped
     is_ignored = emit(aten.eq.Scalar, use.indices, use.ignored)
     return emit(aten.where.self, is_ignored, use.indices, clamped)
+
+
+def _check_selection(select: Node) -> None:
+    """Check an index that comes from `item()`, of which the size contract knows nothing."""
+    arguments = _compat.arguments_of(select)
+    table, axis, index = (arguments[name] for name in ("self", "dim", "index"))
+    if not (isinstance(value_of(index), torch.SymInt) and free_unbacked_symbols(value_of(index))):
+        return
+    emit = Emitter(select)
+    one = emit(aten.new_ones.default, table, [1], dtype=torch.int64)
+    _within_range(Use(select, emit(aten.mul.Scalar, one, index), table, (axis,), True))
+    # The remainder keeps even a call that fails within the tensor's memory.
+    emit.set_argument("index", emit.compute(operator.mod, index, emit.size(table, axis)))
 
 
 def _divides_by_integers(node: Node) -> bool:

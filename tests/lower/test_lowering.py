@@ -11,7 +11,7 @@ from torch.nn import functional
 
 import shim
 
-from ..support import assert_same, dim, module, only_on, reloaded, t
+from ..support import IREE, assert_same, dim, module, only_on, reloaded, t
 
 pytestmark = pytest.mark.filterwarnings("ignore:When strict_export")
 
@@ -173,6 +173,7 @@ def test_bitwise_operators_with_tensors_numbers_and_sizes():
     assert_compiles(output, model, torch.arange(6) * 50)
 
 
+@pytest.mark.skipif(IREE in ((3, 6), (3, 7)), reason="IREE 3.6 and 3.7 get barriers at products")
 def test_a_model_that_compiles_on_stock_keeps_its_mlir():
     nn = torch.nn
     layers = nn.Conv2d(2, 4, 3), nn.GroupNorm(2, 4), nn.SiLU(), nn.MaxPool2d(2), nn.Flatten()

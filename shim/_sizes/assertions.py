@@ -53,6 +53,7 @@ class Assertions:
 
 
 def _needed(check: SizeCheck) -> Iterator[tuple[Expr, str]]:
+    """The contract's guards, and then each assumption of torch's that is seen to matter."""
     contract = check.contract
     dynamic = {axis.place for axis in contract.axes}
     guards = [x for x in contract.conditions() if not dynamic.isdisjoint(places(x.holds))]

@@ -99,9 +99,8 @@ def dynamic_sizes(tensor: ir.Value) -> list[ir.Value]:
 
 def builtin_type(value: ir.Value, *, keep_sign: bool = False) -> ir.Type:
     """`tensor<?x4xi64>` for a `!torch.vtensor<[?,4],si64>`."""
-    shape, _, dtype = str(value.type).removeprefix("!torch.vtensor<[")[:-1].partition("],")
-    sizes = "".join(f"{size}x" for size in shape.split(",") if size)
-    dtype = dtype if keep_sign else dtype.lstrip("su")
+    sizes = "".join("?x" if size is None else f"{size}x" for size in shape_of(value))
+    dtype = dtype_of(value) if keep_sign else dtype_of(value).lstrip("su")
     return ir.Type.parse(f"tensor<{sizes}{dtype}>", value.type.context)
 
 

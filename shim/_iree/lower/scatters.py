@@ -11,7 +11,7 @@ import re
 from iree.compiler import ir
 
 from ..._patches.steps import step
-from .mlir import awaited, constant, create, opaque_true
+from .mlir import awaited, constant, create, dtype_of, opaque_true
 
 _SCATTERS = re.compile(
     r"torch\.aten\.(scatter|index_put|_unsafe_index_put|slice_scatter|select_scatter).*"
@@ -34,8 +34,8 @@ def _computed(tensor: ir.Value) -> ir.Value:
     """Choose the tensor by a condition that IREE cannot see through."""
     # The other choice is never taken. With a constant in its place, IREE may fold it all away.
     zero = constant("torch.vtensor.literal", "!torch.vtensor<[],f32>", "dense<0.0> : tensor<f32>")
-    dtype = str(tensor.type).partition("],")[2]
-    other = create("torch.aten.type_as", f"!torch.vtensor<[],{dtype}", awaited(zero), tensor)
+    scalar = f"!torch.vtensor<[],{dtype_of(tensor)}>"
+    other = create("torch.aten.type_as", scalar, awaited(zero), tensor)
     return create("torch.aten.where.self", tensor.type, opaque_true(), tensor, other)
 
 

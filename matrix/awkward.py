@@ -8,9 +8,9 @@ from math import inf, nan
 import torch
 from torch.utils import _pytree as pytree
 
-from shim._arguments.tree import build
+from shim._arguments.tree import TreeNode
 from shim._errors import StructureError
-from shim._graph.programs import calls_in
+from shim._graph.programs import Graphs
 from shim._iree.run.entry import Entry
 from shim._verify.trials import Trials
 
@@ -24,7 +24,7 @@ _LARGEST_NUMBER = 64  # among an operator's arguments, below which a size is tri
 def calls(entry: Entry, example: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
     """Those that the entry point takes."""
     # A cast to integers is undefined for a float that is out of their range.
-    with_values = [] if any(map(_casts_to_integers, calls_in(entry.program))) else example
+    with_values = [] if any(map(_casts_to_integers, Graphs(entry.program).calls())) else example
     for leaves in *_with_values(with_values), *_with_sizes(entry, example):
         try:
             yield entry.leaves_of(*pytree.tree_unflatten(leaves, entry.program.call_spec.in_spec))
@@ -58,9 +58,10 @@ def _with_values(example: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]
 
 def _with_sizes(entry: Entry, example: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
     """Each dim at 1, at 2, and just below each number among the arguments."""
-    arguments = pytree.tree_leaves([node.args for node in calls_in(entry.program)])
+    arguments = pytree.tree_leaves([node.args for node in Graphs(entry.program).calls()])
     numbers = {abs(x) for x in arguments if type(x) is int and 1 < abs(x) <= _LARGEST_NUMBER}
-    nodes = build(pytree.tree_unflatten(example, entry.program.call_spec.in_spec), "").leaves()
+    call = pytree.tree_unflatten(example, entry.program.call_spec.in_spec)
+    nodes = TreeNode.of(call, "").leaves()
     trials = Trials(entry.check, nodes)
     for symbol in trials.example:
         for size in sorted({1, 2, *(each - 1 for each in numbers)}):

@@ -13,7 +13,7 @@ from iree.turbine import aot
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from shim._graph.programs import calls_in
+from shim._graph.programs import Graphs
 from shim._iree import programs
 from shim._iree.check import blame, varying
 from shim._iree.check.comparing import CannotCheck, Expectation
@@ -61,7 +61,7 @@ def _exported(case: Case) -> ExportedProgram | None:
 
 
 def _call_of(program: ExportedProgram, operator: str) -> torch.fx.Node | None:
-    return next((node for node in calls_in(program) if str(node.target) == operator), None)
+    return next((node for node in Graphs(program).calls() if str(node.target) == operator), None)
 
 
 def _verdicts(batch: Sequence[ExportedProgram], operator: str | None) -> list[Verdict]:

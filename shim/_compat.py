@@ -20,8 +20,6 @@ from torch.utils import _pytree as pytree
 
 from ._patching.changes import release_of
 
-# The arguments of one call of an operator, by the names in its schema.
-NamedArguments = dict[str, Any]
 Json = dict[str, Any]  # an object of a record, or of a file of torch's
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -216,24 +214,6 @@ def set_example_inputs(program: ExportedProgram, inputs: Any) -> None:
     program._example_inputs = inputs
 
 
-def tensors_of(program: ExportedProgram) -> dict[str, torch.Tensor]:
-    """A program's weights, buffers and constant tensors, by name."""
-    found = program.state_dict | program.constants
-    return {name: each for name, each in found.items() if isinstance(each, torch.Tensor)}
-
-
 def schema_of(operator: Any) -> torch.FunctionSchema:
     schema: torch.FunctionSchema = operator._schema
     return schema
-
-
-def arguments_of(node: torch.fx.Node) -> NamedArguments:
-    """The arguments of a call of an operator, with the defaults of its schema."""
-    schema = schema_of(node.target).arguments
-    given = {each.name: value for each, value in zip(schema, node.args, strict=False)}
-    return {each.name: each.default_value for each in schema} | given | dict(node.kwargs)
-
-
-def target_of(node: torch.fx.Node) -> Any:
-    """The operator that a node calls, without fx's type, which knows nothing of operators."""
-    return node.target

@@ -15,12 +15,12 @@ import torch
 from iree.turbine.aot.tensor_traits import DeviceAffinity
 from torch.export import ExportedProgram
 
-from .._arguments.call import Call, bind, bind_like
+from .._arguments.call import Call, bind
 from .._arguments.match import match_keys
 from .._arguments.tree import Key, Kind, TreeNode
 from .._errors import Problems, StructureError, plural, with_article
 from .._program.inputs import exported_call, has_call
-from .._program.record import record_of
+from .._program.record import Record
 from .._spec.align import is_container
 from .._spec.prefixes import entries
 from .._spec.readings import names
@@ -73,14 +73,14 @@ def _refuse_before_tracing(model: object, args: object, options: dict[str, Any])
 
 
 def _by_number(program: ExportedProgram, arg_device: Mapping[Key, object]) -> dict[Key, object]:
-    call = exported_call(program, record_of(program).signature)
+    call = exported_call(program, Record.of(program).signature)
     is_input = [leaf.kind is Kind.TENSOR for leaf in call.leaves()]  # a constant has no number
     devices = {key: _affinity(each) for key, each in arg_device.items() if not isinstance(key, str)}
     _refuse_other_keys(devices, sum(is_input))
     if len(devices) == len(arg_device):
         return devices
 
-    call = bind_like(call, program.call_spec.in_spec)
+    call = call.with_containers(program.call_spec.in_spec)
     named = _named_devices(call, arg_device)
     for number, leaf in enumerate(itertools.compress(call.leaves(), is_input)):
         if leaf in named and not _is_same(devices.setdefault(number, named[leaf]), named[leaf]):

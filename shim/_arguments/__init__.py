@@ -1,1 +1,1 @@
-"""Bind a call, build its tree, match other containers against it, and word refusals."""
+"""Bind a call, build its tree, and match other containers against it."""

@@ -14,7 +14,7 @@ from torch.utils._pytree import TreeSpec
 
 from .. import _compat
 from .._errors import CallError, with_article
-from .tree import Kind, TreeNode, build, is_sequence, refuse_too_large
+from .tree import Kind, TreeNode, is_sequence, refuse_too_large
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -48,6 +48,12 @@ class Call:
     def holding(self, leaves: Sequence[Any]) -> Arguments:
         """The call in new containers, with a value for each leaf in order."""
         return self.rebuilt(dict(zip(self.leaves(), leaves, strict=True)))
+
+    def with_containers(self, in_spec: TreeSpec) -> Call:
+        """A program's call with real containers, since only those name their fields."""
+        args, kwargs = in_spec.unflatten([leaf.value for leaf in self.leaves()])
+        paths = [node.path for node in self.arguments]
+        return replace(self, arguments=tuple(map(TreeNode.of, [*args, *kwargs.values()], paths)))
 
     def nodes(self) -> list[TreeNode]:
         return [node for argument in self.arguments for node in argument.walk()]
@@ -87,15 +93,8 @@ def bind(model: object, args: object, kwargs: object = None) -> Call:
         raise CallError(f"the arguments do not fit {title}: {error}") from None
     refuse_too_large([*args, *kwargs.values()], f"the call of {title}")
     paths = argument_paths(signatures[-1], len(args), kwargs)
-    arguments = tuple(map(build, [*args, *kwargs.values()], paths))
+    arguments = tuple(map(TreeNode.of, [*args, *kwargs.values()], paths))
     return Call(title, signatures, arguments, tuple(kwargs))
-
-
-def bind_like(call: Call, in_spec: TreeSpec) -> Call:
-    """A program's call with real containers, since only those tell the names of their fields."""
-    args, kwargs = in_spec.unflatten([leaf.value for leaf in call.leaves()])
-    paths = [node.path for node in call.arguments]
-    return replace(call, arguments=tuple(map(build, [*args, *kwargs.values()], paths)))
 
 
 def argument_paths(signature: Signature, count: int, keywords: Iterable[str]) -> list[str]:

@@ -15,7 +15,7 @@ from .. import _compat
 from .._errors import CallError, Problems, with_article
 from .call import Arguments, Call, argument_paths
 from .match import by_key, match, match_keys
-from .tree import Kind, TreeNode, build
+from .tree import Kind, TreeNode
 
 
 class Change(str, enum.Enum):
@@ -142,7 +142,7 @@ def _assign_to_keywords(
 def _could_be(node: TreeNode, value: object) -> bool:
     """Whether a value has the structure and the static sizes of an exported argument."""
     problems = Problems()
-    leaves = build(_conform(node, value, problems), "").leaves()
+    leaves = TreeNode.of(_conform(node, value, problems), "").leaves()
     return not problems and all(map(_leaf_could_be, node.leaves(), leaves))
 
 

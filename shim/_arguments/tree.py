@@ -51,6 +51,25 @@ class TreeNode:
     type: Any = None  # the entry in torch's pytree registry; None for a leaf
     context: Any = None
 
+    @classmethod
+    def of(cls, value: object, path: str, above: tuple[int, ...] = ()) -> TreeNode:
+        """The tree of a Python value."""
+        node_type = _compat.node_type(value)
+        if node_type not in pytree.SUPPORTED_NODES:
+            kind = Kind.TENSOR if isinstance(value, torch.Tensor) else Kind.CONSTANT
+            return cls(path, kind, value)
+        if id(value) in above or len(above) >= MAX_DEPTH:
+            problems = Problems()
+            reason = "holds itself" if id(value) in above else f"nests deeper than {MAX_DEPTH}"
+            problems.add(path, reason)
+            raise StructureError(problems.message("an argument cannot be flattened"))
+        above = (*above, id(value))
+        values, keys, context = open_container(value)
+        paths = _child_paths(path, node_type, keys, len(values))
+        children = tuple([cls.of(*child, above) for child in zip(values, paths, strict=True)])
+        kind = _KINDS.get(node_type, Kind.REGISTERED)
+        return cls(path, kind, value, children, keys, node_type, context)
+
     @property
     def is_constant(self) -> bool:
         return self.kind is Kind.CONSTANT
@@ -87,26 +106,6 @@ class TreeNode:
         if self.type is None:
             return new.get(self, self.value)
         return self.holding(child.rebuild(new) for child in self.children)
-
-
-def build(value: object, path: str, above: tuple[int, ...] = ()) -> TreeNode:
-    """The tree of a Python value."""
-    node_type = _compat.node_type(value)
-    if node_type not in pytree.SUPPORTED_NODES:
-        return TreeNode(
-            path, Kind.TENSOR if isinstance(value, torch.Tensor) else Kind.CONSTANT, value
-        )
-    if id(value) in above or len(above) >= MAX_DEPTH:
-        problems = Problems()
-        reason = "holds itself" if id(value) in above else f"nests deeper than {MAX_DEPTH}"
-        problems.add(path, reason)
-        raise StructureError(problems.message("an argument cannot be flattened"))
-    above = (*above, id(value))
-    values, keys, context = open_container(value)
-    paths = _child_paths(path, node_type, keys, len(values))
-    children = tuple([build(*child, above) for child in zip(values, paths, strict=True)])
-    kind = _KINDS.get(node_type, Kind.REGISTERED)
-    return TreeNode(path, kind, value, children, keys, node_type, context)
 
 
 def refuse_too_large(value: object, title: str) -> None:

@@ -11,7 +11,7 @@ import torch
 
 from .._arguments.call import Call, bind
 from .._arguments.conform import conform
-from .._arguments.tree import Kind, TreeNode, build, is_sequence
+from .._arguments.tree import Kind, TreeNode, is_sequence
 from .._errors import Problems, StructureError, plural, with_article
 from .._spec.align import align
 from .._spec.emit import emit
@@ -58,7 +58,7 @@ def _like(first: Call, other: Call, number: int) -> list[TreeNode]:
     """The leaves of `other`, in the order of those of `first`."""
     problems = Problems(ours="examples[0] has", theirs=f"examples[{number}] has")
     args, kwargs = conform(first, *other.values(), problems)
-    leaves = build((args, kwargs), "").leaves()
+    leaves = TreeNode.of((args, kwargs), "").leaves()
     headline = f"the examples of {first.title} differ in more than sizes"
     problems.raise_any(headline)
     for ours, theirs in zip(first.leaves(), leaves, strict=False):

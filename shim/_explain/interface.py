@@ -16,7 +16,7 @@ from .._arguments.tree import leaf_paths
 from .._compat import Json
 from .._program.inputs import exported_call
 from .._program.rank import Rank
-from .._program.record import Record, record_of
+from .._program.record import Record
 from .._sizes.contract import Finding, Guard
 from .._sizes.expressions import Expr
 from .._sizes.shape_env import settled_size, sizes_of
@@ -73,7 +73,7 @@ class Interface:
 
 def of_program(program: ExportedProgram) -> Interface:
     """Describe what a program takes and gives."""
-    record = record_of(program)
+    record = Record.of(program)
     leaves = exported_call(program, record.signature).leaves()
     values = {node.name: node.meta.get("val") for node in program.graph.nodes}
     results = [

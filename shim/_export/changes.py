@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import torch
 
 from .._arguments.call import Call
-from .._arguments.tree import Kind, TreeNode, build, open_container
+from .._arguments.tree import Kind, TreeNode, open_container
 from .._sizes.layouts import Storage, storages_in
 
 _Held = dict[str, tuple[torch.Tensor, list[Storage]]]
@@ -34,7 +34,7 @@ class Changes:
 
         def begin(_: object, args: Sequence[object], kwargs: dict[str, object]) -> None:
             paths = [node.path for node in call.arguments]
-            trees = list(map(build, [*args, *kwargs.values()], paths))
+            trees = list(map(TreeNode.of, [*args, *kwargs.values()], paths))
             # A node that makes its leaves anew each time would always seem to have changed.
             before.append(([each for each in trees if not _has_changed(each)], _held_by(model)))
 
@@ -80,7 +80,7 @@ def _unreturned(node: TreeNode, result: object) -> Iterator[str]:
     if not _has_changed(node):
         return
     now = _leaves(node.value)
-    returned = [each for each in build(result, "").walk() if each.type is not None]
+    returned = [each for each in TreeNode.of(result, "").walk() if each.type is not None]
     if any(x.value is node.value or _are_same(_leaves(x.value), now) for x in returned):
         return
     children = open_container(node.value)[0]
@@ -97,7 +97,7 @@ def _has_changed(node: TreeNode) -> bool:
 
 
 def _leaves(value: object) -> list[object]:
-    return [leaf.value for leaf in build(value, "").leaves()]
+    return [leaf.value for leaf in TreeNode.of(value, "").leaves()]
 
 
 def _are_same(ours: Sequence[object], theirs: Sequence[object]) -> bool:

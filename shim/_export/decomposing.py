@@ -11,17 +11,18 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from .. import _compat
 from .._graph.aliasing import base_of, written_by
-from .._graph.editing import Emitter, aten, value_of
-from .._graph.programs import calls_in, edited
+from .._graph.editing import Emitter, aten
+from .._graph.nodes import NodeInfo, value_of
+from .._graph.programs import Graphs, edited
 from .._parallel.alone import alone
 from .._patches import is_in_force
 from .._patches.steps import step, unchanged
 from .._program import meta_weights
 from .._program.inputs import traced_inputs
 from .._program.reads import Reads
-from .._program.record import Record, record_of, store
+from .._program.record import Record
+from .._program.weights import Weights
 from .._sizes.capture import Capture
 from .._sizes.contract import Contract, Finding
 from .._trials import small_sizes, stand_ins, subjects
@@ -40,7 +41,7 @@ def decompose(
 ) -> object:
     """Decompose a program, and add to its record what the new trace has assumed."""
     with one_at_a_time(), leaks.undone(None), symbols.kept(self) as results:
-        record = record_of(self)
+        record = Record.of(self)
         writes.refuse_gaps(self)
         source = _without_idle_writes(_with_one_input_for_each_buffer(self))
         source = undeclared_views.without_idle_dropouts(source)
@@ -57,7 +58,7 @@ def decompose(
             with stand_ins.for_meta_weights(device, [self, program]):
                 contract = _contract(record, capture, program, self)
             reads = record.reads.merged(Reads.of(capture, traced_inputs(program)))
-            store(program, record._replace(contract=contract, reads=reads))
+            record._replace(contract=contract, reads=reads).store_in(program)
             internals.keep_guards(program, self)
         return program
 
@@ -95,11 +96,11 @@ def _with_one_input_for_each_buffer(program: ExportedProgram) -> ExportedProgram
     A non-strict export takes a buffer for a constant where the model reaches it through a list.
     """
     signature = program.graph_signature
-    tensors = _compat.tensors_of(program)
+    tensors = Weights(program)
     buffers = {tensors[x]: node for node, x in signature.inputs_to_buffers.items() if x in tensors}
     constants = signature.inputs_to_lifted_tensor_constants.items()
     aliases = {node: buffers[tensors[x]] for node, x in constants if tensors.get(x) in buffers}
-    if not (aliases and any(_compat.schema_of(x.target).is_mutable for x in calls_in(program))):
+    if not (aliases and any(NodeInfo(x).schema.is_mutable for x in Graphs(program).calls())):
         return program
     with edited(program) as copy:
         nodes = {node.name: node for node in copy.graph.nodes}
@@ -164,7 +165,7 @@ def _without_idle_writes(program: ExportedProgram) -> ExportedProgram:
 def _with_masks_of_floats(program: ExportedProgram) -> ExportedProgram:
     """Give each attention its mask as floats. Torch would make them by a write, and then fail."""
     with edited(program) as copy:
-        for node in calls_in(copy):
+        for node in Graphs(copy).calls():
             if node.target in _ATTENTIONS:
                 _mask_with_floats(node)
     return copy
@@ -172,7 +173,7 @@ def _with_masks_of_floats(program: ExportedProgram) -> ExportedProgram:
 
 def _mask_with_floats(attention: Node) -> None:
     emit = Emitter(attention)
-    arguments = _compat.arguments_of(attention)
+    arguments = NodeInfo(attention).arguments
     query, key, mask = (arguments[name] for name in ("query", "key", "attn_mask"))
     like = {"dtype": value_of(query).dtype, "device": value_of(query).device}
     if arguments["is_causal"]:
@@ -188,7 +189,7 @@ def _mask_with_floats(attention: Node) -> None:
 @contextmanager
 def with_further_guards(program: ExportedProgram) -> Iterator[None]:
     """Add to a program's contract each answer about its sizes that is given within the block."""
-    record = record_of(program)
+    record = Record.of(program)
     if not (record.contract and record.contract.axes):
         yield
         return
@@ -197,4 +198,4 @@ def with_further_guards(program: ExportedProgram) -> Iterator[None]:
         yield
     guards = tuple(capture.guards(traced_inputs(program)))
     contract = record.contract.traced_again(record.contract._replace(guards=guards))
-    store(program, record._replace(contract=contract))
+    record._replace(contract=contract).store_in(program)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from .._arguments.classes import refuse_unregistered
-from .._arguments.tree import build
+from .._arguments.tree import TreeNode
 from .._errors import Problems, StructureError, joined
 from .._sizes.internals import HOOK_FILES
 from . import internals, widening
@@ -62,5 +62,5 @@ def _unregistered_results(export: Export) -> Problems:
     problems = Problems()
     for result in export.results:
         with suppress(Exception):
-            refuse_unregistered(build(result, "output").leaves(), problems)
+            refuse_unregistered(TreeNode.of(result, "output").leaves(), problems)
     return problems

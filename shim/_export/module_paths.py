@@ -10,7 +10,7 @@ import re
 import torch
 from torch.export import ExportedProgram
 
-from .._graph.programs import nodes_of
+from .._graph.programs import Graphs
 from .._patches.steps import step
 
 
@@ -18,7 +18,7 @@ from .._patches.steps import step
 def normalise(program: ExportedProgram, model: torch.nn.Module) -> None:
     """Rewrite each node's `nn_module_stack` with dotted paths."""
     modules = None
-    for node in nodes_of(program):
+    for node in Graphs(program).nodes():
         stack = node.meta.get("nn_module_stack") or {}
         if any("L[" in path for path, _ in stack.values()):
             modules = modules or dict(model.named_modules(remove_duplicate=False))

@@ -14,7 +14,7 @@ from .._patches.steps import step, unchanged
 from .._program import groups
 from .._program.modules import check_of
 from .._program.reads import Reads
-from .._program.record import Record, store
+from .._program.record import Record
 from .._sizes.check import SizeCheck
 from .._sizes.contract import Contract, Finding
 from .._sizes.expressions import Place
@@ -42,7 +42,7 @@ def record(export: Export, traced: Traced) -> None:
         _try_example(export, traced, contract)
         reads = _with_changed_containers(_reads(eager), export)
         found = sharded.with_peers(found._replace(contract=contract, reads=reads), export)
-    store(traced.program, found)
+    found.store_in(traced.program)
     groups.forget_names(traced.program.graph_module)
 
 

@@ -11,10 +11,10 @@ from torch.fx import Node
 from .. import _compat
 from .._errors import StructureError
 from .._graph.editing import Emitter, aten
-from .._graph.programs import nodes_of
+from .._graph.nodes import NodeInfo
+from .._graph.programs import Graphs
 from .._patches.steps import step
 from .._sizes.capture import Capture
-from .._sizes.lines import described
 from .._sizes.operations import TracedCall, traced_value
 from .._sizes.shape_env import example_of
 
@@ -24,7 +24,7 @@ _ADVICE = "Name the axis to squeeze, as in squeeze(1)."
 @step("single-hits")
 def assert_several(program: ExportedProgram, capture: Capture) -> None:
     """Assert that each squeezed size which depends on data, as after `nonzero`, is not 1."""
-    kept = [node for node in nodes_of(program) if _undecided_axes(TracedCall.of(node))]
+    kept = [node for node in Graphs(program).nodes() if _undecided_axes(TracedCall.of(node))]
     if not kept and any(map(_undecided_axes, capture.erased.values())):
         raise StructureError(
             "the model reads only the shape of a squeezed tensor, whose rank depends on how many "
@@ -50,7 +50,7 @@ def _undecided_axes(call: TracedCall) -> list[int]:
 def _assert_not_one(squeeze: Node, axis: int) -> None:
     emit = Emitter(squeeze)
     is_kept = emit.compute(operator.ne, emit.size(squeeze.all_input_nodes[0], axis), 1)
-    message = f"{described(squeeze)}: has one hit, and was traced for several. {_ADVICE}"
+    message = f"{NodeInfo(squeeze)}: has one hit, and was traced for several. {_ADVICE}"
     emit.effect(aten._assert_scalar.default, is_kept, message)
     assert isinstance(squeeze.graph.owning_module, torch.fx.GraphModule)
     squeeze.graph.owning_module.recompile()

@@ -16,7 +16,7 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from .._graph.editing import restrided
-from .._graph.programs import nodes_of
+from .._graph.programs import Graphs
 from .._patches import is_in_force
 from .._program.inputs import traced_inputs
 from .._sizes.shape_env import shape_env_of
@@ -54,7 +54,7 @@ def kept(source: ExportedProgram) -> Iterator[list[ExportedProgram]]:
 
 
 def _write_replacements_out(program: ExportedProgram) -> None:
-    for node in nodes_of(program):
+    for node in Graphs(program).nodes():
         if "val" in node.meta:
             node.meta["val"] = pytree.tree_map(_as_replaced, node.meta["val"])
             node.meta.pop("tensor_meta", None)

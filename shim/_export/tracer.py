@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .._arguments.snapshot import preserved
-from .._arguments.tree import build
+from .._arguments.tree import TreeNode
 from .._spec.dims import is_dynamic
 from .._spec.emit import emit_node
 from .state import current
@@ -65,6 +65,6 @@ def keep_containers(
     """Restore the caller's containers right after dynamo, before export flattens them again."""
     if current.get() is None:
         return trace(f, args, kwargs, *rest, **options)
-    nodes = build((args, kwargs), "").walk()
+    nodes = TreeNode.of((args, kwargs), "").walk()
     with preserved(node.value for node in nodes if node.type is not None):
         return trace(f, args, kwargs, *rest, **options)

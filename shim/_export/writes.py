@@ -12,10 +12,10 @@ from torch.fx.node import Argument
 from .. import _compat
 from .._errors import Problems
 from .._graph.aliasing import base_of, bases_of, written_by, written_placeholders
-from .._graph.editing import Emitter, aten, value_of
-from .._graph.programs import nodes_of, output_of, rename_outputs
+from .._graph.editing import Emitter, aten
+from .._graph.nodes import NodeInfo, value_of
+from .._graph.programs import Graphs
 from .._patches.steps import step
-from .._sizes.lines import described, line_of
 from .._trials.running import tensors_in
 from .state import Export, Traced
 
@@ -34,7 +34,7 @@ def refuse_lost(export: Export, traced: Traced) -> None:
         problems.add(name, f"is assigned to, which this export loses; in a buffer, {_USE_COPY}")
     for user in _users_of_lost_tensors(export, traced.program):
         text = "reads a tensor that the trace has lost, such as `x.data` or one that autograd saved"
-        problems.add(described(user), f"{text}; use `x.detach()`, or write the gradient out")
+        problems.add(str(NodeInfo(user)), f"{text}; use `x.detach()`, or write the gradient out")
     if traced.program.dialect != "TRAINING":
         _add_writes_with_gaps(_scattered_windows(traced.program), problems)
     problems.raise_any(f"the program would differ from {export.call.title}")
@@ -43,7 +43,8 @@ def refuse_lost(export: Export, traced: Traced) -> None:
 @step("lost-writes")
 def refuse_gaps(program: ExportedProgram) -> None:
     """Refuse to decompose a write through `unfold`, since torch would clear what lies between."""
-    views = [x for node in nodes_of(program) for each in written_by(node) for x in bases_of(each)]
+    written = [each for node in Graphs(program).nodes() for each in written_by(node)]
+    views = [base for each in written for base in bases_of(each)]
     problems = Problems()
     _add_writes_with_gaps([x for x in views if x.target is aten.unfold.default], problems)
     problems.raise_any("cannot decompose this program")
@@ -56,7 +57,7 @@ def keep_old_values(program: ExportedProgram, assigned: Collection[str] = ()) ->
     A program stores its new values at its end: those among its outputs, and those that the model
     has `assigned` to buffers. In eager, an assignment leaves the old tensor as it was.
     """
-    output = output_of(program)
+    output = Graphs(program).output
     buffers = program.graph_signature.inputs_to_buffers
     stores: list[Node] = []
     node = output.prev
@@ -81,7 +82,7 @@ def keep_old_values(program: ExportedProgram, assigned: Collection[str] = ()) ->
     for store in stores:
         store.args = (store.args[0], kept(store.args[1]))
     output.args = (tuple(map(kept, value_of(output.args[0]))),)
-    rename_outputs(program)
+    Graphs(program).rename_outputs()
     program.graph_module.recompile()
 
 
@@ -113,15 +114,16 @@ def _users_of_lost_tensors(export: Export, program: ExportedProgram) -> Iterator
 
 def _scattered_windows(program: ExportedProgram) -> list[Node]:
     """The `unfold` calls that a functional export has turned a write through into a new base."""
-    nodes = list(nodes_of(program))
+    nodes = list(Graphs(program).nodes())
     undone = {x.args[2:] for x in nodes if x.target is aten.unfold_backward.default}
     return [x for x in nodes if x.target is aten.unfold.default and x.args[1:] in undone]
 
 
 def _add_writes_with_gaps(windows: list[Node], problems: Problems) -> None:
     for node in dict.fromkeys(windows):
-        tensor, axis, size, step = _compat.arguments_of(node).values()
+        tensor, axis, size, step = NodeInfo(node).arguments.values()
         length = value_of(tensor).shape[axis]
         if not (type(length) is type(size) is int and size == step and length % size == 0):
-            at = f", at {line_of(node)}" if line_of(node) else ""
+            line = NodeInfo(node).line
+            at = f", at {line}" if line else ""
             problems.add(f"unfold{at}", "is written through, and may leave gaps; write to a slice")

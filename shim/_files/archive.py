@@ -172,7 +172,7 @@ def _record_of(program: ExportedProgram, shared: weights.Shared) -> bytes:
         "weights": weights.describe(program, shared),
         "devices": devices.describe(program),
     }
-    text = record.as_text(record.record_of(program), **extra).encode()
+    text = record.as_text(record.Record.of(program), **extra).encode()
     try:
         record.within_limits(text)
     except ValueError as error:
@@ -266,7 +266,7 @@ def _restore_record(program: ExportedProgram, text: bytes, entry: str) -> None:
     except Exception as error:
         raise LoadError(f"the file's record, {entry}, is refused as damaged: {error!r}") from error
     if any(each is not None for each in found):
-        record.store(program, found)
+        found.store_in(program)
 
 
 @step("newer-files")

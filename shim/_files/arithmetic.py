@@ -18,7 +18,8 @@ from .. import _compat
 from .._errors import Problems
 from .._graph import arithmetic
 from .._graph.editing import Emitter
-from .._graph.programs import editable, nodes_of
+from .._graph.nodes import NodeInfo
+from .._graph.programs import Graphs, editable
 from .._patches.steps import step, unchanged
 
 _NEVER_SAVED = (math.ceil, math.floor, round, operator.abs, getattr(torch, "sym_sum", ...))
@@ -27,17 +28,17 @@ _NEVER_SAVED = (math.ceil, math.floor, round, operator.abs, getattr(torch, "sym_
 @step("saved-arithmetic", otherwise=unchanged)
 def storable(program: ExportedProgram) -> ExportedProgram:
     """The program, or a copy whose arithmetic this release's files can hold."""
-    if not any(map(_is_unsaved, nodes_of(program))):
+    if not any(map(_is_unsaved, Graphs(program).nodes())):
         return program
     program = editable(program)
-    for node in filter(_is_unsaved, nodes_of(program)):
+    for node in filter(_is_unsaved, Graphs(program).nodes()):
         arithmetic.use_whole_numbers(node)
         _round_by_truncating(node)
-    arithmetic.erase_unused(program)
+    Graphs(program).erase_unused_arithmetic()
 
     problems = Problems()
-    for node in filter(_is_unsaved, nodes_of(program)):
-        function = _compat.name_of_function(node.target)
+    for node in filter(_is_unsaved, Graphs(program).nodes()):
+        function = NodeInfo(node).name
         problems.add(node.name, f"is {function} of a size; use // and other int arithmetic")
     problems.raise_any(f"the files of torch {torch.__version__} cannot hold this program")
     return program
@@ -49,7 +50,7 @@ def write_nan(to_json: Callable[..., Any], obj: object) -> object:
 
 
 def _is_unsaved(node: Node) -> bool:
-    return arithmetic.is_arithmetic(node) and (
+    return NodeInfo(node).is_arithmetic and (
         node.target in _NEVER_SAVED
         or (node.target is operator.neg and not _compat.SAVES_NEGATION)
         or (node.target is operator.pow and not _compat.SAVES_POWERS)

@@ -14,11 +14,12 @@ from typing import IO, Any
 import torch
 from torch.export import ExportedProgram
 
-from .. import _compat
-from .._graph.moving import moved_to_cpu
-from .._graph.programs import editable, nodes_of, with_tensors
+from .._graph.nodes import NodeInfo
+from .._graph.programs import Graphs, editable
 from .._patches import patcher
 from .._patches.steps import step, unchanged
+from .._program.moving import moved_to_cpu
+from .._program.weights import Weights
 from . import weights
 from .container import Archive
 
@@ -32,7 +33,7 @@ def portable(source: Source) -> ExportedProgram:
     """A program or a file's program, on the CPU and with plain tensors as its weights."""
     program = _on_the_cpu(source)
     # A weight may wrap other tensors, as one that torchao has quantized does.
-    if any(hasattr(x, "__tensor_flatten__") for x in _compat.tensors_of(program).values()):
+    if any(hasattr(x, "__tensor_flatten__") for x in Weights(program).values()):
         program = editable(program).run_decompositions({})
     return program
 
@@ -62,12 +63,12 @@ def restore_storage(restore: Callable[..., Any], storage: object, location: str)
 
 def describe(program: ExportedProgram) -> dict[str, int] | None:
     """The device of each weight that has one. None if the program has nothing of turbine's."""
-    has_operator = any(getattr(x.target, "namespace", None) == "iree" for x in nodes_of(program))
-    if not (has_operator or any(_TRAIT in vars(x) for x in _compat.tensors_of(program).values())):
+    has_operator = any(NodeInfo(x).namespace == "iree" for x in Graphs(program).nodes())
+    if not (has_operator or any(_TRAIT in vars(x) for x in Weights(program).values())):
         return None
     from iree.turbine.aot import DeviceTensorTrait
 
-    traits = {name: DeviceTensorTrait.get(x) for name, x in _compat.tensors_of(program).items()}
+    traits = {name: DeviceTensorTrait.get(x) for name, x in Weights(program).items()}
     return {name: int(trait.ordinal) for name, trait in traits.items() if trait}
 
 
@@ -82,7 +83,7 @@ def without_traits(program: ExportedProgram) -> ExportedProgram:
         vars(plain).update({name: each for name, each in vars(tensor).items() if name != _TRAIT})
         return plain
 
-    return with_tensors(program, unmarked)
+    return Weights(program).program_with(unmarked)
 
 
 @step("other-files")
@@ -114,6 +115,6 @@ def restore(program: ExportedProgram, devices: Mapping[str, int]) -> None:
     """Mark the weights of a loaded program with their devices."""
     from iree.turbine.aot import DeviceTensorTrait
 
-    tensors = _compat.tensors_of(program)
+    tensors = Weights(program)
     for name, ordinal in devices.items():
         DeviceTensorTrait(int(ordinal)).set(tensors[name])

@@ -15,12 +15,12 @@ from torch.utils import _pytree as pytree
 from .. import _compat
 from .._arguments.tree import leaf_paths
 from .._errors import Problems, StructureError, joined, with_article
-from .._graph.arithmetic import is_arithmetic
-from .._graph.programs import nodes_of
+from .._graph.nodes import NodeInfo
+from .._graph.programs import Graphs
 from .._program.inputs import exported_call, has_call
-from .._program.record import record_of
+from .._program.record import Record
+from .._program.weights import Weights
 from .._sizes.internals import own_expr
-from .._sizes.lines import line_of
 from .._sizes.shape_env import sizes_of
 from . import internals
 
@@ -39,16 +39,17 @@ def is_ordinary(program: ExportedProgram) -> bool:
     signature = program.graph_signature
     specs = [spec.arg for spec in (*signature.input_specs, *signature.output_specs)]
     has_only_tensors = all(isinstance(each, TensorArgument) for each in specs)
-    return has_only_tensors and all(map(_is_ordinary_node, nodes_of(program)))
+    return has_only_tensors and all(map(_is_ordinary_node, Graphs(program).nodes()))
 
 
 def _is_ordinary_node(node: torch.fx.Node) -> bool:
     if not all(map(_is_ordinary_size, _sizes_in(node))):
         return False
-    if node.op != "call_function" or node.target is operator.getitem or is_arithmetic(node):
+    info = NodeInfo(node)
+    if node.op != "call_function" or node.target is operator.getitem or info.is_arithmetic:
         return True
-    is_known = getattr(node.target, "namespace", None) in ("aten", "_c10d_functional", "iree")
-    return is_known and _DEPENDS_ON_DATA.isdisjoint(_compat.target_of(node).tags)
+    is_known = info.namespace in ("aten", "_c10d_functional", "iree")
+    return is_known and not any(map(info.has_tag, _DEPENDS_ON_DATA))
 
 
 def _sizes_in(node: torch.fx.Node) -> Iterator[sympy.Expr]:
@@ -84,7 +85,7 @@ def for_reading_back(program: ExportedProgram, error: BaseException) -> Exceptio
         if isinstance(spec.arg, ConstantArgument) and type(spec.arg.value) is not int:
             problems.add(path, f"is the constant {spec.arg.value!r}; return a tensor")
     if has_call(program) and not _compat.SAVES_BOOL_INPUTS:
-        for leaf in exported_call(program, record_of(program).signature).leaves():
+        for leaf in exported_call(program, Record.of(program).signature).leaves():
             if type(leaf.value) is bool:
                 problems.add(leaf.path, "is a bool; pass 0 or 1, or use torch 2.4 or later")
     _add_unheld(program, problems)
@@ -101,9 +102,9 @@ def _unheld(program: ExportedProgram) -> Iterator[tuple[str, str]]:
     from torch._export.serde.serialize import _TORCH_TO_SERIALIZE_DTYPE as dtypes
 
     names = {x.arg.name: x.target for x in program.graph_signature.input_specs if x.target}
-    for node in nodes_of(program):
+    for node in Graphs(program).nodes():
         name = names.get(node.name) or node.name
-        line = line_of(node)
+        line = NodeInfo(node).line
         at = f", at {line}" if line else ""
         for value in pytree.tree_leaves(node.meta.get("val")):
             if torch.is_tensor(value) and value.dtype not in dtypes:
@@ -113,7 +114,7 @@ def _unheld(program: ExportedProgram) -> Iterator[tuple[str, str]]:
             if not (is_held or internals.holds_constant(value)):
                 yield name, f"takes {with_article(value)}{at}"
     owners: dict[int, tuple[str, torch.dtype]] = {}
-    for name, tensor in _compat.tensors_of(program).items():
+    for name, tensor in Weights(program).items():
         if tensor.layout is not torch.strided:
             yield name, f"has the layout {tensor.layout}"
         elif _compat.address_of(tensor):

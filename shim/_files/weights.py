@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from .. import _compat
 from .._compat import Json
-from .._graph.programs import with_tensors
 from .._patches.steps import step, unchanged
+from .._program.weights import Weights
 
 Described = Json  # the record's JSON under `weights`
 Shared = Mapping[str, tuple[str, str]]  # by a tensor's name: another program, and its name there
@@ -29,7 +28,7 @@ def with_plain_values(program: ExportedProgram) -> ExportedProgram:
             return tensor
         return like(tensor, tensor.detach().resolve_conj().resolve_neg())
 
-    return with_tensors(program, resolved)
+    return Weights(program).program_with(resolved)
 
 
 def without_values(program: ExportedProgram) -> ExportedProgram:
@@ -41,7 +40,7 @@ def without_values(program: ExportedProgram) -> ExportedProgram:
             return tensor
         return like(tensor, tensor.detach()[(0,) * tensor.dim()].clone().expand(tensor.shape))
 
-    return with_tensors(program, shrunk)
+    return Weights(program).program_with(shrunk)
 
 
 def shared_between(programs: Mapping[str, ExportedProgram]) -> dict[str, Shared]:
@@ -49,7 +48,7 @@ def shared_between(programs: Mapping[str, ExportedProgram]) -> dict[str, Shared]
     first: dict[torch.Tensor, tuple[str, str]] = {}  # a tensor hashes by its identity
     shared: dict[str, Shared] = {}
     for key, program in programs.items():
-        tensors = _compat.tensors_of(program)
+        tensors = Weights(program)
         shared[key] = {name: first[each] for name, each in tensors.items() if each in first}
         first = {each: (key, name) for name, each in tensors.items()} | first
     return shared
@@ -58,7 +57,7 @@ def shared_between(programs: Mapping[str, ExportedProgram]) -> dict[str, Shared]
 @step("loaded-weights")
 def share(programs: Mapping[str, ExportedProgram], described: Mapping[str, Described]) -> None:
     """Give the loaded programs of a package one tensor again for each that they shared."""
-    tensors = {key: _compat.tensors_of(each) for key, each in programs.items()}
+    tensors = {key: Weights(each) for key, each in programs.items()}
     for key, program in programs.items():
         for name, (other, its_name) in described.get(key, {}).get("shared", {}).items():
             holder = program.state_dict if name in program.state_dict else program.constants
@@ -67,7 +66,7 @@ def share(programs: Mapping[str, ExportedProgram], described: Mapping[str, Descr
 
 def describe(program: ExportedProgram, shared: Shared) -> Described:
     """What the record says of a program's weights."""
-    tensors = _compat.tensors_of(program)
+    tensors = Weights(program)
     names: dict[torch.Tensor, list[str]] = {}
     for name, tensor in tensors.items():
         names.setdefault(tensor, []).append(name)
@@ -81,7 +80,7 @@ def describe(program: ExportedProgram, shared: Shared) -> Described:
 @step("loaded-weights")
 def restore(program: ExportedProgram, described: Described) -> None:
     """Tie and freeze the weights of a loaded program as they were."""
-    tensors = _compat.tensors_of(program)
+    tensors = Weights(program)
     trained = set(described["trained"])
     for name, tensor in tensors.items():
         if tensor.requires_grad != (name in trained):

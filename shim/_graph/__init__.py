@@ -1,1 +1,1 @@
-"""Edit a copy of a program."""
+"""Read the graphs of a program, and edit a copy of them."""

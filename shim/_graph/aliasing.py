@@ -10,8 +10,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 from torch.fx import GraphModule, Node
 
-from .. import _compat
-from .programs import is_block
+from .nodes import NodeInfo
 
 # These may return their input or a view of it, though their schemas do not say so.
 UNDECLARED_VIEWS = frozenset(
@@ -38,13 +37,14 @@ def base_of(node: Node) -> Node:
 
 def written_by(node: Node) -> list[Node]:
     """The arguments that a node writes to in place."""
-    if is_block(node):
+    info = NodeInfo(node)
+    if info.is_block:
         return _written_by_block(node)
-    if not (isinstance(node.target, _compat.OpOverload) and node.target._schema.is_mutable):
+    if not (info.is_operator and info.schema.is_mutable):
         return []
-    arguments = _compat.arguments_of(node)
+    arguments = info.arguments
     written: list[Node] = []
-    for each in _compat.schema_of(node.target).arguments:
+    for each in info.schema.arguments:
         if each.alias_info and each.alias_info.is_write:
             torch.fx.node.map_arg(arguments[each.name], written.append)
     return written
@@ -81,8 +81,8 @@ def _written_by_block(node: Node) -> list[Node]:
 def _may_alias_its_input(node: Node) -> bool:
     if node.target is operator.getitem:
         return _may_alias_its_input(node.all_input_nodes[0])
-    if not isinstance(node.target, _compat.OpOverload):
+    info = NodeInfo(node)
+    if not info.is_operator:
         return False
-    returns = _compat.schema_of(node.target).returns
-    is_declared = any(each.alias_info is not None for each in returns)
-    return is_declared or _compat.name_of_function(node.target) in UNDECLARED_VIEWS
+    is_declared = any(each.alias_info is not None for each in info.schema.returns)
+    return is_declared or info.name in UNDECLARED_VIEWS

@@ -9,11 +9,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.export import ExportedProgram
 from torch.fx import Node
 
-from .editing import Emitter, Size, value_of
-from .programs import nodes_of
+from .editing import Emitter, Size
+from .nodes import value_of
 
 _FINEST = 2**10  # the largest denominator of a constant that counts as exact
 
@@ -46,19 +45,6 @@ def _round_by_dividing(node: Node, emit: Emitter) -> None:
         emit.become(operator.mul, emit.compute(operator.floordiv, negated, ratio[1]), -1)
     elif node.target is math.floor or all(map(_is_never_negative, ratio)):
         emit.become(operator.floordiv, *ratio)
-
-
-def erase_unused(program: ExportedProgram) -> None:
-    """Erase the arithmetic that nothing reads."""
-    for node in reversed(list(nodes_of(program))):
-        if is_arithmetic(node) and not node.users:
-            node.graph.erase_node(node)
-
-
-def is_arithmetic(node: Node) -> bool:
-    """Whether it computes a number. In a loaded program, a test that always holds gives `True`."""
-    numbers = torch.SymInt | torch.SymFloat | torch.SymBool | bool
-    return node.op == "call_function" and isinstance(value_of(node), numbers)
 
 
 def _fold(node: Node, combine: Callable[..., Any], terms: list[Size]) -> None:

@@ -10,10 +10,9 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import Argument, map_arg
-from torch.utils import _pytree as pytree
 
-from .._compat import arguments_of, target_of
 from . import internals
+from .nodes import NodeInfo, value_of
 
 aten = torch.ops.aten
 
@@ -50,7 +49,7 @@ class Emitter:
 
     def set_argument(self, name: str, value: Argument) -> None:
         """Set an argument of the node by its name in the schema, however it was passed."""
-        at = list(arguments_of(self._node)).index(name)
+        at = list(NodeInfo(self._node).arguments).index(name)
         if at < len(self._node.args):
             self._node.update_arg(at, value)
         else:
@@ -59,7 +58,7 @@ class Emitter:
     def renew_value(self) -> None:
         """Trace the node itself again, from the values that its inputs now have."""
         node = self._node
-        node.meta["val"] = self.result_of(target_of(node), node.args, node.kwargs)
+        node.meta["val"] = self.result_of(NodeInfo(node).target, node.args, node.kwargs)
         node.meta.pop("tensor_meta", None)
 
     def compute(self, function: Callable[..., Any], *args: object) -> Any:
@@ -161,15 +160,6 @@ class Emitter:
         meta = self._node.meta
         origin = {key: meta[key] for key in ("nn_module_stack", "stack_trace") if key in meta}
         return origin | {"val": value}
-
-
-def value_of(argument: object) -> Any:
-    """The traced value of a node, or a plain argument itself."""
-    return argument.meta.get("val") if isinstance(argument, Node) else argument
-
-
-def gives_tensors(node: Node) -> bool:
-    return any(map(torch.is_tensor, pytree.tree_leaves(value_of(node))))
 
 
 def restrided(value: torch.Tensor, sizes: Sequence[int], strides: Sequence[int]) -> torch.Tensor:

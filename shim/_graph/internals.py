@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
@@ -61,14 +60,4 @@ def with_graph_module(program: ExportedProgram, module: GraphModule) -> Exported
     signature.input_specs = list(signature.input_specs)
     signature.output_specs = list(signature.output_specs)
     copied._graph_signature = signature
-    return copied
-
-
-def with_values(
-    program: ExportedProgram, state_dict: dict[str, Any], constants: dict[str, Any]
-) -> ExportedProgram:
-    """A copy of a program that holds other weights and constants."""
-    copied = copy.copy(program)
-    copied._state_dict = state_dict
-    copied._constants = constants
     return copied

@@ -1,20 +1,60 @@
-"""Copy a program so that it can be edited, and look through its graphs."""
+"""Look through the graphs of a program, and copy them so that they can be edited."""
 
 from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 
-import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument
 from torch.fx import GraphModule, Node
 
-from .. import _compat
 from .._sizes.operations import nodes_in
 from . import internals
+from .nodes import NodeInfo
+
+
+@dataclasses.dataclass(frozen=True)
+class Graphs:
+    """The graph of a program, and those of its branches, loops and blocks."""
+
+    program: ExportedProgram
+
+    def nodes(self) -> Iterator[Node]:
+        return nodes_in(self.program.graph_module)
+
+    def calls(self) -> list[Node]:
+        """The nodes that call an operator."""
+        return [node for node in self.nodes() if NodeInfo(node).is_operator]
+
+    def collectives(self) -> list[Node]:
+        return [node for node in self.nodes() if NodeInfo(node).is_collective]
+
+    def has_blocks(self) -> bool:
+        return any(NodeInfo(node).is_block for node in self.nodes())
+
+    @property
+    def output(self) -> Node:
+        """The output node of the outermost graph."""
+        output: Node = next(iter(reversed(self.program.graph.nodes)))
+        return output
+
+    def rename_outputs(self) -> None:
+        """Bring the signature up to date, after nodes that the graph returns have been replaced."""
+        specs = self.program.graph_signature.output_specs
+        results = self.output.args[0]
+        assert isinstance(results, tuple | list)
+        for place, (spec, result) in enumerate(zip(specs, results, strict=True)):
+            if isinstance(result, Node) and not isinstance(spec.arg, ConstantArgument):
+                argument = dataclasses.replace(spec.arg, name=result.name)
+                specs[place] = dataclasses.replace(spec, arg=argument)
+
+    def erase_unused_arithmetic(self) -> None:
+        for node in reversed(list(self.nodes())):
+            if NodeInfo(node).is_arithmetic and not node.users:
+                node.graph.erase_node(node)
 
 
 def editable(program: ExportedProgram) -> ExportedProgram:
@@ -27,23 +67,10 @@ def edited(program: ExportedProgram) -> Iterator[ExportedProgram]:
     """Give the block a copy to edit, and then bring its signature and its code up to date."""
     result = editable(program)
     yield result
-    rename_outputs(result)
+    Graphs(result).rename_outputs()
     for module in result.graph_module.modules():
         if isinstance(module, GraphModule):
             module.recompile()
-
-
-def with_tensors(
-    program: ExportedProgram, change: Callable[[torch.Tensor], torch.Tensor]
-) -> ExportedProgram:
-    """A copy with each weight, buffer and constant changed. Tied ones are still one."""
-    changed = {each: change(each) for each in _compat.tensors_of(program).values()}
-
-    def with_changes(holder: Mapping[str, object]) -> dict[str, object]:
-        return {name: changed[x] if torch.is_tensor(x) else x for name, x in holder.items()}
-
-    state_dict = with_changes(program.state_dict)
-    return internals.with_values(program, state_dict, with_changes(program.constants))
 
 
 def copied(module: GraphModule) -> GraphModule:
@@ -57,33 +84,3 @@ def copied(module: GraphModule) -> GraphModule:
         if isinstance(child, GraphModule):
             setattr(result, name, copied(child))
     return result
-
-
-def nodes_of(program: ExportedProgram) -> Iterator[Node]:
-    return nodes_in(program.graph_module)
-
-
-def calls_in(program: ExportedProgram) -> list[Node]:
-    """The nodes that call an operator."""
-    return [node for node in nodes_of(program) if isinstance(node.target, _compat.OpOverload)]
-
-
-def output_of(program: ExportedProgram) -> Node:
-    output: Node = next(iter(reversed(program.graph.nodes)))
-    return output
-
-
-def rename_outputs(program: ExportedProgram) -> None:
-    """Bring the signature up to date, after nodes that the graph returns have been replaced."""
-    specs = program.graph_signature.output_specs
-    results = output_of(program).args[0]
-    assert isinstance(results, tuple | list)
-    for place, (spec, result) in enumerate(zip(specs, results, strict=True)):
-        if isinstance(result, Node) and not isinstance(spec.arg, ConstantArgument):
-            argument = dataclasses.replace(spec.arg, name=result.name)
-            specs[place] = dataclasses.replace(spec, arg=argument)
-
-
-def is_block(node: Node) -> bool:
-    """Whether it runs a subgraph under `no_grad` or `autocast`. Decomposing inlines those."""
-    return getattr(node.target, "__name__", "").startswith("wrap_with_")

@@ -14,8 +14,8 @@ import torch
 from iree.turbine import aot
 from torch.utils import _pytree as pytree
 
-from .. import _compat
 from .._errors import SizeError, StructureError
+from .._program.weights import Weights
 from .._trials.running import Copies
 from .._verify.comparing import CompiledFunction
 from .._verify.verdict import Verdict
@@ -167,7 +167,7 @@ class Function(CompiledFunction):
         return pytree.tree_unflatten(outputs, entry.program.call_spec.out_spec)
 
     def _state(self) -> dict[str, torch.Tensor]:
-        unwritten = _compat.tensors_of(self._entry.program)
+        unwritten = Weights(self._entry.program)
         return unwritten | by_name(self._entry, self._globals())
 
     @contextmanager

@@ -14,10 +14,9 @@ from torch.export import ExportedProgram
 from .. import _compat
 from .._errors import Problems, StructureError
 from .._files.targets import raise_if_full
-from .._graph.programs import with_tensors
 from .._program.rank import Shard
-from .._program.record import record_of
-from .._program.weights import written_weights
+from .._program.record import Record
+from .._program.weights import Weights
 from .._progress import phase
 from .._verify.identical import same_values
 from .checkpoints import Checkpoint
@@ -61,7 +60,7 @@ def archived(programs: Programs, path: Path, checkpoint: Checkpoint | None) -> P
         if checkpoint and each.key and each.stays_inside:
             values = each.shards[0].cut_from(checkpoint.tensor(each.key))
             new[each.tensor] = _like(each.tensor, values.clone())
-    return {name: with_tensors(x, lambda old: new.get(old, old)) for name, x in programs.items()}
+    return _replacing(programs, new)
 
 
 def inlined(programs: Programs, path: Path) -> Programs:
@@ -73,7 +72,7 @@ def inlined(programs: Programs, path: Path) -> Programs:
         return _like(tensor, as_tensor(entries[mark.external_name], tensor)) if mark else tensor
 
     changed = {x: with_values(x) for each in programs.values() for x in _tensors_in([each])}
-    return {name: with_tensors(each, changed.__getitem__) for name, each in programs.items()}
+    return _replacing(programs, changed)
 
 
 def size_of(programs: Programs) -> int:
@@ -96,18 +95,26 @@ def refuse_unfilled(programs: Programs) -> None:
             )
 
 
+def _replacing(programs: Programs, new: Mapping[torch.Tensor, torch.Tensor]) -> Programs:
+    def change(old: torch.Tensor) -> torch.Tensor:
+        return new.get(old, old)
+
+    return {name: Weights(each).program_with(change) for name, each in programs.items()}
+
+
 def _tensors_in(programs: Iterable[ExportedProgram]) -> Iterator[torch.Tensor]:
-    return (tensor for each in programs for tensor in _compat.tensors_of(each).values())
+    return (tensor for each in programs for tensor in Weights(each).values())
 
 
 def _weights_of(programs: Programs) -> list[_Weight]:
     found: dict[torch.Tensor, _Weight] = {}  # a tensor hashes by its identity
     for program in programs.values():
         signature = program.graph_signature
-        shards = record_of(program).shards or {}
-        written = set(written_weights(program))
+        shards = Record.of(program).shards or {}
+        weights = Weights(program)
+        written = weights.written()
         state = {*signature.parameters, *signature.buffers}
-        for name, tensor in _compat.tensors_of(program).items():
+        for name, tensor in weights.items():
             weight = found.setdefault(tensor, _Weight(tensor, name))
             weight.shards.append(shards.get(name) or Shard(name, tuple(tensor.shape)))
             weight.is_constant &= name not in state

@@ -10,10 +10,9 @@ from iree.turbine import aot
 from iree.turbine.aot.compiled_module import ExportTargetDef
 from torch.export import ExportedProgram
 
-from .. import _compat
 from .._errors import Problems, with_article
 from .._files.devices import portable
-from .._graph.programs import with_tensors
+from .._program.weights import Weights
 from .._progress import phase
 from .._trials.tolerance import outline
 from .._verify.identical import same_values
@@ -67,7 +66,7 @@ def _sharing(programs: dict[str, ExportedProgram]) -> dict[str, ExportedProgram]
     for entry, program in programs.items():
         # The name of a constant, such as `lifted_tensor_0`, says nothing of what it is.
         constants = set(program.graph_signature.lifted_tensor_constants)
-        for name, tensor in _compat.tensors_of(program).items():
+        for name, tensor in Weights(program).items():
             owner, theirs = first.setdefault(name, (entry, tensor))
             if shared(tensor) is shared(theirs):
                 continue
@@ -77,7 +76,7 @@ def _sharing(programs: dict[str, ExportedProgram]) -> dict[str, ExportedProgram]
             elif name not in constants:
                 problems.add(name, f"has {difference} in {owner} and in {entry}")
     problems.raise_any(_HEADLINE)
-    return {entry: with_tensors(program, shared) for entry, program in programs.items()}
+    return {entry: Weights(program).program_with(shared) for entry, program in programs.items()}
 
 
 def _difference(one: torch.Tensor, other: torch.Tensor) -> str | None:

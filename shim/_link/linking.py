@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,10 +14,10 @@ from .._arguments.tree import TreeNode
 from .._errors import StructureError
 from .._files.devices import Source
 from .._patches import is_in_force
-from .._program.record import record_of, store
+from .._program.record import Record
+from .._program.weights import Weights
 from .._progress import phase
 from .._sizes.contract import Axis
-from .._sizes.expressions import Place
 from .._spec.emit import emit
 from . import parts, whole
 from .plan import Plan
@@ -50,7 +51,7 @@ def _linked(plan: Plan) -> ExportedProgram:
     """Export a module that runs all ranks, and mark each weight with its rank's device."""
     from iree.turbine.aot import DeviceTensorTrait
 
-    axes = {axis.place: axis for axis in _whole_axes(plan)}
+    axes = list(_whole_axes(plan))
     in_spec = plan.parts[0].program.call_spec.in_spec
     args, kwargs = in_spec.unflatten(plan.whole_examples(as_traced=True))
     module = whole.module_of(plan)
@@ -60,7 +61,7 @@ def _linked(plan: Plan) -> ExportedProgram:
     example = in_spec.unflatten(plan.whole_examples(as_traced=False))
     _compat.set_example_inputs(program, example if plan.has_examples else None)
     _declare(program, axes, plan)
-    for name, tensor in _compat.tensors_of(program).items():
+    for name, tensor in Weights(program).items():
         rank = name.partition(".")[0].removeprefix("rank")
         if rank.isdecimal():
             DeviceTensorTrait(plan.devices[int(rank)]).set(tensor)
@@ -69,10 +70,10 @@ def _linked(plan: Plan) -> ExportedProgram:
 
 def _whole_axes(plan: Plan) -> Iterator[Axis]:
     """The dynamic axes of the whole inputs, within the bounds of all ranks."""
-    by_place: dict[Place, list[Axis]] = {}
+    by_place = defaultdict(list)
     for part in plan.parts:
         for axis in part.contract.axes:
-            by_place.setdefault(axis.place, []).append(axis)
+            by_place[axis.place].append(axis)
     for (leaf, dim), axes in by_place.items():
         first = axes[0]
         count = plan.inputs[leaf].count_along(dim)
@@ -84,11 +85,12 @@ def _whole_axes(plan: Plan) -> Iterator[Axis]:
         yield first._replace(name=name, lower=lower, upper=upper)
 
 
-def _spec(plan: Plan, axes: dict[Place, Axis]) -> object:
+def _spec(plan: Plan, axes: Sequence[Axis]) -> object:
     """A spec with a hint for each axis. The ranks' contracts say what is demanded of it."""
     leaves = plan.call.leaves()
     specs: dict[TreeNode, Any] = {}
-    for leaf, dim in axes:
+    for axis in axes:
+        leaf, dim = axis.place
         if isinstance(leaves[leaf].value, torch.Tensor):
             specs.setdefault(leaves[leaf], {})[dim] = Dim.AUTO
         else:
@@ -96,14 +98,11 @@ def _spec(plan: Plan, axes: dict[Place, Axis]) -> object:
     return emit(plan.call, specs) if specs else None
 
 
-def _declare(program: ExportedProgram, axes: dict[Place, Axis], plan: Plan) -> None:
+def _declare(program: ExportedProgram, axes: Sequence[Axis], plan: Plan) -> None:
     """Record the user's names and bounds of the axes, what the ranks read, and their shards."""
-    record = record_of(program)
+    record = Record.of(program)
     assert record.contract
-    declared = tuple(axes[x.place]._replace(equals=x.equals) for x in record.contract.axes)
-    contract = record.contract._replace(axes=declared, guards=())
-    stated = {each.holds for each in contract.conditions()}
-    guards = tuple(each for each in record.contract.guards if each.holds not in stated)
+    contract = record.contract.declared_as(axes)
     reads = record.reads
     for part in plan.parts:
         reads = reads.merged(part.check.reads)
@@ -112,5 +111,4 @@ def _declare(program: ExportedProgram, axes: dict[Place, Axis], plan: Plan) -> N
         for part in plan.parts
         for name in part.weights.values()
     }
-    contract = contract._replace(guards=guards)
-    store(program, record._replace(contract=contract, reads=reads, shards=shards))
+    record._replace(contract=contract, reads=reads, shards=shards).store_in(program)

@@ -15,13 +15,12 @@ from torch.utils import _pytree as pytree
 from .. import _compat
 from .._errors import Problems, StructureError
 from .._files.devices import Source, portable
-from .._graph.programs import editable, is_block, nodes_of
+from .._graph.nodes import NodeInfo
+from .._graph.programs import Graphs, editable
 from .._program.calls import CallCheck
-from .._program.groups import is_collective
 from .._program.rank import Shard
-from .._program.record import record_of
-from .._program.weights import shared_memory, weight_names, written_weights
-from .._sizes.lines import described
+from .._program.record import Record
+from .._program.weights import Weights
 from .._verify.identical import same_values
 
 HEADLINE = "cannot link these programs"
@@ -35,7 +34,7 @@ class Part:
     """The program of one rank."""
 
     def __init__(self, program: ExportedProgram) -> None:
-        record = record_of(program)
+        record = Record.of(program)
         assert record.rank
         assert record.contract
         self.program = program
@@ -45,10 +44,10 @@ class Part:
         self.check = CallCheck(program)
         self.call = self.check.call
         self.inputs = self.check.placeholders
-        self.tensors = _compat.tensors_of(program)
+        self.tensors = Weights(program)
         self.nodes = list(program.graph.nodes)
         signature = program.graph_signature
-        self.weights = weight_names(program)
+        self.weights = self.tensors.placeholders()
         self.results: list[object] = []
         # For each placeholder that a functional graph writes, the node that has its new value.
         self.new_values: dict[Node, Node] = {}
@@ -88,10 +87,10 @@ def load_all(sources: Iterable[Source]) -> list[Part]:
     for number, source in enumerate(sources):
         name = os.fspath(source) if isinstance(source, str | os.PathLike) else f"programs[{number}]"
         program = portable(source)
-        contract = record_of(program).contract
-        place = record_of(program).rank
+        record = Record.of(program)
+        place = record.rank
         reason = _why_unlinkable(program)
-        if place is None or contract is None:
+        if place is None or record.contract is None:
             problems.add(name, _NO_RANK)
         elif place.rank in parts:
             problems.add(name, f"is a second program for rank {place.rank}")
@@ -118,22 +117,22 @@ def load_all(sources: Iterable[Source]) -> list[Part]:
 
 
 def _why_unlinkable(program: ExportedProgram) -> str | None:
-    for node in filter(is_collective, nodes_of(program)):
-        if _compat.target_of(node).namespace == "c10d":
-            return f"has {described(node)}, which has no transfer; leave it out"
+    for node in Graphs(program).collectives():
+        if NodeInfo(node).namespace == "c10d":
+            return f"has {NodeInfo(node)}, which has no transfer; leave it out"
     kinds = InputKind.USER_INPUT, InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR
     for spec in program.graph_signature.input_specs:
         if spec.kind not in kinds:
             return f"takes {spec.arg.name}, which is no tensor of the model and no argument"
-    tensors = _compat.tensors_of(program)
-    return shared_memory([program], {tensors[name]: name for name in written_weights(program)})
+    weights = Weights(program)
+    return weights.shared_memory({tensor: name for name, tensor in weights.written().items()})
 
 
 def _without_blocks(program: ExportedProgram) -> ExportedProgram:
     """Inline `no_grad` and `autocast` blocks, so that the ranks can meet at each collective."""
-    if any(map(is_block, nodes_of(program))):
+    if Graphs(program).has_blocks():
         program = editable(program).run_decompositions({})
-    for node in filter(is_collective, nodes_of(program)):
+    for node in Graphs(program).collectives():
         if node.graph is not program.graph:
             raise StructureError(f"{HEADLINE}\n  {node.target}: is inside a branch or a loop")
     return program

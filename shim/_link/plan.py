@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from .._arguments.call import bind_like
 from .._arguments.tensors import resized
-from .._arguments.tree import TreeNode, build
+from .._arguments.tree import TreeNode
 from .._errors import Problems
 from .._verify.identical import same_values
 from . import replicas, splits
@@ -34,7 +33,7 @@ class Plan:
         self.devices = {part.rank: device for device, part in enumerate(parts)}
         self.steps = list(schedule(parts))
         replicas.refuse_other_weights(parts)
-        self.call = bind_like(parts[0].call, parts[0].program.call_spec.in_spec)
+        self.call = parts[0].call.with_containers(parts[0].program.call_spec.in_spec)
         self._by_rank = {part.rank: part for part in parts}
         self._examples = {part.rank: part.examples() for part in parts}
         self.has_examples = None not in self._examples.values()
@@ -201,4 +200,4 @@ def _differing(split: Split, values: Mapping[int, object], sameness: Sameness) -
 
 def _result_of(part: Part) -> TreeNode:
     values = [x.meta.get("val") if isinstance(x, Node) else x for x in part.results]
-    return build(part.program.call_spec.out_spec.unflatten(values), "output")
+    return TreeNode.of(part.program.call_spec.out_spec.unflatten(values), "output")

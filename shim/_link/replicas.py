@@ -11,9 +11,7 @@ from torch.fx import Node
 
 from .. import _compat
 from .._errors import Problems
-from .._graph.editing import gives_tensors, value_of
-from .._program import groups
-from .._sizes.lines import described
+from .._graph.nodes import NodeInfo, value_of
 from .parts import HEADLINE, Part
 from .sameness import Sameness
 from .splits import Split
@@ -78,7 +76,7 @@ def refuse_mixed_operands(
             theirs = [operands[rank].get((weight, use), (None, operand))[1] for rank in peers]
             if len(set(map(sameness.number_of, theirs))) == 1:
                 continue
-            where = f"ranks {list(peers)} split {weight} in {described(product)}"
+            where = f"ranks {list(peers)} split {weight} in {NodeInfo(product)}"
             for name in origins[operand] - found.keys():
                 if name in inputs and len({inputs[name].indices[rank] for rank in peers}) > 1:
                     found[name] = (
@@ -107,7 +105,7 @@ def _origins(part: Part, paths: Sequence[str]) -> dict[Node, frozenset[str]]:
     for node in part.nodes:
         if node in names:
             origins[node] = frozenset([names[node]])
-        elif groups.is_collective(node) or not gives_tensors(node):
+        elif NodeInfo(node).is_collective or not NodeInfo(node).gives_tensors:
             origins[node] = frozenset()
         else:
             origins[node] = frozenset().union(*(origins[each] for each in node.all_input_nodes))
@@ -121,11 +119,11 @@ def _column_operands(part: Part) -> dict[tuple[str, int], tuple[Node, Node, tupl
     """
     found: dict[tuple[str, int], tuple[Node, Node, tuple[int, ...]]] = {}
     for node in part.nodes:
-        is_call = isinstance(node.target, _compat.OpOverload)
-        if not (is_call and _compat.name_of_function(node.target) in _PRODUCTS):
+        info = NodeInfo(node)
+        if not (info.is_operator and info.name in _PRODUCTS):
             continue
-        operand, weight, axis = _PRODUCTS[_compat.name_of_function(node.target)]
-        arguments = _compat.arguments_of(node)
+        operand, weight, axis = _PRODUCTS[info.name]
+        arguments = info.arguments
         source, axis = _before_transposing(arguments[weight], axis)
         name = part.weights.get(source, "")
         sharding = part.place.weights.get(name)
@@ -140,8 +138,8 @@ def _column_operands(part: Part) -> dict[tuple[str, int], tuple[Node, Node, tupl
 
 def _before_transposing(matrix: Node, axis: int) -> tuple[Node, int]:
     """Follow a matrix back through casts, aliases and transposes, and one of its axes with it."""
-    while isinstance(matrix.target, _compat.OpOverload):
-        name = _compat.name_of_function(matrix.target)
+    while NodeInfo(matrix).is_operator:
+        name = NodeInfo(matrix).name
         if name in ("t", "transpose", "numpy_T") or matrix.args[1:] == ([1, 0],):
             axis = 1 - axis
         elif name not in ("alias", "detach", "view", "to", "_to_copy"):

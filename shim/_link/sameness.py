@@ -14,10 +14,8 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 import torch
 from torch.fx import Node
 
-from .. import _compat
 from .._graph import aliasing
-from .._graph.editing import value_of
-from .._program import groups
+from .._graph.nodes import NodeInfo, value_of
 from . import transfers
 from .parts import Part
 from .schedule import Collective, Step
@@ -103,7 +101,7 @@ class Sameness:
         self._aliases[self._storage[node]].append(node)
 
     def _collective(self, collective: Collective) -> None:
-        calls = [_compat.arguments_of(step.node) for step in collective.steps]
+        calls = [NodeInfo(step.node).arguments for step in collective.steps]
         for position, (_, node) in enumerate(collective.steps):
             senders = transfers.senders(node, len(calls))
             sent = tuple(self._numbers[calls[each]["input"]] for each in senders)
@@ -115,7 +113,7 @@ class Sameness:
         value = node.meta.get("val")
         if node.op == "get_attr":
             self._define(node, self._numbered(_code_of(part, node)))
-        elif groups.is_collective(node):
+        elif NodeInfo(node).is_collective:
             awaited = node.all_input_nodes[0]
             self._define(node, self._numbers[awaited], awaited)
         elif isinstance(value, torch.SymInt) and self._is_of_inputs(part, value):
@@ -132,7 +130,7 @@ class Sameness:
     def _arguments(self, part: Part, node: Node) -> str:
         args: list[object] = list(torch.fx.node.map_arg(node.args, self._as_text))
         kwargs = torch.fx.node.map_arg(node.kwargs, self._as_text)
-        position = _READS_NO_VALUES.get(_compat.name_of_function(node.target), len(args))
+        position = _READS_NO_VALUES.get(NodeInfo(node).name, len(args))
         if position < len(args):
             like = value_of(node.args[position])
             if all(self._is_of_inputs(part, size) for size in like.shape):
@@ -204,9 +202,9 @@ def _code_of(part: Part, node: Node) -> Hashable:
 
 def _chance_of(node: Node) -> Node | None:
     """The node itself if its result may differ from one run to the next."""
-    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+    if not NodeInfo(node).has_tag(torch.Tag.nondeterministic_seeded):
         return None
-    arguments = _compat.arguments_of(node)
+    arguments = NodeInfo(node).arguments
     return node if all(arguments.get(name) != 0 for name in _RANDOM_IF) else None
 
 
@@ -218,14 +216,14 @@ def _base_of(node: Node) -> Node | None:
 
 def _is_in_place(node: Node) -> bool:
     is_method = str(node.target).split(".")[-2:][0].endswith("_")
-    is_inplace_view = torch.Tag.inplace_view in getattr(node.target, "tags", ())
+    is_inplace_view = NodeInfo(node).has_tag(torch.Tag.inplace_view)
     return is_method and not is_inplace_view and list(_written_by(node)) == list(node.args[:1])
 
 
 def _written_by(node: Node) -> Iterator[Node]:
-    if not isinstance(node.target, _compat.OpOverload):
+    if not NodeInfo(node).is_operator:
         return
-    arguments = _compat.arguments_of(node)
+    arguments = NodeInfo(node).arguments
     yield from aliasing.written_by(node)
     # A norm in training writes to its statistics, though its schema does not say so.
     if arguments.get("training") or arguments.get("use_input_stats"):

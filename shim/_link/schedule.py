@@ -9,10 +9,8 @@ from typing import NamedTuple
 import torch
 from torch.fx import Node
 
-from .. import _compat
 from .._errors import StructureError
-from .._program import groups
-from .._sizes.lines import described
+from .._graph.nodes import NodeInfo
 from . import transfers
 from .parts import HEADLINE, Part
 
@@ -58,9 +56,9 @@ def schedule(parts: Sequence[Part]) -> Iterator[Step | Collective]:
 
 def _members(part: Part, node: Node) -> tuple[int, ...] | None:
     """The ranks that a node waits for. None if the rank runs it alone."""
-    if not groups.is_collective(node) or transfers.only_waits(node):
+    if not NodeInfo(node).is_collective or transfers.only_waits(node):
         return None
-    name = groups.group_name_of(node)
+    name = NodeInfo(node).group_name
     if name not in part.place.groups or not transfers.is_supported(node):
         raise StructureError(
             f"{HEADLINE}\n  rank {part.rank} {_standing([node])}, which has no transfer"
@@ -77,7 +75,7 @@ def _matched(steps: list[Step]) -> Collective:
 
 def _outline(node: Node) -> str:
     """What the members of one collective must have in common."""
-    arguments = _compat.arguments_of(node)
+    arguments = NodeInfo(node).arguments
     tensor = arguments["input"].meta["val"]
     sizes = [size if type(size) is int else "?" for size in tensor.shape]
     if node.target is torch.ops._c10d_functional.all_to_all_single.default:
@@ -85,8 +83,8 @@ def _outline(node: Node) -> str:
     options = [
         arguments[x] for x in ("reduce_op", "src", "gather_dim", "shard_dim") if x in arguments
     ]
-    return f"{_compat.name_of_function(node.target)}{options or ''} of {tensor.dtype}{sizes}"
+    return f"{NodeInfo(node).name}{options or ''} of {tensor.dtype}{sizes}"
 
 
 def _standing(nodes: Sequence[Node]) -> str:
-    return f"is at {described(nodes[0])}" if nodes else "has finished"
+    return f"is at {NodeInfo(nodes[0])}" if nodes else "has finished"

@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from .. import _compat
-from .._compat import NamedArguments
+from .._graph.nodes import NamedArguments, NodeInfo
 
 _REDUCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "sum": torch.add,
@@ -43,28 +42,28 @@ def piece_of(tensor: Tensor, dim: int, start: int, size: int) -> Tensor:
 
 def only_waits(node: Node) -> bool:
     """Whether the operator gives its argument back, once the collective that made it is done."""
-    return _compat.name_of_function(node.target) in ("wait_tensor", "_wrap_tensor_autograd")
+    return NodeInfo(node).name in ("wait_tensor", "_wrap_tensor_autograd")
 
 
 def is_supported(node: Node) -> bool:
-    operation = _compat.arguments_of(node).get("reduce_op", "sum")
-    return _compat.name_of_function(node.target) in _SENT and operation in _REDUCTIONS
+    info = NodeInfo(node)
+    return info.name in _SENT and info.arguments.get("reduce_op", "sum") in _REDUCTIONS
 
 
 def is_same_for_all(node: Node) -> bool:
     """Whether all members of this collective get the same result."""
-    return _SENT[_compat.name_of_function(node.target)] is _whole
+    return _SENT[NodeInfo(node).name] is _whole
 
 
 def senders(node: Node, count: int) -> Sequence[int]:
     """The members whose inputs make up the result."""
-    source = _compat.arguments_of(node).get("src")
+    source = NodeInfo(node).arguments.get("src")
     return range(count) if source is None else [source]
 
 
 def results(node: Node, calls: Sequence[NamedArguments], devices: Sequence[int]) -> list[Tensor]:
     """Compute what each member gets. `calls` has the arguments of each."""
-    sent = _SENT[_compat.name_of_function(node.target)]
+    sent = _SENT[NodeInfo(node).name]
     hub, *others = senders(node, len(calls))
     arrived = [calls[hub]]
     arrived += [calls[at] | {"input": transfer(calls[at]["input"], devices[hub])} for at in others]

@@ -13,8 +13,7 @@ from torch import Tensor
 from torch.fx import Node, traceback
 from torch.utils import _pytree as pytree
 
-from .. import _compat
-from .._program import groups
+from .._graph.nodes import NodeInfo
 from .._sizes.hooks import discarding_guards
 from .._sizes.inheriting import inherit
 from . import transfers
@@ -139,15 +138,15 @@ class _Run:
         part, node = step
         if node.op == "get_attr":
             self._values[node] = _attribute(part.program.graph_module, str(node.target))
-        elif groups.is_collective(node):
+        elif NodeInfo(node).is_collective:
             self._values[node] = self._value_of(node.args[0])
         else:
             args, kwargs = self._value_of((node.args, node.kwargs))
             with _line_of(node):
-                self._values[node] = _compat.target_of(node)(*args, **kwargs)
+                self._values[node] = NodeInfo(node).target(*args, **kwargs)
 
     def _collective(self, collective: Collective) -> None:
-        calls = [self._value_of(_compat.arguments_of(step.node)) for step in collective.steps]
+        calls = [self._value_of(NodeInfo(step.node).arguments) for step in collective.steps]
         devices = [self._plan.devices[step.part.rank] for step in collective.steps]
         nodes = [step.node for step in collective.steps]
         with _line_of(nodes[0]):

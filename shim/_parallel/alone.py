@@ -15,7 +15,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from .. import _compat
-from .._program import groups
+from .._graph.nodes import COLLECTIVE_NAMESPACES
 from . import collectives
 from .local import is_dtensor
 
@@ -35,7 +35,7 @@ class _StandIns(TorchDispatchMode):
         # DTensor learns a result's shape from fake tensors.
         if any(each.__name__ not in ("Tensor", "Parameter", "FakeTensor") for each in types):
             return NotImplemented  # a DTensor goes first, and comes back with its shards
-        if func.namespace not in groups.NAMESPACES:
+        if func.namespace not in COLLECTIVE_NAMESPACES:
             return func(*args, **kwargs or {})
         if func.namespace == "c10d":
             raise NotImplementedError(f"{func} cannot run without the other ranks")

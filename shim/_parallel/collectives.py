@@ -19,9 +19,10 @@ from torch.utils import _pytree as pytree
 
 from .. import _compat
 from .._errors import Problems, StructureError, joined
+from .._graph.nodes import NodeInfo
 from .._patches import patcher
 from .._program import groups
-from .._sizes.lines import current_line, line_of
+from .._sizes.lines import current_line
 
 _HEADLINE = "cannot export this use of torch.distributed"
 _UNTRACKED = "is given a tensor that the trace has lost, such as `x.data`; use `x` or `x.detach()`"
@@ -64,10 +65,9 @@ def refuse_unrecorded(module: torch.fx.GraphModule, lost: Callable[[torch.fx.Nod
     """
     problems = Problems()
     for node in groups.collectives_in(module):
-        operator = _compat.target_of(node)
-        line = line_of(node)
-        where = f"{operator} at {line}" if line else str(operator)
-        if operator.namespace == "c10d" and _compat.name_of_function(operator) != "barrier":
+        info = NodeInfo(node)
+        where = f"{node.target} at {info.line}" if info.line else str(node.target)
+        if info.namespace == "c10d" and info.name != "barrier":
             problems.add(where, _UNRECORDED)
         elif any(map(lost, node.all_input_nodes)):
             problems.add(where, _UNTRACKED)

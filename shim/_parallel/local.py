@@ -22,8 +22,9 @@ from torch.utils import _pytree as pytree
 
 from .. import _compat
 from .._arguments.call import Arguments
-from .._arguments.tree import build
+from .._arguments.tree import TreeNode
 from .._errors import Problems
+from .._graph.nodes import NodeInfo
 from .._patches import patcher
 from .._program.rank import Rank, Sharding
 from .._program.reads import Reads
@@ -221,8 +222,8 @@ def _erase_dead_code(graph: torch.fx.Graph) -> None:
     To learn a result's shape, DTensor calls each operator on empty tensors of the whole size.
     """
     for node in reversed(graph.nodes):
-        if getattr(node.target, "namespace", None) == "aten":
-            schema = _compat.schema_of(node.target)
+        if NodeInfo(node).namespace == "aten":
+            schema = NodeInfo(node).schema
             is_pure = bool(schema.returns) and not schema.is_mutable
         else:
             is_size = isinstance(node.meta.get("val"), torch.SymInt | torch.SymBool)
@@ -238,7 +239,7 @@ def _shard_of(tensor: Any) -> torch.Tensor:
 
 def _refuse_partial(output: object) -> None:
     problems = Problems()
-    for leaf in build(output, "output").leaves():
+    for leaf in TreeNode.of(output, "output").leaves():
         if is_dtensor(leaf.value) and any(each.is_partial() for each in leaf.value.placements):
             problems.add(leaf.path, "is a partial sum; redistribute it, or use full_tensor()")
     problems.raise_any(HEADLINE)

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.export import ExportedProgram
 
+from .._graph.nodes import NodeInfo
 from .._patches.steps import step
 from .._program import groups
 from .._program.modules import check_of
@@ -73,7 +74,7 @@ def _groups_in(module: torch.fx.GraphModule) -> dict[str, groups.Group]:
     live = groups.live_groups()
     if not live:
         return {}
-    names = map(groups.group_name_of, groups.collectives_in(module))
+    names = (NodeInfo(node).group_name for node in groups.collectives_in(module))
     return {name: live[name] for name in names if name in live}
 
 

@@ -13,6 +13,7 @@ import torch
 from torch.export import ExportedProgram
 
 from .. import _compat
+from .._graph.nodes import NodeInfo
 from .inputs import user_inputs
 
 
@@ -54,7 +55,7 @@ class Aliases:
 
     def _is_read_after(self, number: int, time: int) -> bool:
         return any(
-            self._order[user] > time or getattr(user.target, "is_view", False)
+            self._order[user] > time or NodeInfo(user).is_view
             for user in self._inputs[number].users
             if user.target is not torch.ops.aten.sym_size.int
         )

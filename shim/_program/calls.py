@@ -16,7 +16,7 @@ from .. import _compat
 from .._arguments.call import Arguments
 from .._arguments.conform import conform_or_raise, is_opaque
 from .._arguments.outline import Outline, collect
-from .._arguments.tree import Kind, TreeNode, build, leaf_paths
+from .._arguments.tree import Kind, TreeNode, leaf_paths
 from .._errors import (
     CallError,
     Problems,
@@ -32,7 +32,7 @@ from .._sizes.shape_env import Symbols
 from . import groups, internals, meta_weights
 from .aliases import Aliases
 from .inputs import exported_call, traced_inputs, user_inputs
-from .record import record_of
+from .record import Record
 from .tensors import TensorCheck
 from .torch_checks import assert_sizes
 
@@ -47,7 +47,7 @@ class CallCheck:
         self._lacks_weights = bool(meta_weights.device_for(program))
         program = internals.without_tensors(program)
         self.program = program
-        self.signature, contract, self.rank, self.reads, _ = record_of(program)
+        self.signature, contract, self.rank, self.reads, _ = Record.of(program)
         inputs = traced_inputs(program)
         if contract is None and needs_contract:
             contract = SizeCheck.declared_by_torch(program, inputs)
@@ -110,7 +110,7 @@ class CallCheck:
                 args, kwargs = conform_or_raise(self.call, args, kwargs, self.reads.containers)
                 if leaves is None:
                     _log.debug("brought a call into the structure of the exported program")
-                leaves = [leaf.value for leaf in build((args, kwargs), "").leaves()]
+                leaves = [leaf.value for leaf in TreeNode.of((args, kwargs), "").leaves()]
                 if has_proxy(leaves):
                     return args, kwargs
             self.check_aliases(leaves)
@@ -123,14 +123,14 @@ class CallCheck:
             raise self.with_torchs_words(refusal, ask_torch, leaves or ()) from None
         repairs = self.tensors.repairs(leaves) if self.tensors and self.repairs_layouts else None
         if repairs:
-            tree = build((args, kwargs), "")
+            tree = TreeNode.of((args, kwargs), "")
             nodes = tree.leaves()
             args, kwargs = tree.replace({nodes[at]: copy for at, copy in repairs.items()})
         return args, kwargs
 
     def checked_leaves(self, args: tuple[object, ...], kwargs: dict[str, object]) -> list[Any]:
         """Check a call, and return its leaves as the program takes them."""
-        return [leaf.value for leaf in build(self.check(args, kwargs), "").leaves()]
+        return [leaf.value for leaf in TreeNode.of(self.check(args, kwargs), "").leaves()]
 
     @functools.cached_property
     def symbols(self) -> Symbols:

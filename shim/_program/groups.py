@@ -13,15 +13,15 @@ import torch
 import torch.distributed as dist
 from torch.fx import GraphModule, Node
 
-from .. import _compat
 from .._errors import StructureError
+from .._graph.editing import Emitter
+from .._graph.nodes import NodeInfo
 from .._graph.programs import copied
 from .._sizes.operations import nodes_in
 from .rank import Rank
 
 # In a module's `meta`: the name that its graph now has for each recorded group.
 _NAMES = "shim.group_names"
-NAMESPACES = "c10d", "c10d_functional", "_c10d_functional", "_c10d_functional_autograd", "_dtensor"
 
 
 class Group(NamedTuple):
@@ -39,18 +39,8 @@ def is_initialized() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-def is_collective(node: Node) -> bool:
-    """Whether it is an operator of torch.distributed, which includes waiting for a result."""
-    return getattr(node.target, "namespace", None) in NAMESPACES
-
-
 def collectives_in(module: GraphModule) -> Iterator[Node]:
-    return filter(is_collective, nodes_in(module))
-
-
-def group_name_of(node: Node) -> str | None:
-    name = _compat.arguments_of(node).get("group_name") if is_collective(node) else None
-    return name if isinstance(name, str) else None
+    return (node for node in nodes_in(module) if NodeInfo(node).is_collective)
 
 
 def live_groups() -> dict[str, Group]:
@@ -131,14 +121,9 @@ def _rename(root: torch.nn.Module, names: dict[str, str]) -> None:
     owners = [each for each in root.modules() if hasattr(each, "graph")]
     graphs = {each.graph for each in owners if isinstance(each.graph, torch.fx.Graph)}
     for node in [node for each in graphs for node in each.nodes]:
-        group = group_name_of(node)
+        group = NodeInfo(node).group_name
         if group:
-            arguments = _compat.schema_of(node.target).arguments
-            position = [each.name for each in arguments].index("group_name")
-            if position < len(node.args):
-                node.update_arg(position, names.get(group, group))
-            else:
-                node.update_kwarg("group_name", names.get(group, group))
+            Emitter(node).set_argument("group_name", names.get(group, group))
     for each in owners:  # an unflattened module keeps its code in a graph module beside it
         code = vars(each).get("graph_module", each)
         if isinstance(code, GraphModule):

@@ -38,3 +38,13 @@ def without_tensors(program: ExportedProgram) -> ExportedProgram:
     copied._constants = {}
     copied._example_inputs = None
     return copied
+
+
+def with_values(
+    program: ExportedProgram, state_dict: dict[str, Any], constants: dict[str, Any]
+) -> ExportedProgram:
+    """A copy of a program that holds other weights and constants."""
+    copied = copy.copy(program)
+    copied._state_dict = state_dict
+    copied._constants = constants
+    return copied

@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from .. import _compat
 from .._errors import CallError
 from .._patches import patcher
 from .inputs import traced_inputs
+from .weights import Weights
 
 _device: ContextVar[torch.device | None] = ContextVar("device_of_meta_weights", default=None)
 
@@ -37,7 +37,7 @@ def device_of_inputs(
 
 def device_for(program: ExportedProgram) -> torch.device | None:
     """The device that a program's meta weights stand for, if it has any."""
-    weights = _compat.tensors_of(program).values()
+    weights = Weights(program).values()
     has_any = any(each.is_meta for each in weights)
     return device_of_inputs(weights, traced_inputs(program)) if has_any else None
 

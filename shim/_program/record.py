@@ -38,18 +38,17 @@ class Record(NamedTuple):
     # For a linked program, the part of the whole weight that each of its weights is, by name.
     shards: dict[str, Shard] | None = None
 
+    @classmethod
+    def of(cls, program: ExportedProgram) -> Record:
+        """A program's record. It has no contract if a pass has since changed the inputs."""
+        text = program.graph_module.meta.get(_KEY)
+        record = parse(text) if text and has_call(program) else cls(None, None)
+        if record.contract and not SizeCheck.describes(record.contract, traced_inputs(program)):
+            return record._replace(contract=None, reads=Reads())
+        return record
 
-def record_of(program: ExportedProgram) -> Record:
-    """A program's record. It has no contract if a pass has since changed the inputs."""
-    text = program.graph_module.meta.get(_KEY)
-    record = parse(text) if text and has_call(program) else Record(None, None)
-    if record.contract and not SizeCheck.describes(record.contract, traced_inputs(program)):
-        return record._replace(contract=None, reads=Reads())
-    return record
-
-
-def store(program: ExportedProgram, record: Record) -> None:
-    program.graph_module.meta[_KEY] = as_text(record)
+    def store_in(self, program: ExportedProgram) -> None:
+        program.graph_module.meta[_KEY] = as_text(self)
 
 
 def as_text(record: Record, **about_the_file: object) -> str:

@@ -10,11 +10,11 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from .. import _compat
 from .._arguments.tensors import dim_order, has_order, in_order
 from .._arguments.tree import TreeNode
 from .._errors import Problems
 from .._graph.aliasing import written_placeholders
+from .._graph.nodes import NodeInfo
 from .._sizes import capture
 from .._sizes.dtypes import Read
 from .._sizes.functions import GIVE_CONTIGUOUS
@@ -103,7 +103,7 @@ def _feeding(program: ExportedProgram, operators: frozenset[str]) -> set[Node]:
     """The nodes whose layout may reach one of these operators, or a branch that may have one."""
     found: set[Node] = set()
     for node in reversed(program.graph.nodes):
-        name = _compat.name_of_function(node.target) if node.op == "call_function" else ""
+        name = NodeInfo(node).name if node.op == "call_function" else ""
         is_needy = name in operators or _has_inside(node, operators)
         if is_needy or (node in found and name not in GIVE_CONTIGUOUS and name != "contiguous"):
             found.update(x for x in node.all_input_nodes if not _is_number(x))
@@ -111,12 +111,12 @@ def _feeding(program: ExportedProgram, operators: frozenset[str]) -> set[Node]:
 
 
 def _has_inside(node: Node, operators: frozenset[str]) -> bool:
-    if not isinstance(node.target, _compat.HigherOrderOperator):
+    if not NodeInfo(node).is_higher_order:
         return False
     owner = node.graph.owning_module
     held = [getattr(owner, str(x.target), None) for x in node.all_input_nodes if x.op == "get_attr"]
     inner = [x for each in held if isinstance(each, torch.fx.GraphModule) for x in nodes_in(each)]
-    return any(_compat.name_of_function(each.target) in operators for each in inner)
+    return any(NodeInfo(each).name in operators for each in inner)
 
 
 def _is_number(node: Node) -> bool:

@@ -12,7 +12,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from .._graph.arithmetic import is_arithmetic
+from .._graph.nodes import NodeInfo
 from .inputs import user_inputs
 
 
@@ -73,7 +73,8 @@ def assert_sizes(program: ExportedProgram, leaves: Sequence[Any]) -> None:
     """Run those assertions of the graph that need nothing but arithmetic on its inputs."""
     values = dict(zip(user_inputs(program), leaves, strict=False))
     for node in program.graph.nodes:
-        is_wanted = is_arithmetic(node) or node.target is torch.ops.aten._assert_scalar.default
+        is_assertion = node.target is torch.ops.aten._assert_scalar.default
+        is_wanted = is_assertion or NodeInfo(node).is_arithmetic
         if is_wanted and all(each in values for each in node.all_input_nodes):
             call: Any = torch.fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
             values[node] = node.target(*call[0], **call[1])

@@ -11,7 +11,7 @@ from .._graph.programs import editable
 from .._sizes.contract import Axis, Finding, Guard
 from .._sizes.expressions import places, size
 from .calls import CallCheck
-from .record import record_of, store
+from .record import Record
 
 
 def vouch(program: ExportedProgram, sizes: Mapping[str, int | Iterable[int]]) -> ExportedProgram:
@@ -43,7 +43,7 @@ def vouch(program: ExportedProgram, sizes: Mapping[str, int | Iterable[int]]) ->
     problems.raise_any("cannot vouch for these sizes")
     copy = editable(program)
     contract = check.contract._replace(guards=tuple(guards))
-    store(copy, record_of(program)._replace(contract=contract))
+    Record.of(program)._replace(contract=contract).store_in(copy)
     return copy
 
 

@@ -134,6 +134,14 @@ class Contract(NamedTuple):
             self.needs_torch_guards or new.needs_torch_guards,
         )
 
+    def declared_as(self, axes: Iterable[Axis]) -> Contract:
+        """Give its axes these names and bounds, and drop the guards that only repeat those."""
+        by_place = {axis.place: axis for axis in axes}
+        declared = tuple(by_place[axis.place]._replace(equals=axis.equals) for axis in self.axes)
+        bare = self._replace(axes=declared, guards=())
+        stated = {each.holds for each in bare.conditions()}
+        return bare._replace(guards=tuple(x for x in self.guards if x.holds not in stated))
+
     def as_json(self) -> Json:
         return dict(zip(_KEYS, self, strict=True))
 

@@ -30,14 +30,6 @@ def line_of(node: torch.fx.Node) -> str:
     return _first_own(_frames_in(node.meta.get("stack_trace")))
 
 
-def described(node: torch.fx.Node) -> str:
-    """The node's operator and the model's line, for a message."""
-    is_operator = isinstance(node.target, _compat.OpOverload)
-    name = str(node.target) if is_operator else _compat.name_of_function(node.target)
-    line = line_of(node)
-    return f"{name}, at {line}" if line else name
-
-
 def note_line(create: Callable[..., Any], /, *args: object, **kwargs: object) -> object:
     """Give a new node the line that is running, where torch will find none."""
     node = create(*args, **kwargs)

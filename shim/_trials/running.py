@@ -14,7 +14,7 @@ import torch
 
 from .._arguments.call import Arguments
 from .._arguments.snapshot import Snapshot, contents_of
-from .._arguments.tree import build
+from .._arguments.tree import TreeNode
 
 State = dict[str, torch.Tensor]  # weights and buffers, by name
 Copies = dict[int, torch.Tensor]  # a copy of each tensor, by the id of the original
@@ -61,7 +61,7 @@ def run(subject: Subject, arguments: Arguments, inputs: Mapping[str, torch.Tenso
     args, kwargs = arguments
     with subject.state_preserved() as copies, _generators_preserved(), torch.no_grad():
         before = {name: copies.get(id(each), each) for name, each in subject.state().items()}
-        output = build(subject.function(*args, **kwargs), "output")
+        output = TreeNode.of(subject.function(*args, **kwargs), "output")
         results = {leaf.path: _copied(leaf.value) for leaf in output.leaves()}
         after = subject.state()
         changed = {name for name in after if not _is_same(after[name], before.get(name))}

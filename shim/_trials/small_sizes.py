@@ -16,6 +16,7 @@ from torch.export import ExportedProgram
 from .. import _compat
 from .._patches.steps import step, unchanged
 from .._program.inputs import traced_inputs
+from .._program.weights import Weights
 from .._sizes.contract import Contract, Finding, Guard, distinct
 from .._sizes.expressions import Expr, Shapes, places, size
 from .._sizes.operations import operations_in
@@ -60,7 +61,7 @@ def settled(
 def can_run(program: ExportedProgram, example: Sequence[Any]) -> bool:
     """Whether there are real values to run it on. A module among the inputs is several leaves."""
     is_flat = len(example) == len(traced_inputs(program))
-    return is_flat and _compat.has_values(*_compat.tensors_of(program).values(), *example)
+    return is_flat and _compat.has_values(*Weights(program).values(), *example)
 
 
 def samples_of(contract: Contract, program: ExportedProgram) -> Samples:
@@ -73,7 +74,7 @@ def _trials(
 ) -> Iterator[tuple[Guard, Expr, Finding]]:
     """Each guard with each pattern of small sizes that breaks it, and what was found there."""
     samples = samples_of(contract, program)
-    is_costly = sum(each.numel() for each in _compat.tensors_of(program).values()) > _COSTLY
+    is_costly = sum(each.numel() for each in Weights(program).values()) > _COSTLY
     own: Shapes = [
         tuple(leaf.shape) if isinstance(leaf, torch.Tensor) else traced
         for leaf, traced in zip(example, contract.example, strict=True)

@@ -19,7 +19,7 @@ from .. import _compat
 from .._arguments.snapshot import contents_of
 from .._arguments.tensors import resized
 from .._program.inputs import traced_inputs
-from .._program.weights import written_weights
+from .._program.weights import Weights
 from .._sizes.expressions import Shapes
 from .._sizes.internals import is_users
 from .._sizes.shape_env import Symbols
@@ -31,17 +31,18 @@ _SMALL_WEIGHT = 2**16  # elements
 
 def of_model(model: torch.nn.Module, program: ExportedProgram) -> Subject:
     """The model of a program. Its large weights are not copied, unless the program writes them."""
-    names = set(written_weights(program))
+    weights = Weights(program)
+    names = weights.written()
     written = [each for name, each in model.named_parameters() if name in names]
-    held = [*running.tensors_in(model), *_compat.tensors_of(program).values()]
+    held = [*running.tensors_in(model), *weights.values()]
     tensors = dict.fromkeys([*written, *filter(_is_copied, held)])
     return running.of_modules(model, [model], tensors)
 
 
 def of_program(program: ExportedProgram) -> Subject:
     """The graph of a program, which checks no call."""
-    state = _compat.tensors_of(program)
-    written = set(written_weights(program))
+    state = Weights(program)
+    written = state.written()
     tensors = [each for name, each in state.items() if name in written or _is_copied(each)]
     plain = {name: x for name, x in state.items() if type(x) in (torch.Tensor, torch.nn.Parameter)}
     keep = functools.partial(running.tensors_preserved, tensors)

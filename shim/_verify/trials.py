@@ -15,7 +15,7 @@ from .._arguments.tensors import resized
 from .._arguments.tree import TreeNode
 from .._errors import Problems
 from .._program.calls import CallCheck
-from .._program.record import record_of
+from .._program.record import Record
 from .._sizes.expressions import Place
 
 Trial = dict[sympy.Symbol, int]
@@ -35,7 +35,7 @@ class Trials:
         self._axes = {place: expr for place, expr in exprs.items() if expr.free_symbols}
         self._leaves = leaves
         self._ranges = check.program.range_constraints if check else {}
-        contract = record_of(check.program).contract if check else None
+        contract = Record.of(check.program).contract if check else None
         self._declared = contract.axes if contract else None
         self._names: dict[sympy.Expr, str] = {}
         for (leaf, axis), expr in self._axes.items():

@@ -121,28 +121,30 @@ def test_each_folder_imports_only_from_those_above_it():
                     assert name.partition(".")[0] in order[: order.index(room)], f"{path}: {name}"
 
 
-def imports_of(path):
-    """The files within the package that a file imports, as `_sizes/check.py`."""
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.ImportFrom) and node.level:
-            source = path.parents[node.level - 1].joinpath(*(node.module or "").split("."))
-            for each in node.names:
-                files = (
-                    source / f"{each.name}.py",
-                    source.with_suffix(".py"),
-                    source / "__init__.py",
-                )
-                yield next(x for x in files if x.exists()).relative_to(ROOT / "shim").as_posix()
+def names_imported_by(path):
+    """Each name that a file takes from the package, with its module, as `_sizes/check`."""
+    nodes = list(ast.walk(ast.parse(path.read_text())))
+    for node in nodes:
+        if not (isinstance(node, ast.ImportFrom) and node.level):
+            continue
+        source = path.parents[node.level - 1].joinpath(*(node.module or "").split("."))
+        for each in node.names:
+            if (source / f"{each.name}.py").exists():
+                module = (source / each.name).relative_to(ROOT / "shim").as_posix()
+                reads = (x for x in nodes if isinstance(x, ast.Attribute))
+                yield from ((x.attr, module) for x in reads if ast.unparse(x.value) == each.name)
+            else:
+                yield each.name, source.relative_to(ROOT / "shim").as_posix()
 
 
-def test_the_tools_take_from_the_core_only_what_the_manual_lists():
+def test_the_tools_take_from_the_core_just_what_the_manual_lists():
     table = (ROOT / "docs/architecture.md").read_text().partition("| The tools take")[2]
-    listed = re.findall(r"`(_[\w/]+(?:/|\.py))`", table.partition("\n\n")[0])
-    tools = "_verify/", "_link/", "_iree/"
+    listed = set(re.findall(r"`(\w+)`", table.partition("\n\n")[0]))
+    tools = "_verify", "_link", "_iree"
+    for_all = "_errors", "_progress", "_patches", "_patching/changes", "_compat"
     files = [path for tool in tools for path in (ROOT / "shim" / tool).rglob("*.py")]
-    taken = {each for path in files for each in imports_of(path)}
-    allowed = *tools, "_progress.py", *listed
-    assert {each for each in taken if not each.startswith(allowed)} == set()
+    taken = (each for path in files for each in names_imported_by(path))
+    assert {name for name, module in taken if not module.startswith(tools + for_all)} == listed
 
 
 def test_a_later_release_gets_the_patches_of_the_newest():

@@ -16,9 +16,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
-from ... import _compat
-from ..._graph.editing import value_of
-from ..._sizes.lines import line_of
+from ..._graph.nodes import NodeInfo, value_of
 from ..._trials import tolerance
 from ..._verify.identical import same_values
 from ..lower.rules import overloads_of
@@ -103,13 +101,13 @@ class _Steps(Reference):
 
             def again(change: Callable[[Any], Any]) -> Any:
                 args, kwargs = pytree.tree_map(change, inputs)
-                result = _compat.target_of(call)(*args, **kwargs)
+                result = NodeInfo(call).target(*args, **kwargs)
                 return result[n.args[1]] if is_item else result
 
             text = self._judge(n, call, expected, again)
             if text:
                 given = [x for x in pytree.tree_leaves(inputs) if torch.is_tensor(x)]
-                line = line_of(call)
+                line = NodeInfo(call).line
                 at = f" at {line}" if line else ""
                 self.fault = Cause(
                     f"The first operator that goes wrong is {call.target}{at}, given "
@@ -143,7 +141,7 @@ class _Steps(Reference):
             return actual.dtype == torch.int64 and self._pools_alike(call, actual, expected)
         if call.target not in _PICKS_AMONG_TIES:
             return False
-        arguments = _compat.arguments_of(call)
+        arguments = NodeInfo(call).arguments
         values = self.env[arguments["self"]]
         axis = arguments.get("dim")
         if axis is None:
@@ -172,7 +170,7 @@ class _Steps(Reference):
         # A pool of the coordinates along an axis gives the ends of each window.
         axes = torch.meshgrid(*map(torch.arange, image.shape[first:]), indexing="ij")
         for signed in (sign * axis.double() for axis in axes for sign in (1, -1)):
-            ends = _compat.target_of(call)(signed[None], *options, **call.kwargs)[0]
+            ends = NodeInfo(call).target(signed[None], *options, **call.kwargs)[0]
             if (signed.flatten()[actual] > ends[0]).any():
                 return False
         return True

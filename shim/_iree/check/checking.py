@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 
 from ... import _compat
 from ..._errors import StructureError
+from ..._program.weights import Weights
 from ..._progress import log, phase
 from ..._trials.tolerance import outline
 from ..._verify.verdict import Right, Unchecked, Verdict, Wrong
@@ -70,7 +71,7 @@ class Checker(NamedTuple):
         changed = self.archives.changed_file()
         if changed:
             raise CannotCheck(f"{changed} has changed or is gone")
-        own = _compat.tensors_of(entry.given) | _compat.tensors_of(entry.program)
+        own = Weights(entry.given) | Weights(entry.program)
         stored = {} if self.archives.are_copies else self.archives.values()
         return Expectation(entry, leaves, own | by_name(entry, {**stored, **state}))
 

@@ -11,8 +11,8 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Interpreter, Node
 
 from ... import _compat
-from ..._graph.editing import value_of
-from ..._graph.programs import calls_in, output_of
+from ..._graph.nodes import value_of
+from ..._graph.programs import Graphs
 from ..._progress import log
 from ..._trials.tolerance import Tolerance, largest_error, run_noting_chance, widened
 from ..run.entry import Entry
@@ -124,7 +124,7 @@ class Expectation:
 
     def _steady_producers(self) -> dict[str, Node]:
         """The node of each result that depends on no random number."""
-        outputs = value_of(output_of(self._entry.program).args[0])
+        outputs = value_of(Graphs(self._entry.program).output.args[0])
         by_chance = descendants(self._reference.random)
         random = [path for path, at in self._places.items() if outputs[at] in by_chance]
         if random:
@@ -146,7 +146,7 @@ def descendants(nodes: Iterable[Node]) -> set[Node]:
 
 
 def _calls(program: ExportedProgram) -> list[object]:
-    return [node.target for node in calls_in(program)]
+    return [node.target for node in Graphs(program).calls()]
 
 
 def _in_place(

@@ -9,9 +9,11 @@ from torch.export import ExportedProgram
 from torch.export import graph_signature as signatures
 from torch.fx import Node
 
-from ..._graph.editing import Emitter, aten, value_of
-from ..._graph.programs import editable, output_of
+from ..._graph.editing import Emitter
+from ..._graph.nodes import value_of
+from ..._graph.programs import Graphs, editable
 from ..devices import names_a_device
+from ..lower.rules import aten
 
 
 def tensor_nodes(program: ExportedProgram) -> list[Node]:
@@ -26,7 +28,7 @@ def giving(program: ExportedProgram, nodes: Sequence[Node]) -> ExportedProgram:
     copied = {node.name: node for node in copy.graph.nodes}
     for node in filter(names_a_device, copy.graph.nodes):
         Emitter(node).become(aten.clone.default, node.args[1])
-    output_of(copy).args = (tuple(copied[node.name] for node in nodes),)
+    Graphs(copy).output.args = (tuple(copied[node.name] for node in nodes),)
     for node in reversed(copy.graph.nodes):
         if node.op == "call_function" and not node.users:
             copy.graph.erase_node(node)

@@ -13,8 +13,8 @@ from iree.turbine import aot
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from ..._graph.programs import calls_in
-from ..._sizes.lines import described, line_of
+from ..._graph.nodes import NodeInfo
+from ..._graph.programs import Graphs
 from ..run.compiler import CompileError, Compiler
 from ..targets import Target
 from . import exposing
@@ -26,9 +26,9 @@ _SECONDS = 60
 def named_in(error: CompileError, programs: Sequence[ExportedProgram]) -> Node | None:
     """The call that IREE's front end has named in its error. No other target would take it."""
     text = "\n".join(error.errors)
-    calls = [node for each in programs for node in calls_in(each)]
+    calls = [node for each in programs for node in Graphs(each).calls()]
     named = [node for node in calls if str(node.target).removesuffix(".default") in error.operators]
-    at_the_line = [x for x in named if f"{line_of(x)}:" in text]
+    at_the_line = [x for x in named if f"{NodeInfo(x).line}:" in text]
     return next(iter(at_the_line or named), None)
 
 
@@ -49,7 +49,7 @@ def explained(
         return CompileError([*error.errors, reason])
     if node.target is operator.getitem:  # one of several results
         node = node.all_input_nodes[0]
-    return CompileError([*error.errors, f"it cannot take {described(node)}"])
+    return CompileError([*error.errors, f"it cannot take {NodeInfo(node)}"])
 
 
 def _first_that_fails(

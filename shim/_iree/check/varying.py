@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from ..._arguments.tree import build
+from ..._arguments.tree import TreeNode
 from ..._verify.trials import Trial, Trials
 from ..run.entry import Entry
 
@@ -20,7 +20,7 @@ _STEPS = (1, 2, 3, 4, 8, 16, 32)
 def second_calls(entry: Entry, example: Sequence[Any]) -> Iterator[list[Any]]:
     """Yield calls to try, from the most varied, on whose values the program may fail."""
     arguments = pytree.tree_unflatten(list(example), entry.program.call_spec.in_spec)
-    nodes = build(arguments, "").leaves()
+    nodes = TreeNode.of(arguments, "").leaves()
     trials = Trials(entry.check, nodes)
     tried = []
     # A table that has shrunk may lack rows that the example's indices name, so try growing too.

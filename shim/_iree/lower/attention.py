@@ -8,11 +8,11 @@ from collections.abc import Callable
 import torch
 from torch.fx import Node
 
-from ..._compat import NamedArguments, arguments_of
-from ..._graph.editing import Emitter, Replacement, aten, value_of
+from ..._graph.editing import Emitter, Replacement
+from ..._graph.nodes import NamedArguments, NodeInfo, value_of
 from ..._sizes.hooks import discarding_guards
 from ..releases import FUSES_MASKS
-from .rules import rule
+from .rules import aten, rule
 
 _FUSED = aten.scaled_dot_product_attention.default
 _FLASH = aten._scaled_dot_product_flash_attention_for_cpu.default
@@ -21,13 +21,13 @@ _LARGEST_FLOAT = torch.finfo(torch.float32).max
 
 
 def is_masked(node: Node) -> bool:
-    return node.target in (_FUSED, _FLASH) and arguments_of(node)["attn_mask"] is not None
+    return node.target in (_FUSED, _FLASH) and NodeInfo(node).arguments["attn_mask"] is not None
 
 
 @rule("attention-masks", _FUSED, _FLASH)
 def with_a_mask(emit: Emitter, node: Node) -> Replacement | None:
     """Give attention its mask as floats. Spell it out if IREE's operator lacks its shapes."""
-    arguments = arguments_of(node)
+    arguments = NodeInfo(node).arguments
     lacks_an_operand = node.target is _FUSED and "enable_gqa" not in arguments  # up to torch 2.4
     query = value_of(arguments["query"])
     has_odd_query = query.dim() == 2 or type(query.shape[-1]) is not int
@@ -42,7 +42,7 @@ def with_a_mask(emit: Emitter, node: Node) -> Replacement | None:
 @rule("attention-scale", _FUSED, _FLASH)
 def with_a_scale(emit: Emitter, node: Node) -> Replacement | None:
     """Spell out attention whose scale is not the default."""
-    arguments = arguments_of(node)
+    arguments = NodeInfo(node).arguments
     width = value_of(arguments["query"]).shape[-1]
     scale = arguments["scale"]
     is_usual = scale is None or (type(width) is int and scale == 1 / math.sqrt(width))
@@ -52,14 +52,14 @@ def with_a_scale(emit: Emitter, node: Node) -> Replacement | None:
 @rule("attention-heads", _FUSED, _FLASH)
 def with_shared_keys(emit: Emitter, node: Node) -> Replacement | None:
     """Spell out attention whose query, key and value differ in their batch or their heads."""
-    return _in_its_place(emit, node) if _differ_before(arguments_of(node), -2) else None
+    return _in_its_place(emit, node) if _differ_before(NodeInfo(node).arguments, -2) else None
 
 
 @rule("dynamic-softmax", aten._softmax.default, aten.softmax.int)
 def softmax(emit: Emitter, node: Node) -> Node | None:
     """Spell out a softmax over a dynamic axis."""
     result = value_of(node)
-    arguments = arguments_of(node)
+    arguments = NodeInfo(node).arguments
     if not result.dim() or type(result.shape[arguments["dim"]]) is int:
         return None
     x = emit.cast(arguments["self"], torch.promote_types(result.dtype, torch.float32))
@@ -87,7 +87,7 @@ def _in_its_place(
     emit: Emitter, node: Node, spell: Callable[[Emitter, NamedArguments], Node] | None = None
 ) -> Replacement | None:
     """Respell attention, by default as its formula, unless it has dropout or gives a logsumexp."""
-    arguments = arguments_of(node)
+    arguments = NodeInfo(node).arguments
     reads_logsumexp = node.target is _FLASH and any(x.args[1] and x.users for x in node.users)
     if arguments["dropout_p"] or reads_logsumexp:
         return None

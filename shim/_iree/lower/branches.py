@@ -7,10 +7,10 @@ from torch._higher_order_ops.cond import cond_op
 from torch._higher_order_ops.while_loop import while_loop_op
 from torch.fx import GraphModule, Node
 
-from ..._graph.editing import Emitter, Replacement, aten, value_of
-from ..._sizes.lines import described
+from ..._graph.editing import Emitter, Replacement
+from ..._graph.nodes import NodeInfo, value_of
 from ..errors import LoweringError
-from .rules import rule
+from .rules import aten, rule
 from .value_checks import CHECK, only_if
 
 
@@ -34,14 +34,14 @@ def cond(emit: Emitter, node: Node) -> Replacement:
 
     if_true, if_false = map(inline, branches, (flag, emit(aten.logical_not.default, flag)))
     if list(map(_shape_of, if_true)) != list(map(_shape_of, if_false)):
-        raise LoweringError.of(f"the branches of {described(node)} give different shapes")
+        raise LoweringError.of(f"the branches of {NodeInfo(node)} give different shapes")
     return [emit(aten.where.self, flag, *pair) for pair in zip(if_true, if_false, strict=True)]
 
 
 @rule("iree-branches", while_loop_op)
 def while_loop(emit: Emitter, node: Node) -> None:
     """Refuse a loop, with its line."""
-    raise LoweringError.of(f"it cannot take {described(node)}. Loop in the caller")
+    raise LoweringError.of(f"it cannot take {NodeInfo(node)}. Loop in the caller")
 
 
 def erase_unused(module: GraphModule) -> None:

@@ -11,8 +11,8 @@ from iree.compiler import ir
 from iree.turbine import aot
 from torch.export import ExportedProgram
 
-from ..._graph.editing import value_of
-from ..._graph.programs import nodes_of
+from ..._graph.nodes import value_of
+from ..._graph.programs import Graphs
 
 FLAG = "--iree-input-demote-f64-to-f32=false"
 _DOUBLES = (torch.float64, torch.complex128)
@@ -20,7 +20,7 @@ _DOUBLES = (torch.float64, torch.complex128)
 
 def are_in(mlir: ir.Operation, programs: Sequence[ExportedProgram]) -> bool:
     """Whether a module has tensors of doubles."""
-    values = (value_of(node) for each in programs for node in nodes_of(each))
+    values = (value_of(node) for each in programs for node in Graphs(each).nodes())
     takes_doubles = re.search(r"func\.func .*f64", mlir.get_asm(large_elements_limit=8))
     return bool(takes_doubles) or any(getattr(x, "dtype", None) in _DOUBLES for x in values)
 

@@ -11,11 +11,11 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
-from ... import _compat
-from ..._graph.editing import Emitter, Replacement, aten, gives_tensors, value_of
-from ..._graph.programs import calls_in
+from ..._graph.editing import Emitter, Replacement
+from ..._graph.nodes import NodeInfo, value_of
+from ..._graph.programs import Graphs
 from ..._patches.steps import step
-from .rules import overloads_of, rule
+from .rules import aten, overloads_of, rule
 
 _FROM_BYTES = {torch.uint8: torch.int32}
 _FROM_HALVES = {torch.float16: torch.float32, torch.bfloat16: torch.float32}
@@ -47,7 +47,7 @@ _REDUCTIONS = overloads_of(
 @rule("unsigned-bytes")
 def unsigned_bytes(emit: Emitter, node: Node) -> Replacement | None:
     """Compute with `uint8` in int32, unless the operator only moves its bits."""
-    is_view = _compat.target_of(node).is_view and node.target not in _CASTS
+    is_view = NodeInfo(node).is_view and node.target not in _CASTS
     keeps_bytes = getattr(value_of(node), "dtype", None) == torch.uint8
     if is_view or node.target in _INDEXING or (node.target in _MOVE_BITS and keeps_bytes):
         return None
@@ -71,7 +71,7 @@ def compare_in_one_dtype(emit: Emitter, node: Node) -> Node | None:
     alike = float(number) if dtype.is_floating_point else number
     if dtype == value_of(tensor).dtype and type(alike) is type(number):
         return None
-    return emit(_compat.target_of(node), emit.cast(tensor, dtype), alike)
+    return emit(NodeInfo(node).target, emit.cast(tensor, dtype), alike)
 
 
 @rule("iree-operators", *overloads_of("arange"))
@@ -82,7 +82,7 @@ def range_of_floats(emit: Emitter, node: Node) -> Node | None:
     if not (result.is_floating_point() and is_whole and node.all_input_nodes):
         return None
     options = {**node.kwargs, "dtype": torch.int64}
-    return emit.cast(emit(_compat.target_of(node), *node.args, **options), result.dtype)
+    return emit.cast(emit(NodeInfo(node).target, *node.args, **options), result.dtype)
 
 
 @rule("half-reductions", *_REDUCTIONS)
@@ -103,13 +103,16 @@ def round_numbers(program: ExportedProgram) -> None:
 
     IREE would round it towards 0, and so make 0 of `int(3 * (1 / 3))`.
     """
-    for node in filter(gives_tensors, calls_in(program)):
+    for node in Graphs(program).calls():
+        info = NodeInfo(node)
+        if not info.gives_tensors:
+            continue
         values = pytree.tree_leaves([value_of(x) for x in (node, *node.all_input_nodes)])
         floats = [x.dtype for x in values if torch.is_tensor(x) and x.is_floating_point()]
         if not floats or node.target in _COUNT_IN_DOUBLES:
             continue
-        arguments = _compat.arguments_of(node)
-        for parameter in _compat.schema_of(node.target).arguments:
+        arguments = info.arguments
+        for parameter in info.schema.arguments:
             number = arguments[parameter.name]
             # A parameter that is declared as `float`, such as a scale of sizes, stays a double.
             if not isinstance(number, float) or "float" in str(parameter.type):
@@ -151,7 +154,7 @@ def _widened(
         return emit(aten.bitwise_and.Scalar, wide, 0xFF) if dtype == torch.uint8 else wide
 
     args, kwargs = pytree.tree_map(widened, (node.args, dict(node.kwargs)))
-    wide = emit(_compat.target_of(node), *args, **kwargs)
+    wide = emit(NodeInfo(node).target, *args, **kwargs)
     if torch.is_tensor(value_of(node)):
         return emit.cast(wide, results[0].dtype)
     parts = [emit(operator.getitem, wide, place) for place in range(len(results))]

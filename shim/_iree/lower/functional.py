@@ -6,9 +6,9 @@ from iree.turbine import aot
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from ... import _compat
-from ..._graph.editing import aten
-from ..._graph.programs import calls_in, editable, is_block, nodes_of
+from ..._graph.nodes import NodeInfo
+from ..._graph.programs import Graphs, editable
+from .rules import aten
 
 
 def functional(program: ExportedProgram) -> ExportedProgram:
@@ -16,8 +16,8 @@ def functional(program: ExportedProgram) -> ExportedProgram:
 
     The operators that it has stay. Turbine's table applies only to those that this brings in.
     """
-    calls = calls_in(program)
-    if not (any(map(is_block, nodes_of(program))) or any(map(_is_refused_write, calls))):
+    calls = Graphs(program).calls()
+    if not (Graphs(program).has_blocks() or any(map(_is_refused_write, calls))):
         return program
     kept = {node.target for node in calls}
     table = {op: each for op, each in aot.current_aot_decompositions().items() if op not in kept}
@@ -35,8 +35,8 @@ def _is_refused_write(node: Node) -> bool:
     if node.target in (aten.batch_norm.default, aten.instance_norm.default):
         # In training they write to their statistics, though their schemas do not say so.
         return bool(node.args[3] is not None and node.args[5])
-    schema = _compat.schema_of(node.target)
+    schema = NodeInfo(node).schema
     written = node.all_input_nodes[0]
     is_in_place = schema.name.startswith("aten::") and schema.name.endswith("_")
-    is_fresh = isinstance(written.target, _compat.OpOverload) and not written.target.is_view
+    is_fresh = NodeInfo(written).is_operator and not NodeInfo(written).is_view
     return bool(schema.is_mutable) and (is_in_place or not is_fresh or len(written.users) > 1)

@@ -7,10 +7,10 @@ import operator
 import torch
 from torch.fx import Node
 
-from ... import _compat
-from ..._graph.editing import Emitter, aten, value_of
+from ..._graph.editing import Emitter
+from ..._graph.nodes import NodeInfo, value_of
 from .measured import sizes_of
-from .rules import overloads_of, rule
+from .rules import aten, overloads_of, rule
 
 _GATHERS = overloads_of(
     """index index_select gather embedding flip take_along_dim repeat_interleave diagonal diag
@@ -32,7 +32,7 @@ def gather_from_a_copy(emit: Emitter, node: Node) -> Node | None:
     source, *rest = node.args
     if not (isinstance(source, Node) and value_of(source).dim() and _is_strided(source)):
         return None
-    return emit(_compat.target_of(node), _in_memory(emit, source), *rest, **node.kwargs)
+    return emit(NodeInfo(node).target, _in_memory(emit, source), *rest, **node.kwargs)
 
 
 @rule("fused-scans", aten.cumsum.default, aten.cumprod.default)
@@ -44,7 +44,7 @@ def scan_a_copy(emit: Emitter, node: Node) -> Node | None:
     cast = emit.cast(source, value_of(node).dtype)
     if cast.op == "placeholder":
         return None
-    return emit(_compat.target_of(node), _in_memory(emit, cast), axis)
+    return emit(NodeInfo(node).target, _in_memory(emit, cast), axis)
 
 
 def _in_memory(emit: Emitter, tensor: Node) -> Node:
@@ -56,10 +56,10 @@ def _in_memory(emit: Emitter, tensor: Node) -> Node:
 def _is_strided(node: Node) -> bool:
     """Whether it stems from a slice that leaves gaps between its elements."""
     if node.target in _SLICES:
-        arguments = _compat.arguments_of(node)
+        arguments = NodeInfo(node).arguments
         if arguments["dim"] != 0 or arguments.get("step", 1) != 1:
             return True
-    is_view = isinstance(node.target, _compat.OpOverload) and node.target.is_view
+    is_view = NodeInfo(node).is_view
     if is_view or node.target in _COPIES | _SLICES or node.target is operator.getitem:
         return _is_strided(node.all_input_nodes[0])
     return False

@@ -13,15 +13,15 @@ from torch.export.graph_signature import ConstantArgument
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
-from ... import _compat
 from ..._graph import arithmetic
-from ..._graph.editing import Emitter, aten, restrided, value_of
-from ..._graph.programs import nodes_of
+from ..._graph.editing import Emitter, restrided
+from ..._graph.nodes import NodeInfo, value_of
+from ..._graph.programs import Graphs
 from ..._patches.steps import step
 from ..._sizes.shape_env import static_size
 from ..releases import IMPORTS_CONSTANTS
 from .operators import is_known
-from .rules import rule
+from .rules import aten, rule
 
 # Only the overloads that IREE lacks, each with the one that takes two tensors.
 _BITWISE: dict[object, Callable[..., Any]] = {
@@ -50,7 +50,7 @@ def settle_sizes(program: ExportedProgram) -> None:
     inputs = (value_of(node) for node in program.graph.nodes if node.op == "placeholder")
     if not any(map(_has_a_settled_size, inputs)):
         return
-    for node in nodes_of(program):
+    for node in Graphs(program).nodes():
         if any(map(_has_a_settled_size, pytree.tree_leaves(value_of(node)))):
             node.meta["val"] = pytree.tree_map_only(torch.Tensor, _settled, value_of(node))
             node.meta.pop("tensor_meta", None)
@@ -73,12 +73,12 @@ def _settled(tensor: torch.Tensor) -> torch.Tensor:
 def drop_size_assertions(program: ExportedProgram) -> None:
     """Erase the graph's assertions on sizes, unless all of them can be imported."""
     spare: set[Node] = set()
-    for node in reversed(list(nodes_of(program))):
+    for node in reversed(list(Graphs(program).nodes())):
         is_assertion = node.target is aten._assert_scalar.default
-        if is_assertion or (arithmetic.is_arithmetic(node) and spare.issuperset(node.users)):
+        if is_assertion or (NodeInfo(node).is_arithmetic and spare.issuperset(node.users)):
             spare.add(node)
     if not all(map(_imports_cleanly, spare)):
-        for node in reversed(list(nodes_of(program))):
+        for node in reversed(list(Graphs(program).nodes())):
             if node in spare:
                 node.graph.erase_node(node)
 
@@ -86,10 +86,10 @@ def drop_size_assertions(program: ExportedProgram) -> None:
 def _imports_cleanly(node: Node) -> bool:
     if node.target is aten._assert_scalar.default:
         return is_known(node) and not str(node.args[1]).startswith(_VERSION_1_CHECK)
-    if isinstance(node.target, _compat.OpOverload):
+    if NodeInfo(node).is_operator:
         return True
     is_whole = not any(isinstance(value_of(each), float | torch.SymFloat) for each in node.args)
-    is_imported = _compat.name_of_function(node.target) in fx_importer.PY_BUILTIN_TO_TORCH_OP
+    is_imported = NodeInfo(node).name in fx_importer.PY_BUILTIN_TO_TORCH_OP
     is_symbolic = not isinstance(value_of(node), bool)
     return is_whole and is_imported and is_symbolic and node.target is not operator.mod
 
@@ -108,8 +108,8 @@ def bitwise(emit: Emitter, node: Node) -> Node | None:
 @step("iree-spellings")
 def respell_sizes(program: ExportedProgram) -> None:
     """Rewrite how sizes are computed and passed, into what the importer knows."""
-    for node in nodes_of(program):
-        if isinstance(node.target, _compat.OpOverload):
+    for node in Graphs(program).nodes():
+        if NodeInfo(node).is_operator:
             _take_size_as_scalar(node)
             _return_a_list(node)
         elif node.target is torch.sym_float:
@@ -118,7 +118,7 @@ def respell_sizes(program: ExportedProgram) -> None:
             arithmetic.use_whole_numbers(node)
             if isinstance(value_of(node), torch.SymInt):
                 _use_known_operation(node)
-    arithmetic.erase_unused(program)
+    Graphs(program).erase_unused_arithmetic()
 
 
 def _use_known_operation(node: Node) -> None:
@@ -132,17 +132,17 @@ def _use_known_operation(node: Node) -> None:
 
 def _take_size_as_scalar(node: Node) -> None:
     """Use `add.Scalar` for `tensor + size`. In MLIR, `add.Tensor` takes only tensors."""
-    schema = _compat.schema_of(node.target)
+    schema = NodeInfo(node).schema
     second = value_of(node.args[1]) if len(node.args) > 1 else None
     is_size = isinstance(second, torch.SymInt | torch.SymFloat)
     if is_size and isinstance(schema.arguments[1].type, torch.TensorType):
         scalar = schema.overload_name.replace("Tensor", "Scalar") or "Scalar"
-        node.target = getattr(_compat.target_of(node).overloadpacket, scalar, node.target)
+        node.target = getattr(NodeInfo(node).target.overloadpacket, scalar, node.target)
 
 
 def _return_a_list(node: Node) -> None:
     """Give a loaded `split` a list as its value. Turbine takes a tuple for several results."""
-    if isinstance(value_of(node), tuple) and len(_compat.schema_of(node.target).returns) == 1:
+    if isinstance(value_of(node), tuple) and len(NodeInfo(node).schema.returns) == 1:
         node.meta["val"] = list(value_of(node))
 
 

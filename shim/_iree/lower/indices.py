@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from ... import _compat
-from ..._graph.editing import value_of
+from ..._graph.nodes import NodeInfo, value_of
 from .rules import overloads_of
 
 _INTO_ROWS = overloads_of("embedding embedding_bag _embedding_bag _embedding_bag_forward_only")
@@ -48,14 +47,14 @@ class Use(NamedTuple):
 
 def uses_in(node: Node) -> Iterator[Use]:
     """The uses of indices in one call. A mask, or a probability for each class, is none."""
-    if isinstance(node.target, _compat.OpOverload) and node.target.namespace == "aten":
+    if NodeInfo(node).namespace == "aten":
         for use in _operands_of(node):
             if value_of(use.indices).dtype in (torch.int32, torch.int64):
                 yield use
 
 
 def _operands_of(node: Node) -> Iterator[Use]:
-    arguments = _compat.arguments_of(node)
+    arguments = NodeInfo(node).arguments
     table = arguments.get("self")
     rank = value_of(table).dim() if torch.is_tensor(value_of(table)) else 0
     indices: Any = arguments.get("index", arguments.get("indices"))

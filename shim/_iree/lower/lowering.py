@@ -18,10 +18,9 @@ from torch.fx import GraphModule, Node
 from ..._errors import StructureError, joined
 from ..._export.decomposing import with_further_guards
 from ..._files.devices import portable
-from ..._graph.programs import editable, nodes_of, rename_outputs
+from ..._graph.nodes import NodeInfo
+from ..._graph.programs import Graphs, editable
 from ..._patches.steps import step, unchanged
-from ..._program.groups import is_collective
-from ..._sizes.lines import described
 from ..devices import spans_devices
 from ..errors import LoweringError
 from ..releases import MASKS_ACROSS_DEVICES
@@ -67,7 +66,7 @@ def apply_rules(program: ExportedProgram) -> None:
             rules.apply(table, module.graph)
             branches.erase_unused(module)
             pairs.erase_unused(module.graph)
-    rename_outputs(program)
+    Graphs(program).rename_outputs()
 
 
 @step("lost-transfers")
@@ -79,10 +78,10 @@ def _refuse_lost_transfers(program: ExportedProgram) -> None:
 
 
 def _refuse_masks_across_devices(program: ExportedProgram) -> None:
-    masked = next(filter(attention.is_masked, nodes_of(program)), None)
+    masked = next(filter(attention.is_masked, Graphs(program).nodes()), None)
     if masked and spans_devices(program) and not MASKS_ACROSS_DEVICES.has_installed_iree():
         raise LoweringError.of(
-            f"across devices, this IREE may get the mask wrong in {described(masked)}. "
+            f"across devices, this IREE may get the mask wrong in {NodeInfo(masked)}. "
             "Use IREE 3.9 or later"
         )
 
@@ -124,7 +123,7 @@ def import_program(
     except Exception as error:
         node = _node_being_imported(error)
         if node:
-            refusal = LoweringError.of(f"turbine cannot import {described(node)}")
+            refusal = LoweringError.of(f"turbine cannot import {NodeInfo(node)}")
             raise joined(refusal, error) from error
         raise
     function = imported.entry_func_op
@@ -174,7 +173,7 @@ def _lower_together(
 
 def _lower(program: ExportedProgram) -> Lowered:
     """Run the passes on a functional copy of a program."""
-    if any(map(is_collective, nodes_of(program))):
+    if Graphs(program).collectives():
         raise StructureError(
             "IREE takes no collectives, and this is one rank's program of a sharded model. "
             "Export it on each rank, and give IREE the result of shim.link(programs)."

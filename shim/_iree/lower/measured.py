@@ -11,8 +11,7 @@ import torch
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
-from ..._compat import arguments_of
-from ..._graph.editing import value_of
+from ..._graph.nodes import NodeInfo, value_of
 from ..._patching.changes import Releases
 from ..releases import SWEPT
 
@@ -85,7 +84,7 @@ def use_of(node: Node) -> str:
             words.append(value.replace(" ", ""))
         elif isinstance(value, torch.dtype):
             words.append("dtype")
-    if arguments_of(node).get("dropout_p"):
+    if NodeInfo(node).arguments.get("dropout_p"):
         words.append("dropout")
     if isinstance(value_of(node), tuple) and any(x.args[1] and x.users for x in node.users):
         words.append("all-results")

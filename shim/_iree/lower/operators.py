@@ -15,16 +15,16 @@ from torch.fx import Node
 from ... import _compat
 from ..._compat import Operator
 from ..._errors import CompileWarning
-from ..._graph.editing import Emitter, Replacement, aten, gives_tensors, value_of
-from ..._graph.programs import calls_in
+from ..._graph.editing import Emitter, Replacement
+from ..._graph.nodes import NodeInfo, value_of
+from ..._graph.programs import Graphs
 from ..._patches import is_in_force
 from ..._patches.steps import step
 from ..._progress import log
-from ..._sizes.lines import described
 from ..errors import LoweringError
 from . import internals, measured
 from .measured import FAILS, RIGHT, UNTRIED, WRONG
-from .rules import Rule, overloads_of, rule
+from .rules import Rule, aten, overloads_of, rule
 from .spellings.indexing import as_slices
 from .value_checks import CHECK
 
@@ -43,7 +43,7 @@ def unless_measured(always: Rule) -> Rule:
 
     @functools.wraps(always.rewrite)
     def rewrite(emit: Emitter, node: Node) -> Replacement | None:
-        is_needed = gives_tensors(node) and not goes_as_it_is(node)
+        is_needed = NodeInfo(node).gives_tensors and not goes_as_it_is(node)
         return always.rewrite(emit, node) if is_needed else None
 
     return always._replace(rewrite=rewrite)
@@ -53,14 +53,14 @@ def unless_measured(always: Rule) -> Rule:
 def by_the_users_table(emit: Emitter, node: Node) -> Replacement | None:
     """Decompose an operator by what the user has put into turbine's table."""
     function = aot.current_aot_decompositions().get(node.target)
-    is_users = function and not internals.is_torchs(function) and gives_tensors(node)
+    is_users = function and not internals.is_torchs(function) and NodeInfo(node).gives_tensors
     return emit.trace(function) if is_users else None
 
 
 @rule("iree-operators")
 def as_torch_does(emit: Emitter, node: Node) -> Replacement | None:
     """Decompose an operator by its composite kernel, or by the decomposition that torch has."""
-    operator = _compat.target_of(node)
+    operator = NodeInfo(node).target
     torchs = internals.composite_kernel(operator), internals.registered_decomposition(operator)
     for function in filter(None, torchs):
         try:
@@ -80,9 +80,9 @@ def goes_as_it_is(node: Node) -> bool:
         return True
     if node.target in _WITH_FAULTS_BEYOND_THE_SAMPLES:
         return False
-    if node.target is aten.pad.default and _compat.arguments_of(node)["mode"] != "constant":
+    if node.target is aten.pad.default and NodeInfo(node).arguments["mode"] != "constant":
         return False  # each mode is an operator of its own
-    if node.target is aten.roll.default and not _compat.arguments_of(node)["dims"]:
+    if node.target is aten.roll.default and not NodeInfo(node).arguments["dims"]:
         return False
     if node.target is aten.matmul.default and any(value_of(x).dim() == 1 for x in node.args):
         return False  # IREE lacks the products of a vector and a batch
@@ -93,18 +93,20 @@ def goes_as_it_is(node: Node) -> bool:
 def judge(program: ExportedProgram) -> None:
     """Refuse or warn of each operator that is still there, and has not been measured right."""
     doubtful: dict[object, str] = {}
-    for node in filter(gives_tensors, calls_in(program)):
-        if _compat.target_of(node).namespace not in ("aten", "prims") or node.target is CHECK:
+    for node in Graphs(program).calls():
+        info = NodeInfo(node)
+        is_torchs = info.namespace in ("aten", "prims")
+        if not (is_torchs and info.gives_tensors) or node.target is CHECK:
             continue
         outcome = measured.of(node).on_installed_release()
         at_static_sizes = measured.of(node, "static").on_installed_release()
         if outcome == WRONG:
             sizes = measured.sizes_of(node)
-            raise LoweringError.of(f"it computes {described(node)} wrongly, with {sizes} sizes")
+            raise LoweringError.of(f"it computes {info} wrongly, with {sizes} sizes")
         if not is_known(node) or (outcome in (FAILS, UNTRIED) and at_static_sizes == FAILS):
-            raise LoweringError.of(f"it cannot take {described(node)}")
+            raise LoweringError.of(f"it cannot take {info}")
         if outcome != RIGHT:
-            doubtful.setdefault(node.target, described(node))
+            doubtful.setdefault(node.target, str(info))
     if doubtful:
         warnings.warn(
             "\n  ".join(["IREE has not been measured right for these calls", *doubtful.values()]),

@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 from torch.fx import Node
 
-from ..._compat import arguments_of, target_of
-from ..._graph.editing import Emitter, aten, value_of
-from .rules import overloads_of, rule
+from ..._graph.editing import Emitter
+from ..._graph.nodes import NodeInfo, value_of
+from .rules import aten, overloads_of, rule
 
 _PARTS = {aten.real.default: 0, aten.imag.default: 1}
 _VIEWS = (aten.slice.Tensor, aten.select.int, aten.transpose.int, aten.unsqueeze.default)
@@ -28,8 +28,9 @@ def read_as_pairs(emit: Emitter, node: Node) -> Node | None:
         return emit(aten.sqrt.default, emit(aten.sum.dim_IntList, squares, [-1]))
     if node.target in _VIEWS:
         rank = max(value_of(source).dim(), value_of(node).dim())
-        _, *rest = (x % rank if "dim" in name else x for name, x in arguments_of(node).items())
-        pairs = emit(target_of(node), pairs, *rest)
+        info = NodeInfo(node)
+        _, *rest = (x % rank if "dim" in name else x for name, x in info.arguments.items())
+        pairs = emit(info.target, pairs, *rest)
     copy = emit(aten.clone.default, pairs, memory_format=torch.contiguous_format)
     if node.target is aten.view_as_real.default:
         return copy

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 from torch.fx import Node
 
-from ..._graph.editing import Emitter, Size, aten, restrided, value_of
-from ..._sizes.shape_env import settled_size, static_size
-from .rules import rule
+from ..._graph.editing import Emitter, Size, restrided
+from ..._graph.nodes import NodeInfo, value_of
+from .rules import aten, rule
 
 _TAKE_A_SHAPE = (aten.view.default, aten._unsafe_view.default, aten.reshape.default)
 _TAKE_A_TENSOR = (aten.view_as.default, aten.reshape_as.default)
@@ -19,8 +19,8 @@ _TAKE_A_TENSOR = (aten.view_as.default, aten.reshape_as.default)
 def reshape(emit: Emitter, node: Node) -> Node | None:
     """Merge the axes that change into one, and split that by sizes of which none is -1."""
     tensor = node.all_input_nodes[0]
-    old = _sizes(tensor)
-    new = _sizes(node)
+    old = NodeInfo(tensor).shape
+    new = NodeInfo(node).shape
     start = _common_length(old, new)
     end = _common_length(old[start:][::-1], new[start:][::-1])
     changed = old[start : len(old) - end] + new[start : len(new) - end]
@@ -30,19 +30,13 @@ def reshape(emit: Emitter, node: Node) -> Node | None:
     last = len(old) - end - 1
     if last > start:
         tensor = emit(aten.flatten.using_ints, tensor, start, last)
-    if _sizes(tensor) == new:
+    if NodeInfo(tensor).shape == new:
         return tensor
     result = emit(aten.view.default, tensor, sizes)
     # Torch may trace a size that was given as 4 as `n // (n // 4)`.
     value = value_of(result)
     result.meta["val"] = restrided(value, list(map(value_of, sizes)), value.stride())
     return result
-
-
-def _sizes(node: Node) -> list[object]:
-    """A number for each static axis, and an expression for each dynamic one."""
-    shape = value_of(node).shape
-    return [settled_size(x) if static_size(x) is None else static_size(x) for x in shape]
 
 
 def _common_length(one: Sequence[object], other: Sequence[object]) -> int:
@@ -53,7 +47,7 @@ def _common_length(one: Sequence[object], other: Sequence[object]) -> int:
 def _infers_a_dynamic_size(node: Node) -> bool:
     if node.target not in _TAKE_A_SHAPE:
         return False
-    pairs = zip(_given_sizes(node), _sizes(node), strict=True)
+    pairs = zip(_given_sizes(node), NodeInfo(node).shape, strict=True)
     return any(given == -1 and not isinstance(size, int) for given, size in pairs)
 
 
@@ -71,9 +65,8 @@ def _explicit_sizes(emit: Emitter, node: Node, tensor: Node) -> list[Size]:
         around = emit.sizes(tensor)
         axis = value_of(node.args[1]) % len(around)
         sizes = around[:axis] + sizes + around[axis + 1 :]
-    sizes = [
-        x if isinstance(x, int) else given for given, x in zip(sizes, _sizes(node), strict=True)
-    ]
+    pairs = zip(sizes, NodeInfo(node).shape, strict=True)
+    sizes = [traced if isinstance(traced, int) else given for given, traced in pairs]
     if -1 in sizes:
         total = emit.product(emit.sizes(tensor))
         others = emit.product([each for each in sizes if each != -1])

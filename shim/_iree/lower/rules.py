@@ -11,10 +11,12 @@ import torch
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
-from ... import _compat
 from ..._compat import Operator
-from ..._graph.editing import Emitter, Replacement, aten, gives_tensors, value_of
+from ..._graph.editing import Emitter, Replacement
+from ..._graph.nodes import NodeInfo, value_of
 from ..._patches import is_in_force
+
+aten = torch.ops.aten
 
 # Adds nodes ahead of the given one, and returns what takes its place. None leaves it as it is.
 Rewrite = Callable[[Emitter, Node], Replacement | None]
@@ -89,12 +91,13 @@ def _static_axes_of_inputs(node: Node) -> list[list[bool]]:
 
 def _follows_from_shapes(node: Node) -> bool:
     """Whether the node gives tensors, whose shapes do not depend on data."""
-    if not (isinstance(node.target, _compat.OpOverload) or node.target is operator.getitem):
+    info = NodeInfo(node)
+    if not (info.is_operator or node.target is operator.getitem):
         return False
-    depends_on_data = torch.Tag.dynamic_output_shape in getattr(node.target, "tags", ())
+    depends_on_data = info.has_tag(torch.Tag.dynamic_output_shape)
     # An item of a node that has been replaced is erased, and has lost its inputs.
     is_erased = not node.all_input_nodes
-    return gives_tensors(node) and not depends_on_data and not is_erased
+    return info.gives_tensors and not depends_on_data and not is_erased
 
 
 def _rewrite(table: Table, node: Node, lineage: frozenset[object]) -> None:
@@ -112,7 +115,7 @@ def _rewrite(table: Table, node: Node, lineage: frozenset[object]) -> None:
             added = list(itertools.takewhile(lambda x: x is not node, _nodes_after(previous)))
             Emitter(node).replace(replacement)
             for new in added:
-                if isinstance(new.target, _compat.OpOverload | _compat.HigherOrderOperator):
+                if NodeInfo(new).is_operator or NodeInfo(new).is_higher_order:
                     _rewrite(table, new, lineage | {step})
             return
 

@@ -7,8 +7,8 @@ from iree.compiler import ir
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from ..._compat import arguments_of
-from ..._graph.programs import calls_in
+from ..._graph.nodes import NodeInfo
+from ..._graph.programs import Graphs
 from ..._patches.steps import step
 from ..errors import LoweringError
 
@@ -25,7 +25,7 @@ func.func @{FUNCTION}(%seed: tensor<i64>) {{
 
 @step("random-seeds", otherwise=lambda _: False)
 def is_random(program: ExportedProgram) -> bool:
-    return any(map(_draws, calls_in(program)))
+    return any(map(_draws, Graphs(program).calls()))
 
 
 def add_function(module: ir.Operation) -> None:
@@ -43,8 +43,8 @@ def add_function(module: ir.Operation) -> None:
 
 def _draws(node: Node) -> bool:
     """Whether a call draws numbers. Attention and dropout have the tag at a rate of 0 too."""
-    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+    if not NodeInfo(node).has_tag(torch.Tag.nondeterministic_seeded):
         return False
-    arguments = arguments_of(node)
+    arguments = NodeInfo(node).arguments
     switches = (arguments.get(name) for name in ("dropout_p", "dropout", "train", "training"))
     return all(each is None or each for each in switches)

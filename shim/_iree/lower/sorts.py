@@ -9,9 +9,9 @@ import torch
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
-from ..._compat import arguments_of, target_of
-from ..._graph.editing import Emitter, Replacement, aten, value_of
-from .rules import rule
+from ..._graph.editing import Emitter, Replacement
+from ..._graph.nodes import NodeInfo, value_of
+from .rules import aten, rule
 
 _SORTS = (aten.sort.default, aten.argsort.default, aten.topk.default)
 
@@ -25,7 +25,7 @@ def at_a_length_of_its_own(emit: Emitter, node: Node) -> Replacement | None:
     extra = next(n for n in itertools.count() if str(length + n) not in taken)
     if extra == 0 or str(length) in ("0", "1"):
         return None
-    arguments = arguments_of(node)
+    arguments = NodeInfo(node).arguments
     axis = arguments["dim"]
     is_descending = arguments["largest" if node.target is aten.topk.default else "descending"]
 
@@ -35,7 +35,7 @@ def at_a_length_of_its_own(emit: Emitter, node: Node) -> Replacement | None:
         shape[axis] = extra
         padding = x.new_full(shape, _last_value(x.dtype, is_descending))
         padded = torch.cat([x, padding], axis)
-        results = pytree.tree_leaves(target_of(node)(padded, *args, **kwargs))
+        results = pytree.tree_leaves(NodeInfo(node).target(padded, *args, **kwargs))
         if node.target is not aten.topk.default:
             results = [aten.slice(each, axis, 0, size) for each in results]
         # A NaN upsets IREE's order, and must not let an index of the padding out.
@@ -46,7 +46,7 @@ def at_a_length_of_its_own(emit: Emitter, node: Node) -> Replacement | None:
 
 
 def _length(sort: Node) -> int | torch.SymInt:
-    arguments = arguments_of(sort)
+    arguments = NodeInfo(sort).arguments
     x: torch.Tensor = value_of(arguments["self"])
     return x.shape[arguments["dim"]] if x.dim() else 1
 

@@ -15,12 +15,13 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 
-from ... import _compat
-from ..._graph.editing import Emitter, aten, value_of
-from ..._graph.programs import output_of, rename_outputs, with_tensors
+from ..._graph.editing import Emitter
+from ..._graph.nodes import value_of
+from ..._graph.programs import Graphs
 from ..._patches.steps import step, unchanged
-from ..._program.weights import shared_memory, weight_names
+from ..._program.weights import Weights
 from ..errors import LoweringError
+from .rules import aten
 from .weights import is_small_bfloat16
 from .writes import computed_copy, lineage_of
 
@@ -64,7 +65,7 @@ def declare_shared(module_builder: ModuleBuilder, programs: list[ExportedProgram
 @step("bfloat16-weights")
 def declare_small_bfloat16(module_builder: ModuleBuilder, programs: list[ExportedProgram]) -> None:
     for program in programs:
-        for name, tensor in _compat.tensors_of(program).items():
+        for name, tensor in Weights(program).items():
             if is_small_bfloat16(tensor):
                 _declare(module_builder, tensor, name)
 
@@ -75,7 +76,7 @@ def _store_last(program: ExportedProgram) -> None:
     The importer loads a buffer when it is first read. It stores when a call has made the new
     value, and only to a buffer that it has loaded.
     """
-    output = output_of(program)
+    output = Graphs(program).output
     results = list(value_of(output.args[0]))
     first = next(each for each in program.graph.nodes if each.op != "placeholder")
     inputs = _inputs_by_name(program)
@@ -93,14 +94,15 @@ def _store_last(program: ExportedProgram) -> None:
             stored.add(source)
             results[place] = Emitter(output)(aten.clone.default, new)
     output.args = (tuple(results),)
-    rename_outputs(program)
+    Graphs(program).rename_outputs()
 
 
 def refuse_views(programs: Sequence[ExportedProgram], state: Mapping[torch.Tensor, str]) -> None:
     """Refuse a tensor of the state that shares elements with another that is in use."""
-    reason = shared_memory(programs, state)
-    if reason:
-        raise LoweringError.of(reason)
+    for program in programs:
+        reason = Weights(program).shared_memory(state)
+        if reason:
+            raise LoweringError.of(reason)
 
 
 def _with_bools_as_bytes(programs: Sequence[ExportedProgram]) -> list[ExportedProgram]:
@@ -110,10 +112,10 @@ def _with_bools_as_bytes(programs: Sequence[ExportedProgram]) -> list[ExportedPr
         return list(programs)
     for program in programs:
         inputs = _inputs_by_name(program)
-        for name, tensor in _compat.tensors_of(program).items():
+        for name, tensor in Weights(program).items():
             if tensor in as_bytes and name in inputs:
                 _read_from_bytes(inputs[name])
-    return [with_tensors(each, lambda x: as_bytes.get(x, x)) for each in programs]
+    return [Weights(each).program_with(lambda x: as_bytes.get(x, x)) for each in programs]
 
 
 def _declare(module_builder: ModuleBuilder, tensor: torch.Tensor, name: str) -> None:
@@ -126,7 +128,7 @@ def _declare(module_builder: ModuleBuilder, tensor: torch.Tensor, name: str) -> 
 def _written_tensors(programs: Sequence[ExportedProgram]) -> dict[torch.Tensor, str]:
     """Each buffer that one of the programs writes, with its name."""
     return {
-        _compat.tensors_of(program)[spec.target]: spec.target
+        Weights(program)[spec.target]: spec.target
         for program in programs
         for spec in program.graph_signature.output_specs
         if spec.kind == OutputKind.BUFFER_MUTATION and spec.target
@@ -134,7 +136,7 @@ def _written_tensors(programs: Sequence[ExportedProgram]) -> dict[torch.Tensor, 
 
 
 def _inputs_by_name(program: ExportedProgram) -> dict[str | None, Node]:
-    return {name: node for node, name in weight_names(program).items()}
+    return {name: node for node, name in Weights(program).placeholders().items()}
 
 
 def _read_from_bytes(buffer: Node) -> None:

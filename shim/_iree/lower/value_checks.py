@@ -15,14 +15,13 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.fx.node import map_arg
 
-from ... import _compat
-from ..._graph.editing import Emitter, aten, value_of
-from ..._graph.programs import calls_in, output_of
+from ..._graph.editing import Emitter
+from ..._graph.nodes import NodeInfo, value_of
+from ..._graph.programs import Graphs
 from ..._patches.steps import step
-from ..._sizes.lines import described, line_of
 from . import mlir
 from .indices import Use, uses_in
-from .rules import overloads_of
+from .rules import aten, overloads_of
 from .writes import SCATTERS
 
 # A stand-in for `_assert_async`, which turbine drops. `emit_in` turns it into a check in the MLIR.
@@ -38,20 +37,21 @@ _DIVISIONS = overloads_of("div floor_divide remainder fmod")
 def add(program: ExportedProgram) -> None:
     """Put a check ahead of each call that needs one, and keep its operand within bounds."""
     safe: dict[tuple[object, ...], Node] = {}
-    for node in calls_in(program):
+    for node in Graphs(program).calls():
         for use in list(uses_in(node)):
             key = use.indices, str(use.size), use.may_be_negative, use.ignored
             safe[key] = safe.get(key) or _within_range(use)
             _replace_operand(node, use.indices, safe[key])
         if node.target in _DIVISIONS and _divides_by_integers(node):
             node.update_arg(1, _without_zeros(node))
-        elif node.target in _TRANSPOSED or _compat.arguments_of(node).get("transposed"):
+        elif node.target in _TRANSPOSED or NodeInfo(node).arguments.get("transposed"):
             _require_finite_weights(node)
         elif node.target in _SELECTS:
             _check_selection(node)
         elif node.target in _ASSERTIONS:
             emit = Emitter(node)
-            at = f", at {line_of(node)}" if line_of(node) else ""
+            line = NodeInfo(node).line
+            at = f", at {line}" if line else ""
             text = node.args[1] if len(node.args) > 1 else "an assertion fails"
             _check(emit, emit(aten.logical_not.default, node.args[0]), f"{text}{at}")
             node.graph.erase_node(node)
@@ -78,7 +78,7 @@ def gather(program: ExportedProgram) -> None:
             needed.update(node.all_input_nodes)
     first = [each for each in nodes if each in needed and each not in checks]
     rest = [each for each in nodes if each not in needed and each not in checks]
-    output = output_of(program)
+    output = Graphs(program).output
     for node in *first, *early, *rest, *(each for each in checks if each not in early):
         output.prepend(node)
 
@@ -117,7 +117,7 @@ def _within_range(use: Use) -> Node:
         counts = emit(aten.ne.Scalar, use.indices, use.ignored)
         is_outside = emit(aten.logical_and.default, is_outside, counts)
     bound = f"a size of {size}" if isinstance(size, int) else "a dynamic size"
-    _check(emit, is_outside, f"an index is out of range for {bound} in {described(use.node)}")
+    _check(emit, is_outside, f"an index is out of range for {bound} in {NodeInfo(use.node)}")
     clamped = emit(aten.clamp.default, use.indices, least, emit.compute(operator.sub, size, 1))
     if use.ignored is None:
         return clamped
@@ -127,7 +127,7 @@ def _within_range(use: Use) -> Node:
 
 def _check_selection(select: Node) -> None:
     """Check an index that comes from `item()`, of which the size contract knows nothing."""
-    arguments = _compat.arguments_of(select)
+    arguments = NodeInfo(select).arguments
     table, axis, index = (arguments[name] for name in ("self", "dim", "index"))
     if not (isinstance(value_of(index), torch.SymInt) and free_unbacked_symbols(value_of(index))):
         return
@@ -149,7 +149,7 @@ def _without_zeros(division: Node) -> Node:
     emit = Emitter(division)
     divisor = division.all_input_nodes[-1]
     is_zero = emit(aten.eq.Scalar, divisor, 0)
-    _check(emit, is_zero, f"an integer is divided by 0 in {described(division)}")
+    _check(emit, is_zero, f"an integer is divided by 0 in {NodeInfo(division)}")
     return emit.where(emit(aten.ne.Scalar, divisor, 0), divisor, 1)
 
 
@@ -160,7 +160,7 @@ def _require_finite_weights(convolution: Node) -> None:
     """
     emit = Emitter(convolution)
     is_broken = emit(aten.isnan.default, emit(aten.mul.Scalar, convolution.args[1], 0.0))
-    _check(emit, is_broken, f"a weight is not finite in {described(convolution)}")
+    _check(emit, is_broken, f"a weight is not finite in {NodeInfo(convolution)}")
 
 
 def _check(emit: Emitter, is_broken: Node, message: str) -> None:
@@ -169,7 +169,7 @@ def _check(emit: Emitter, is_broken: Node, message: str) -> None:
 
 def _replace_operand(node: Node, old: Node, new: Node) -> None:
     """Replace the indices of a call. They may be its table or its values as well."""
-    arguments = _compat.arguments_of(node)
+    arguments = NodeInfo(node).arguments
     name = next(x for x in ("index", "indices", "target", "self") if x in arguments)
     Emitter(node).set_argument(
         name, map_arg(arguments[name], lambda each: new if each is old else each)

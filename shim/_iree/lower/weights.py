@@ -9,10 +9,10 @@ import torch
 from iree.compiler import ir
 from torch.fx import Node
 
-from ..._compat import arguments_of
-from ..._graph.editing import Emitter, Replacement, aten, value_of
+from ..._graph.editing import Emitter, Replacement
+from ..._graph.nodes import NodeInfo, value_of
 from ..._patches import is_in_force
-from .rules import rule
+from .rules import aten, rule
 
 _MOST_INLINED = 256  # bytes of a constant that IREE copies into a kernel
 _INTS = {1: torch.int8, 2: torch.int16}
@@ -21,7 +21,7 @@ _INTS = {1: torch.int8, 2: torch.int16}
 @rule("weight-norm", aten._weight_norm.default, aten._weight_norm_interface.default)
 def weight_norm(emit: Emitter, node: Node) -> Replacement:
     """Compute a weight from its direction and its length."""
-    arguments = arguments_of(node)
+    arguments = NodeInfo(node).arguments
     traced = value_of(arguments["v"])
     wide = torch.promote_types(traced.dtype, torch.float32)
     direction = emit.cast(arguments["v"], wide)

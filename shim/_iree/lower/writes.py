@@ -13,13 +13,11 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 from torch.fx import Node
 
-from ... import _compat
-from ..._compat import arguments_of
-from ..._graph.arithmetic import is_arithmetic
-from ..._graph.editing import Emitter, aten, value_of
-from ..._graph.programs import output_of, rename_outputs
+from ..._graph.editing import Emitter
+from ..._graph.nodes import NodeInfo, value_of
+from ..._graph.programs import Graphs
 from ..._patches.steps import step
-from .rules import overloads_of, rule
+from .rules import aten, overloads_of, rule
 
 SCATTERS = overloads_of(
     """index_put _unsafe_index_put index_copy scatter select_scatter slice_scatter diagonal_scatter
@@ -32,7 +30,7 @@ _READ_A_SHAPE = overloads_of("copy fill zero sym_size")
 @rule("negative-indices", aten.select_scatter.default)
 def select_from_the_start(emit: Emitter, node: Node) -> Node | None:
     """Count an index from the start, if it may be negative."""
-    tensor, source, axis, index = arguments_of(node).values()
+    tensor, source, axis, index = NodeInfo(node).arguments.values()
     if type(index) is int and index >= 0:
         return None
     combine = operator.add if type(index) is int else operator.mod
@@ -43,7 +41,7 @@ def select_from_the_start(emit: Emitter, node: Node) -> Node | None:
 @rule("negative-indices", aten.index_put.default, aten._unsafe_index_put.default)
 def put_from_the_start(emit: Emitter, node: Node) -> Node:
     """Count each negative index from the start."""
-    tensor, indices, *rest = arguments_of(node).values()
+    tensor, indices, *rest = NodeInfo(node).arguments.values()
     wrapped = []
     axis = 0
     for index in indices:
@@ -55,7 +53,7 @@ def put_from_the_start(emit: Emitter, node: Node) -> Node:
         axis += value_of(index).dim() if is_mask else 1
     if not any(index is not None and value_of(index).dtype == torch.bool for index in indices):
         emit.result_of(_ask_whether_values_fit, (tensor, indices, rest[0]), {})
-    return emit(_compat.target_of(node), tensor, wrapped, *rest)
+    return emit(NodeInfo(node).target, tensor, wrapped, *rest)
 
 
 def _ask_whether_values_fit(
@@ -77,7 +75,7 @@ def forbid_broadcasting(values: torch.Tensor, shape: Sequence[int]) -> None:
 @rule("copied-inputs", aten.slice_scatter.default)
 def shift_out_of_place(emit: Emitter, node: Node) -> Node | None:
     """Concatenate for `x[:-1] = x[1:].clone()`, where IREE overwrites rows that it has to read."""
-    base, source, axis, start, end, step = arguments_of(node).values()
+    base, source, axis, start, end, step = NodeInfo(node).arguments.values()
     reads = [each for each in lineage_of(source) if each.target is aten.slice.Tensor]
     *_, origin = lineage_of(base)
     shifted = [x for x in reads if origin in lineage_of(x) and x.args[1:4] != node.args[2:5]]
@@ -93,19 +91,19 @@ def shift_out_of_place(emit: Emitter, node: Node) -> Node | None:
 @rule("copied-inputs", aten.slice_scatter.default, aten.select_scatter.default)
 def update_a_copy(emit: Emitter, node: Node) -> Node | None:
     """Write a slice into a copy, if the old tensor is read too. IREE may write before it reads."""
-    base, *rest = arguments_of(node).values()
+    base, *rest = NodeInfo(node).arguments.values()
     if not any(_reads_values(each, base) for each in base.users if each is not node):
         return None
-    return emit(_compat.target_of(node), computed_copy(emit, base), *rest)
+    return emit(NodeInfo(node).target, computed_copy(emit, base), *rest)
 
 
 def _reads_values(node: Node, tensor: Node) -> bool:
     """Whether a user of a tensor needs more than its shape, itself or by a view."""
-    if getattr(node.target, "is_view", False):
+    if NodeInfo(node).is_view:
         return any(_reads_values(each, node) for each in node.users)
     if node.target in _READ_A_SHAPE and tensor not in node.args[1:]:
         return False
-    return bool(node.users) and not is_arithmetic(node)
+    return bool(node.users) and not NodeInfo(node).is_arithmetic
 
 
 @step("copied-inputs")
@@ -118,7 +116,7 @@ def keep_copies(program: ExportedProgram) -> None:
     written = set(signature.user_inputs_to_mutate.values())
     if not written:
         return
-    output = output_of(program)
+    output = Graphs(program).output
     results = list(value_of(output.args[0]))
     is_delayed = may_race(program)
     for place, spec in enumerate(signature.output_specs):
@@ -129,7 +127,7 @@ def keep_copies(program: ExportedProgram) -> None:
         if is_a_copy or (is_write and is_delayed and lineage[-1].target in SCATTERS):
             results[place] = computed_copy(Emitter(output), results[place])
     output.args = (tuple(results),)
-    rename_outputs(program)
+    Graphs(program).rename_outputs()
 
 
 def lineage_of(node: object) -> Iterator[Node]:
@@ -163,8 +161,8 @@ def may_race(program: ExportedProgram) -> bool:
     """Whether a write to an input may overtake a read. An update of a cache in place cannot."""
     nodes = {node.name: node for node in program.graph.nodes}
     for new, old in program.graph_signature.user_inputs_to_mutate.items():
-        readers = [each for each in nodes[old].users if not is_arithmetic(each)]
-        is_pointwise = torch.Tag.pointwise in getattr(nodes[new].target, "tags", ())
+        readers = [each for each in nodes[old].users if not NodeInfo(each).is_arithmetic]
+        is_pointwise = NodeInfo(nodes[new]).has_tag(torch.Tag.pointwise)
         is_elementwise = readers == [nodes[new]] and is_pointwise
         if not (is_elementwise or (len(readers) == 1 and _scatters_into(nodes[new], nodes[old]))):
             return True
@@ -177,7 +175,7 @@ def _scatters_into(node: Any, written: Node) -> bool:
     while node is not written:
         if node.target in SCATTERS:
             has_scatter = True
-        elif not getattr(node.target, "is_view", False):
+        elif not NodeInfo(node).is_view:
             return False
         node = node.args[0]
     return has_scatter

@@ -9,15 +9,13 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from ... import _compat
 from ..._errors import Problems
-from ..._graph.editing import aten, value_of
+from ..._graph.nodes import NodeInfo, value_of
 from ..._program.calls import CallCheck
 from ..._sizes.expressions import Shapes
-from ..._sizes.lines import described
 from ..devices import names_a_device
 from ..lower.indices import uses_in
-from ..lower.rules import overloads_of
+from ..lower.rules import aten, overloads_of
 
 _COPIES = overloads_of("clone _to_copy _unsafe_view repeat flip") | {
     torch.ops.prims.convert_element_type.default,
@@ -49,13 +47,13 @@ class Indices:
                 allowed = f"an index from {least} to {limit - 1}"
                 path = self._check.leaves[self._leaf_behind(use.indices) or 0].path
                 problems.add(
-                    path, f"holds {outside[0]}, and must be {allowed} for {described(use.node)}"
+                    path, f"holds {outside[0]}, and must be {allowed} for {NodeInfo(use.node)}"
                 )
 
     def _leaf_behind(self, node: Node) -> int | None:
         """The input whose values the node holds, if no operator has computed with them."""
         while node not in self._inputs:
-            only_moves = node.target in _COPIES or getattr(node.target, "is_view", False)
+            only_moves = node.target in _COPIES or NodeInfo(node).is_view
             if not (only_moves or names_a_device(node)) or not node.all_input_nodes:
                 return None
             node, *others = node.all_input_nodes
@@ -74,7 +72,7 @@ class Indices:
         args, kwargs = map_arg((node.args, node.kwargs), lambda x: self._value(x, leaves, shapes))  # type: ignore[arg-type,return-value]
         is_a_view = node.target in (aten.view.default, aten._unsafe_view.default)
         # A call's tensor may have strides that a view cannot take.
-        function = aten.reshape.default if is_a_view else _compat.target_of(node)
+        function = aten.reshape.default if is_a_view else NodeInfo(node).target
         return function(*args, **kwargs)
 
     def _number(self, size: int | torch.SymInt, shapes: Shapes) -> int:

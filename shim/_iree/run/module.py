@@ -15,7 +15,7 @@ from iree.turbine.aot.support.ir_utils import ModuleBuilder
 from iree.turbine.support.conversions import TORCH_DTYPE_TO_IREE_TYPE_ASM as _ASM
 from torch.export import ExportedProgram
 
-from ... import _compat
+from ..._program.weights import Weights
 from ..lower.lowering import lowered_in
 from .entry import Entry, as_array, as_tensor
 from .machine import Array, Invocation
@@ -61,7 +61,7 @@ class Module(NamedTuple):
             program, rewritten = lowered_in(output.compiled_module, definition.exported_program)
             programs.append(program)
             symbols = dict(_symbols_of(rewritten, info.module_builder))
-            tensors = _compat.tensors_of(program)
+            tensors = Weights(program)
             dtypes |= {symbol: tensors[name].dtype for name, symbol in symbols.items()}
             if definition.public:
                 devices = {at: int(x.ordinal) for at, x in (definition.arg_device or {}).items()}
@@ -116,7 +116,7 @@ def by_name(entry: Entry, by_symbol: State) -> dict[str, torch.Tensor]:
 
 
 def _symbols_of(program: ExportedProgram, builder: ModuleBuilder) -> Iterator[tuple[str, str]]:
-    for name, tensor in _compat.tensors_of(program).items():
+    for name, tensor in Weights(program).items():
         tracked = builder.global_ref_tracker.track(tensor)
         if not tracked.is_empty:
             yield name, tracked.value.symbol_name

@@ -8,8 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ...._graph.editing import aten
-from ..rules import spelling
+from ..rules import aten, spelling
 
 
 @spelling("iree-operators", aten.log10.default)

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...._graph.editing import aten
-from ..rules import spelling
+from ..rules import aten, spelling
 
 _MOST_POINTS = 4096  # the transform is a matrix, which grows with the square of this
 

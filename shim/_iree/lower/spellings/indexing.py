@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.fx import Node
 from torch.nn import functional
 
-from ...._compat import arguments_of
-from ...._graph.editing import Emitter, Replacement, aten, value_of
-from ..rules import overloads_of, rule, spelling
+from ...._graph.editing import Emitter, Replacement
+from ...._graph.nodes import NodeInfo, value_of
+from ..rules import aten, overloads_of, rule, spelling
 from ..writes import forbid_broadcasting
 
 _SUM, _MEAN, _MAX = range(3)  # the modes of a bag
@@ -107,7 +107,7 @@ def multinomial(weights: Tensor, count: int, replacement: bool = False, **_: obj
 @rule("iree-operators", aten.index_put.default)
 def put_under_a_mask(emit: Emitter, node: Node) -> Replacement | None:
     """Choose between the old and the new values, for `x[mask] = values`."""
-    masks = [value_of(each) for each in arguments_of(node)["indices"] if each is not None]
+    masks = [value_of(each) for each in NodeInfo(node).arguments["indices"] if each is not None]
     is_one_mask = len(masks) == 1 and masks[0].dtype == torch.bool
     return emit.trace(_put_under_a_mask) if is_one_mask else None
 

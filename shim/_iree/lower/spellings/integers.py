@@ -7,8 +7,7 @@ import functools
 import torch
 from torch import Tensor
 
-from ...._graph.editing import aten
-from ..rules import overloads_of, spelling
+from ..rules import aten, overloads_of, spelling
 
 _LARGEST_EXPONENT = 8
 

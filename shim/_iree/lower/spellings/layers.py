@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...._graph.editing import aten
-from ..rules import spelling
+from ..rules import aten, spelling
 
 _PADDING_MASK = 1  # the `mask_type` of a mask with a row for each sample
 

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from ...._compat import arguments_of, target_of
-from ...._graph.editing import Emitter, Replacement, aten, value_of
+from ...._graph.editing import Emitter, Replacement
+from ...._graph.nodes import NodeInfo, value_of
 from ...releases import RAISES_LARGE_NUMBERS
-from ..rules import overloads_of, rule, spelling
+from ..rules import aten, overloads_of, rule, spelling
 
 _DROP_NAN = overloads_of(
     """clamp clamp_min clamp_max hardtanh relu6 hardshrink threshold maximum minimum logaddexp
@@ -53,7 +53,7 @@ def keep_nan(emit: Emitter, node: Node) -> Node | None:
     """Give NaN wherever an operand has it. IREE compares, and so picks the other one."""
     if not value_of(node).is_floating_point():
         return None
-    result = emit(target_of(node), *node.args, **node.kwargs)
+    result = emit(NodeInfo(node).target, *node.args, **node.kwargs)
     for each in node.all_input_nodes:
         if torch.is_tensor(value_of(each)) and value_of(each).is_floating_point():
             operand = emit.cast(each, value_of(node).dtype)
@@ -100,7 +100,7 @@ def within_one_turn(emit: Emitter, node: Node) -> Replacement | None:
     def spelt(x: Tensor) -> Tensor:
         angle = _reduced(x.float())
         # IREE's results are off by 2e-8 just below 0, so compute on the magnitude.
-        result = target_of(node)(angle.abs())
+        result = NodeInfo(node).target(angle.abs())
         is_even = node.target is aten.cos.default
         return (result if is_even else _negated_where(angle < 0, result)).to(dtype)
 
@@ -200,11 +200,11 @@ def deviation(emit: Emitter, node: Node) -> Replacement | None:
     """Scale huge numbers down first. Eager sums their squares in doubles."""
     if value_of(node.args[0]).dtype != torch.float32:
         return None
-    axes = arguments_of(node).get("dim") or range(value_of(node.args[0]).dim())
+    axes = NodeInfo(node).arguments.get("dim") or range(value_of(node.args[0]).dim())
 
     def spelt(x: Tensor, *args: object, **kwargs: object) -> Tensor:
         factor = torch.where(x.abs().amax(list(axes), keepdim=True) > 2.0**48, 2.0**-80, 1.0)
-        result: Tensor = target_of(node)(x * factor, *args, **kwargs)
+        result: Tensor = NodeInfo(node).target(x * factor, *args, **kwargs)
         return result / factor.reshape(result.shape)
 
     return emit.trace(spelt)

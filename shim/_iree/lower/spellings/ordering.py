@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
-from ...._compat import arguments_of, target_of
-from ...._graph.editing import Emitter, Replacement, aten, value_of
+from ...._graph.editing import Emitter, Replacement
+from ...._graph.nodes import NodeInfo, value_of
 from ..internals import registered_decomposition
-from ..rules import overloads_of, rule, spelling
+from ..rules import aten, overloads_of, rule, spelling
 
 # The max pools that return indices, each with the number of axes that it pools.
 POOLS: dict[object, int] = {
@@ -39,10 +39,10 @@ def sort(emit: Emitter, node: Node) -> Replacement | None:
     """Sort the keys, and gather the values."""
 
     def spelt(x: Tensor, *args: object, **kwargs: object) -> list[Tensor]:
-        indices = pytree.tree_leaves(target_of(node)(_keys(x), *args, **kwargs))[-1]
+        indices = pytree.tree_leaves(NodeInfo(node).target(_keys(x), *args, **kwargs))[-1]
         if node.target is aten.argsort.default:
             return [indices]
-        return [x.gather(arguments_of(node)["dim"] % x.dim(), indices), indices]
+        return [x.gather(NodeInfo(node).arguments["dim"] % x.dim(), indices), indices]
 
     return emit.trace(spelt) if _takes_floats(node) else None
 
@@ -52,7 +52,7 @@ def place_of_an_extreme(emit: Emitter, node: Node) -> Replacement | None:
     """Find the largest key. A NaN wins in both directions."""
 
     def spelt(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
-        place: Tensor = target_of(node)(sign * _keys(sign * x), dim, keepdim)
+        place: Tensor = NodeInfo(node).target(sign * _keys(sign * x), dim, keepdim)
         return place
 
     sign = 1 if node.target is aten.argmax.default else -1
@@ -85,7 +85,7 @@ def pool_with_indices(emit: Emitter, node: Node) -> Replacement | None:
         first = x.dim() - POOLS[node.target]
         if first == 1:  # IREE needs an axis for the batch
             return [each[0] for each in spelt(x[None], *args, **kwargs)]
-        indices = target_of(node)(_keys(x), *args, **kwargs)[1]
+        indices = NodeInfo(node).target(_keys(x), *args, **kwargs)[1]
         return [x.flatten(first).gather(first, indices.flatten(first)).view_as(indices), indices]
 
     reads_indices = any(item.args[1] and item.users for item in node.users)

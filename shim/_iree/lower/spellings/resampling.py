@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from ...._compat import arguments_of
 from ...._export.upsampling import most_by_sizes
-from ...._graph.editing import Emitter, Replacement, value_of
+from ...._graph.editing import Emitter, Replacement
+from ...._graph.nodes import NodeInfo, value_of
 from ..rules import overloads_of, rule
 
 _NEAREST = overloads_of("upsample_nearest1d upsample_nearest2d upsample_nearest3d")
@@ -36,7 +36,7 @@ def upsample_by_a_factor(emit: Emitter, node: Node) -> Replacement | None:
     IREE computes such a size in floats, which a convolution after it cannot take.
     """
     is_static = all(isinstance(size, int) for size in value_of(node).shape[2:])
-    has_factors = arguments_of(node).get("scale_factors") is not None
+    has_factors = NodeInfo(node).arguments.get("scale_factors") is not None
     return None if is_static or not has_factors else upsample.rewrite(emit, node)
 
 
@@ -45,7 +45,7 @@ def upsample(emit: Emitter, node: Node) -> Replacement | None:
     """Resample each spatial axis in turn."""
     if not value_of(node).is_floating_point() and node.target not in _NEAREST | _EXACT:
         return None
-    arguments = arguments_of(node)
+    arguments = NodeInfo(node).arguments
     each_scale = [value for name, value in arguments.items() if name.startswith("scales")]
     factors = arguments.get("scale_factors") or each_scale or [None] * 3
     if any(isinstance(each, Node) for each in factors):

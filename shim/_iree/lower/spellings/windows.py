@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 
-from ...._compat import arguments_of
-from ...._graph.editing import Emitter, aten
-from ...._graph.programs import calls_in
+from ...._graph.editing import Emitter
+from ...._graph.nodes import NodeInfo
+from ...._graph.programs import Graphs
 from ...._patches.steps import step
-from ..rules import overloads_of, spelling
+from ..rules import aten, overloads_of, spelling
 
 _PLANAR = overloads_of("avg_pool2d max_pool2d max_pool2d_with_indices conv2d conv_transpose2d")
 _SPATIAL = overloads_of("avg_pool3d max_pool3d max_pool3d_with_indices conv3d conv_transpose3d")
@@ -21,8 +21,8 @@ _SPATIAL = overloads_of("avg_pool3d max_pool3d max_pool3d_with_indices conv3d co
 @step("iree-operators")
 def write_out_lists(program: ExportedProgram) -> None:
     """Repeat each list that has one number for all axes, as in `padding=(1,)`. IREE misreads it."""
-    for node in (each for each in calls_in(program) if each.target in _PLANAR | _SPATIAL):
-        for name, value in arguments_of(node).items():
+    for node in (each for each in Graphs(program).calls() if each.target in _PLANAR | _SPATIAL):
+        for name, value in NodeInfo(node).arguments.items():
             if isinstance(value, list | tuple) and len(value) == 1:
                 Emitter(node).set_argument(name, list(value) * (2 if node.target in _PLANAR else 3))
 

@@ -10,8 +10,10 @@ from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from .. import _compat
-from .editing import Emitter, aten, value_of
-from .programs import edited, nodes_of, with_tensors
+from .._graph.editing import Emitter, aten
+from .._graph.nodes import NodeInfo, value_of
+from .._graph.programs import Graphs, edited
+from .weights import Weights
 
 _CPU = torch.device("cpu")
 # What attention becomes on a GPU, in the graph of a rank or of a decomposed program.
@@ -23,12 +25,12 @@ def moved_to_cpu(program: ExportedProgram) -> ExportedProgram:
 
     Weights on the meta device stay there.
     """
-    if not any(map(_is_elsewhere, nodes_of(program))):
+    if not any(map(_is_elsewhere, Graphs(program).nodes())):
         return program
-    with edited(with_tensors(program, _moved_weight)) as copy:
-        for node in nodes_of(copy):
+    with edited(Weights(program).program_with(_moved_weight)) as copy:
+        for node in Graphs(copy).nodes():
             _move(node)
-        for node in list(filter(_is_gpu_attention, nodes_of(copy))):
+        for node in list(filter(_is_gpu_attention, Graphs(copy).nodes())):
             _use_any_attention(node)
     example = pytree.tree_map_only(torch.Tensor, _moved_weight, program.example_inputs)
     _compat.set_example_inputs(copy, example)
@@ -48,7 +50,7 @@ def _is_elsewhere(node: Node) -> bool:
 
 
 def _is_gpu_attention(node: Node) -> bool:
-    is_it = _compat.name_of_function(node.target) in _GPU_ATTENTIONS
+    is_it = NodeInfo(node).name in _GPU_ATTENTIONS
     return is_it and not any(item.args[1] and item.users for item in node.users)
 
 
@@ -77,7 +79,7 @@ def _moved_weight(tensor: torch.Tensor) -> torch.Tensor:
 
 def _use_any_attention(node: Node) -> None:
     """Call attention by its public operator, in place of a GPU's kernel."""
-    given = _compat.arguments_of(node)
+    given = NodeInfo(node).arguments
     query, key, value = (given[name] for name in ("query", "key", "value"))
     options = {"scale": given["scale"]}
     if str(value_of(query).shape[-3]) != str(value_of(key).shape[-3]):

@@ -195,6 +195,11 @@ PATCHES = (
         iree=Releases("3.2", "3.2"),
     ),
     _in_lowering(
+        "unused-arguments",
+        "A program that does not read one of its inputs may crash the process.",
+        iree=Releases("3.1", "3.8"),
+    ),
+    _in_lowering(
         "written-integers",
         "A program that writes to an integer input does not compile.",
     ),

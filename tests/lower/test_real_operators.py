@@ -322,6 +322,21 @@ def test_state_of_one_element():
     assert_right(nn.BatchNorm1d(4), t(5, 4))  # without the mend, this crashes the process
 
 
+@pytest.mark.mends("unused-arguments", fails="the compiled code crashes")
+def test_an_input_whose_values_are_not_read():
+    def forward(self, x, like, unread):
+        return x.index_select(1, self.places).sum() + torch.zeros_like(like)
+
+    model, args = module(forward, places=torch.tensor([2, 0])), (t(5, 8), t(3, 8), t(2))
+    # The check makes its calls in another process, so that a crash does not end this one.
+    run = shim.compile_iree(export(model, args), target="generic").main
+    assert_same(run(*args), model(*args))
+
+
+def test_an_unread_input_that_is_empty():
+    assert_right(lambda self, x, empty: x * 2, t(5, 8), t(0, 3))
+
+
 @pytest.mark.mends("bfloat16-weights", fails="unsupported ScalarType")
 def test_weights_in_bfloat16():
     model = module(lambda self, x: x * self.scale, scale=long_rows())

@@ -25,6 +25,7 @@ from ..devices import spans_devices
 from ..errors import LoweringError
 from ..releases import MASKS_ACROSS_DEVICES
 from . import (
+    arguments,
     assertions,
     attention,
     branches,
@@ -137,6 +138,7 @@ def import_program(
     if may_race and not spans_devices(rewritten):
         overwrites.overwrite_last(function)
     assertions.add(function, reference)
+    arguments.keep_in_use(function)
     if seeds.is_random(rewritten):
         seeds.add_function(module_builder.module_op)
     return imported

@@ -333,6 +333,16 @@ def test_an_input_whose_values_are_not_read():
     assert_same(run(*args), model(*args))
 
 
+@pytest.mark.mends("unused-arguments", fails="the compiled code crashes")
+def test_an_unread_input_whose_copy_is_filled():
+    def forward(self, x, filled):
+        return x.index_select(1, self.places).sum() + filled.clone().fill_(2)
+
+    model, args = module(forward, places=torch.tensor([2, 0])), (t(5, 8), t(2, 3))
+    run = shim.compile_iree(export(model, args), target="generic").main
+    assert_same(run(*args), model(*args))
+
+
 def test_an_unread_input_that_is_empty():
     assert_right(lambda self, x, empty: x * 2, t(5, 8), t(0, 3))
 

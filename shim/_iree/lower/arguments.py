@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import re
-
 from iree.compiler import ir
 
 from ..._patches.steps import step
 from . import mlir
+from .scatters import OVERWRITES
 
-_READS_ONLY_SHAPES = re.compile(r"torch\.(bind_symbolic_shape|aten\.(size\.int|\w+_like|new_\w+))")
+_READ_ONLY_SHAPES = ("torch.bind_symbolic_shape", "torch.aten.size.int")
 
 
 @step("unused-arguments")
@@ -33,8 +32,9 @@ def _values_read_in(body: ir.Block) -> set[ir.Value]:
     read: set[ir.Value] = set()
     for operation in reversed([each.operation for each in body.operations]):
         is_needed = not operation.results or not read.isdisjoint(operation.results)
-        if is_needed and not _READS_ONLY_SHAPES.match(operation.name):
-            read.update(operation.operands)
+        if is_needed and operation.name not in _READ_ONLY_SHAPES:
+            operands = list(operation.operands)
+            read.update(operands[1:] if OVERWRITES.fullmatch(operation.name) else operands)
     return read
 
 

@@ -17,7 +17,7 @@ _SCATTERS = re.compile(
     r"torch\.aten\.(scatter|index_put|_unsafe_index_put|slice_scatter|select_scatter).*"
 )
 # These give values that do not come from their first operand.
-_OVERWRITES = re.compile(r"torch\.aten\.(copy|fill\..*|zero|new_.*|.*_like)")
+OVERWRITES = re.compile(r"torch\.aten\.(copy|fill\..*|zero|new_.*|.*_like)")
 
 
 @step("constant-scatters")
@@ -49,7 +49,7 @@ def _is_variable(tensor: ir.Value, function: ir.Operation) -> bool:
         if _SCATTERS.fullmatch(source.name):
             break
         tensors = [each for each in source.operands if "tensor" in str(each.type)]
-        if _OVERWRITES.fullmatch(source.name) or not tensors:
+        if OVERWRITES.fullmatch(source.name) or not tensors:
             return False
         tensor = tensors[0]
     return True

@@ -15,7 +15,7 @@ from torch.utils import _pytree as pytree
 from .. import _compat
 from .._arguments.tree import leaf_paths
 from .._errors import Problems, StructureError, joined, with_article
-from .._graph.nodes import NodeInfo
+from .._graph.nodes import NodeInfo, value_of
 from .._graph.programs import Graphs
 from .._program.inputs import exported_call, has_call
 from .._program.record import Record
@@ -49,7 +49,14 @@ def _is_ordinary_node(node: torch.fx.Node) -> bool:
     if node.op != "call_function" or node.target is operator.getitem or info.is_arithmetic:
         return True
     is_known = info.namespace in ("aten", "_c10d_functional", "iree")
-    return is_known and not any(map(info.has_tag, _DEPENDS_ON_DATA))
+    # Indexing has the tag for the sake of masks, and with integers its shape is known.
+    is_by_integers = node.target is torch.ops.aten.index.Tensor and not _has_a_mask(node)
+    return is_known and (is_by_integers or not any(map(info.has_tag, _DEPENDS_ON_DATA)))
+
+
+def _has_a_mask(index: torch.fx.Node) -> bool:
+    indices = filter(None, pytree.tree_leaves(index.args[1]))
+    return any(value_of(each).dtype in (torch.bool, torch.uint8) for each in indices)
 
 
 def _sizes_in(node: torch.fx.Node) -> Iterator[sympy.Expr]:

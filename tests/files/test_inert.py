@@ -18,6 +18,7 @@ from torch._subclasses import FakeTensorMode
 from torch.export import export, unflatten
 
 import shim
+from shim._files.vetting.operators import _HIGHER_ORDER
 
 from ..support import (
     RELEASE,
@@ -184,8 +185,7 @@ def test_a_string_or_a_key_of_the_call_stays_text(tmp_path, monkeypatch):
 
 def with_output_structure(change):
     entries = entries_of(export(module(lambda self, x: ((x * 2, 1),)), (t(3),), strict=False))
-    name = next(x for x in entries if x.endswith(("models/model.json", "exported_program.json")))
-    graph = json.loads(entries[name])
+    name, graph = parsed_graph(entries)
     signature = graph["graph_module"]["module_call_graph"][0]["signature"]
     spec = json.loads(signature["out_spec"])
     spec[1]["children_spec"][0] |= change
@@ -224,6 +224,63 @@ def test_a_library_in_a_package_is_not_loaded(monkeypatch):
     assert_same(torch.export.load(archive_of(entries)).module()(x := t(3)), x.relu())
     assert list(load_pt2(archive_of(entries)).aoti_runners) == ["model"]
     assert opened == []
+
+
+def parsed_graph(entries):
+    name = next(x for x in entries if x.endswith(("models/model.json", "exported_program.json")))
+    return name, json.loads(entries[name])
+
+
+def test_no_name_is_taken_that_python_would_read_as_another():
+    entries = entries_of(small_program())
+    entry, graph = parsed_graph(entries)
+    nodes = graph["graph_module"]["graph"]["nodes"]
+    subgraphs = [x["arg"]["as_graph"] for n in nodes for x in n["inputs"] if "as_graph" in x["arg"]]
+    first_value = next(iter(graph["graph_module"]["graph"]["tensor_values"]))
+    keywords = [each["name"] for node in nodes for each in node["inputs"] if each["name"]]
+    for old in "inner.weight", keywords[0], subgraphs[0]["name"], first_value:
+        wide = chr(ord(old[0]) + 0xFEE0) + old[1:]
+        with pytest.raises(shim.StructureError, match=f"{wide}.* name"):
+            torch.export.load(archive_of(entries | {entry: json.dumps(replaced(graph, old, wide))}))
+
+
+def test_a_name_in_another_script_loads():
+    model = module(lambda self, x: x * self.重み, 重み=t(3))
+    loaded = reloaded(export(model, (x := t(3),), strict=False))
+    assert_same(loaded.module()(x), model(x))
+
+
+VALUE = {"as_tensor": {"name": "x"}}
+
+
+def calling(operator, *arguments, **keywords):
+    """A file whose `cond` has given way to another operator. None stands for a subgraph."""
+    entries = entries_of(small_program())
+    entry, graph = parsed_graph(entries)
+    node = next(x for x in graph["graph_module"]["graph"]["nodes"] if x["target"].endswith("cond"))
+    named = [*(("", each) for each in arguments), *keywords.items()]
+    node["inputs"] = [{"name": x, "arg": each or node["inputs"][1]["arg"]} for x, each in named]
+    node["target"] = f"torch.ops.higher_order.{operator}"
+    return archive_of(entries | {entry: json.dumps(graph)})
+
+
+@pytest.mark.parametrize("operator", sorted(_HIGHER_ORDER))
+def test_an_operator_calls_no_value(operator):
+    with pytest.raises(shim.StructureError, match=f"{operator}' call what is no subgraph"):
+        torch.export.load(calling(operator, *[VALUE] * 6))
+
+
+def test_an_operator_calls_no_value_by_a_detour():
+    wrap = {"as_operator": "torch.ops.higher_order.wrap"}
+    for file in (
+        calling("wrap", func=VALUE),
+        calling("wrap", wrap, VALUE),
+        calling("with_effects", VALUE, wrap, VALUE),
+        calling("cond", VALUE, None, wrap, VALUE),
+        calling("wrap_activation_checkpoint", None, context_fn=VALUE),
+    ):
+        with pytest.raises(shim.StructureError, match="call what is no subgraph"):
+            torch.export.load(file)
 
 
 def texts_in(data):
@@ -265,6 +322,10 @@ ALTERATIONS = [
     "torch.utils.tensorboard",
     "this",
     "{}.__class__",
+    "\uff46orward._\uff3fbuiltins_\uff3f.get",
+    "_\uff3fimport_\uff3f",
+    "to_folder",
+    "torch.ops.higher_order.wrap",
     "",
 ]
 

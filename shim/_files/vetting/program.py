@@ -9,6 +9,7 @@ import contextlib
 import functools
 import json
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -68,6 +69,7 @@ def _checked_sizes(graph: Any) -> Iterator[Any]:
     for node in graph.nodes:
         _check_names(each.name for each in node.inputs)
         _check_metadata(node.metadata)
+        operators.check_callees(node.target, node.inputs)
         for each in node.inputs:
             yield from _checked_argument(each.arg)
     for each in graph.inputs:
@@ -77,7 +79,7 @@ def _checked_sizes(graph: Any) -> Iterator[Any]:
 def _checked_argument(argument: Any) -> Iterator[Any]:
     kind = str(argument.type)  # the tag itself raises if it is compared with one that it lacks
     if kind == "as_graph":
-        _check_names([argument.value.name])
+        operators.check_subgraph_name(argument.value.name)
         yield from _checked_sizes(argument.value.graph)
     elif kind == "as_operator":
         operators.check(argument.value)
@@ -150,12 +152,18 @@ def _check_module_stack(text: str | None, exact: str | None) -> None:
 
 def _check_names(names: Iterable[object]) -> None:
     for name in names:
-        if not (isinstance(name, str) and (name.isidentifier() or not name)):
+        if not (isinstance(name, str) and (name.isidentifier() or not name) and _is_normal(name)):
             raise Unsafe(f"it has {name!r:.200} for a name")
 
 
 def _check_paths(paths: Iterable[str]) -> None:
     """Raise unless each can stand in `getattr(self, "...")`, and stays within the module."""
     for path in paths:
-        if not expressions.is_quotable(path) or re.search(r"(^|\.)__\w+__(\.|$)", path):
+        is_plain = expressions.is_quotable(path) and all(map(_is_normal, re.split("[.,;]", path)))
+        if not is_plain or re.search(r"(^|\.)__\w+__(\.|$)", path):
             raise Unsafe(f"it has {path!r:.200} for the name of a module or a weight")
+
+
+def _is_normal(name: str) -> bool:
+    """Whether Python reads it as written. In an identifier, it takes a fullwidth letter as plain."""
+    return not name.isidentifier() or unicodedata.is_normalized("NFKC", name)

@@ -46,7 +46,10 @@ RELEASES = (
     Release(
         "2.16.0",
         iree="3.14.0",
-        models=("sharktank", "transformers", "architectures", "iree39-architectures", "published"),
+        models=(
+            *("sharktank", "transformers", "architectures", "iree39-architectures"),
+            *("libraries", "published"),
+        ),
     ),
 )
 

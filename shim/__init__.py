@@ -16,7 +16,7 @@ if _typing.TYPE_CHECKING:
     from contextlib import AbstractContextManager
 
     from ._explain.explain import explain
-    from ._explain.infer import infer_shapes
+    from ._spec.infer import infer_shapes
     from ._iree.compiled import compile_iree
     from ._link.linking import link
     from ._patching.status import Status
@@ -47,7 +47,7 @@ _NEED_TORCH = {
     "link": "._link.linking",
     "normalize": "._spec.normalize",
     "explain": "._explain.explain",
-    "infer_shapes": "._explain.infer",
+    "infer_shapes": "._spec.infer",
     "verify": "._verify.verify",
     "vouch": "._program.vouching",
 }

@@ -38,6 +38,7 @@ HAS_DYNAMIC_INTS = RELEASE >= (2, 8)
 TRACES_DTENSORS = RELEASE >= (2, 5)
 TRACES_DYNAMIC_DTENSORS = RELEASE >= (2, 9)
 TRACES_UNSHARDED_FSDP = RELEASE >= (2, 12)
+INDEXING_REACHES_MODES = RELEASE >= (2, 4)
 # What each release's programs and files have.
 MODULE_HAS_GUARDS = RELEASE >= (2, 9)
 RESOLVES_STAR_ARGS_IN_GUARDS = RELEASE >= (2, 10)
@@ -67,6 +68,14 @@ def child_specs(spec: pytree.TreeSpec) -> list[pytree.TreeSpec]:
 def node_type(value: object) -> Any:
     """The key of a value's class in the pytree registry; all namedtuples share one."""
     return pytree._get_node_type(value)
+
+
+def is_additional_inputs(spec: object) -> bool:
+    return isinstance(spec, getattr(torch.export, "AdditionalInputs", ()))
+
+
+def examples_in(additional_inputs: Any) -> list[tuple[Any, Any]]:
+    return list(additional_inputs._examples)
 
 
 def is_compiled(model: object) -> bool:

@@ -75,9 +75,17 @@ class Problems:
         lines = [*self.lines, f"... and {hidden} more"] if hidden else self.lines
         return "\n".join([headline, *(f"  {line}" for line in lines), *footer])
 
-    def raise_any(self, headline: str, error: type[Exception] = StructureError) -> None:
+    def raise_any(
+        self, headline: str, error: type[Exception] = StructureError, *, patch: str = ""
+    ) -> None:
+        """Raise if there is a problem. A refusal that stock torch would not make has a `patch`."""
         if self:
-            raise error(self.message(headline))
+            raise error(self.message(headline) + (f"\n{made_by(patch)}" if patch else ""))
+
+
+def made_by(patch: str) -> str:
+    """The last line of a refusal that stock torch would not make."""
+    return f"This refusal comes from the shim's patch {patch!r}."
 
 
 def with_torchs_words(ours: Exception, torch_check: Callable[[], object]) -> Exception:

@@ -14,9 +14,14 @@ from torch.utils._pytree import TreeSpec
 
 from .. import _compat
 from .._errors import CallError, with_article
+from . import fields
 from .tree import Kind, TreeNode, is_sequence, refuse_too_large
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+_ADVICE_FOR_HOOKS = (
+    ". Export binds them before the model's pre-hooks run, so give a default to a parameter that "
+    "a hook supplies"
+)
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,14 @@ class Call:
     def rebuilt(self, new: Mapping[TreeNode, Any]) -> Arguments:
         """The same with every container new, so that a model may change them."""
         return self.split([node.rebuild(new) for node in self.arguments])
+
+    def copied(self, new: Mapping[TreeNode, Any]) -> list[Any]:
+        """A deep copy of each argument, with the fields that flattening drops, and new tensors."""
+        tensors = {id(x.value): new[x] for x in self.tensors() if x in new}
+        return [
+            fields.copied(node.value, tensors) if _holds_a_node(node) else node.rebuild(new)
+            for node in self.arguments
+        ]
 
     def holding(self, leaves: Sequence[Any]) -> Arguments:
         """The call in new containers, with a value for each leaf in order."""
@@ -90,11 +103,17 @@ def bind(model: object, args: object, kwargs: object = None) -> Call:
     try:
         signatures[0].bind(*args, **kwargs)
     except TypeError as error:
-        raise CallError(f"the arguments do not fit {title}: {error}") from None
+        has_hooks = isinstance(model, torch.nn.Module) and model._forward_pre_hooks
+        advice = _ADVICE_FOR_HOOKS if has_hooks else ""
+        raise CallError(f"the arguments do not fit {title}: {error}{advice}") from None
     refuse_too_large([*args, *kwargs.values()], f"the call of {title}")
     paths = argument_paths(signatures[-1], len(args), kwargs)
     arguments = tuple(map(TreeNode.of, [*args, *kwargs.values()], paths))
     return Call(title, signatures, arguments, tuple(kwargs))
+
+
+def _holds_a_node(argument: TreeNode) -> bool:
+    return any(node.kind is Kind.REGISTERED for node in argument.walk())
 
 
 def argument_paths(signature: Signature, count: int, keywords: Iterable[str]) -> list[str]:

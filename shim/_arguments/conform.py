@@ -66,6 +66,14 @@ def conform(
     return (args, kwargs) if problems else call.split(values)
 
 
+def given_by_path(
+    call: Call, args: tuple[object, ...], kwargs: dict[str, object]
+) -> dict[str, Any]:
+    """The arguments of a later call, by the paths that `call` has for them."""
+    paths = argument_paths(call.signatures[-1], len(args), kwargs)
+    return dict(zip(paths, [*args, *kwargs.values()], strict=True))
+
+
 def was_none(node: TreeNode) -> bool:
     """Whether the graph ignores this input, with no check of torch's to say so."""
     return node.kind is Kind.CONSTANT and node.value is None
@@ -87,8 +95,7 @@ def _refuse_changes(
     problems: Problems,
 ) -> None:
     """Add a problem for each container of a fitting call that differs in one of these ways."""
-    paths = argument_paths(call.signatures[-1], len(args), kwargs)
-    given: dict[str, Any] = dict(zip(paths, [*args, *kwargs.values()], strict=True))
+    given = given_by_path(call, args, kwargs)
     keywords = [each for each in kwargs if each not in call.signatures[-1].parameters]
     if Change.ORDER in refused and keywords != [each for each in call.keywords if each in keywords]:
         problems.add("", f"the model depends on the order of its keywords, {list(call.keywords)}")

@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from .python_state import refill
+
 _MUTABLE = (dict, list, set, deque)
 
 
@@ -28,7 +30,8 @@ class Snapshot:
         stored = [value for each, before in changed for value in _added(each, before)]
         if any(map(only_if, [None, *stored])):
             for container, before in changed:
-                _refill(container, before)
+                pairs = zip(before[::2], before[1::2], strict=False)
+                refill(container, pairs if isinstance(container, dict) else before)
 
 
 @contextmanager
@@ -75,14 +78,3 @@ def _contents(container: Any) -> list[Any]:
         items = list(container.items())  # at once, since another thread may add to it
         return list(itertools.chain.from_iterable(items))
     return list(container)
-
-
-def _refill(container: Any, contents: list[Any]) -> None:
-    container.clear()
-    if isinstance(container, dict):
-        for key, value in zip(contents[::2], contents[1::2], strict=True):
-            container[key] = value
-    elif isinstance(container, set):
-        container.update(contents)
-    else:
-        container.extend(contents)

@@ -29,8 +29,9 @@ def resized(tensor: torch.Tensor, sizes: Mapping[int, int]) -> torch.Tensor:
         for axis, size in sizes.items():
             if data.shape[axis] == 0:
                 data = data.new_zeros([*data.shape[:axis], size, *data.shape[axis + 1 :]])
-            elif data.shape[axis] != size:
+            elif data.shape[axis] < size:
                 data = torch.cat([data] * (size // data.shape[axis] + 1), axis)
+            if data.shape[axis] != size:
                 data = data.narrow(axis, 0, size)
         data = data.clone(memory_format=torch.contiguous_format)
         if type(data) is torch.Tensor and not tensor.is_contiguous():

@@ -88,9 +88,6 @@ def explain(
         return _report(call, Alignment(specs=specs))
     call = bind(model, args, kwargs)
     spec = resolve(model, call, dynamic_shapes)
-    # Torch's `AdditionalInputs` works out a spec from its examples.
-    if hasattr(spec, "dynamic_shapes"):
-        spec = spec.dynamic_shapes(model, *call.values())
     alignment = align(call, spec)
     if spec is not None and not is_container(spec):
         raise StructureError(

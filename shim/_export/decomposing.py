@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -26,7 +26,8 @@ from .._program.weights import Weights
 from .._sizes.capture import Capture
 from .._sizes.contract import Contract, Finding
 from .._trials import small_sizes, stand_ins, subjects
-from .._trials.comparison import Comparison, Side
+from .._trials.comparison import Pair, Side
+from .._trials.trials import Trials
 from . import internals, leaks, symbols, undeclared_views, writes
 from .state import one_at_a_time
 
@@ -55,8 +56,7 @@ def decompose(
         results.append(program)
         writes.keep_old_values(program)
         if record.contract:
-            with stand_ins.for_meta_weights(device, [self, program]):
-                contract = _contract(record, capture, program, self)
+            contract = _contract(record, capture, program, self)
             reads = record.reads.merged(Reads.of(capture, traced_inputs(program)))
             record._replace(contract=contract, reads=reads).store_in(program)
             internals.keep_guards(program, self)
@@ -80,14 +80,20 @@ def _contract(
     shown = [x for x in contract.guards if any(y is Finding.AGREES for _, y in x.findings)]
     guards = (*contract.guards, *(each._replace(findings=()) for each in shown))
 
-    def comparison() -> Comparison:
-        sides = [subjects.of_program(each) for each in (program, source)]
-        if record.rank:
-            sides = [each._replace(function=alone(each.function)) for each in sides]
-        return Comparison(*(Side(each, source.call_spec.in_spec.unflatten) for each in sides))
-
+    contract = contract._replace(guards=guards)
     example = subjects.example_of(source)
-    return small_sizes.settled(contract._replace(guards=guards), program, example, comparison)
+
+    @contextmanager
+    def make_pair(is_apart: bool) -> Iterator[Pair]:
+        with stand_ins.for_meta_weights(meta_weights.device_for(source), [source, program]):
+            sides = [subjects.of_program(each, is_apart) for each in (program, source)]
+            if record.rank:
+                sides = [each._replace(function=alone(each.function)) for each in sides]
+            ours, theirs = (Side(each, source.call_spec.in_spec.unflatten) for each in sides)
+            yield Pair(ours, theirs, example)
+
+    with closing(Trials(program, contract, example, make_pair, runs_python=False)) as trials:
+        return small_sizes.settled(contract, trials)
 
 
 def _with_one_input_for_each_buffer(program: ExportedProgram) -> ExportedProgram:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
 
 from .. import _compat
-from .._arguments.snapshot import preserved
+from .._arguments.snapshot import contents_of, preserved
 from .._patches.steps import no_context, step
-from .._trials.running import plain_objects_in
 from . import internals
 
 
@@ -38,13 +38,20 @@ def undone(model: object) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(preserved(modules, only_if=lambda x: bool(leaks) or is_leak(x)))
             # Other code may share such an object, so it is restored only if it holds a fake.
-            for each in plain_objects_in(modules):
+            for each in _plain_objects_in(modules):
                 stack.enter_context(preserved([each], only_if=is_leak))
             yield
     finally:
         for key in hooks.keys() - before:
             if getattr(hooks[key], "__module__", "").startswith("torch."):
                 del hooks[key]
+
+
+def _plain_objects_in(modules: list[torch.nn.Module]) -> list[object]:
+    """The plain objects that modules hold, such as a cache, but not what those hold in turn."""
+    others = dict, torch.Tensor, torch.nn.Module, type, ModuleType, FunctionType
+    held = {id(each): each for each in contents_of(modules) if not isinstance(each, others)}
+    return [each for each in held.values() if type(each).__dictoffset__]
 
 
 def _is_fake(value: object) -> bool:

@@ -20,12 +20,13 @@ from .._patches import is_in_force, patcher
 from .._patches.steps import no_context, step, unchanged
 from .._program import meta_weights, registry
 from .._program.modules import check_of
+from .._spec.infer import conformed
 from .._spec.normalize import as_torch_wants, resolve, specs_of_leaves, spell_out_default
-from .._trials import stand_ins
 from . import (
     dims,
     examples,
     failures,
+    forwards,
     guards,
     internals,
     leaks,
@@ -53,7 +54,8 @@ def export(
         program: ExportedProgram = trace(mod, args, kwargs, dynamic_shapes, **options)
         return program
 
-    with one_at_a_time():
+    is_strict = options.get("strict", True)
+    with one_at_a_time(), forwards.like_a_method(mod, args, kwargs, is_strict=is_strict):
         patcher.run_probes()
         request = _read_or_refuse(mod, args, kwargs, dynamic_shapes, options)
         sharded.prepare(request)
@@ -61,12 +63,15 @@ def export(
         for widened in widening.candidates(request):
             attempt = request.attempt(widened)
             try:
-                return _trace_and_record(trace, attempt)
+                program = _trace_and_record(trace, attempt)
             except Exception as error:
                 errors.append(failures.explained(attempt, error))
                 if not widening.may_cause(error):
                     errors = errors[-1:]
                     break
+            else:
+                _try_additional_inputs(request, dynamic_shapes, program)
+                return program
         raise errors[0]
 
 
@@ -86,9 +91,17 @@ def _trace_and_record(trace: Callable[..., Any], export: Export) -> ExportedProg
         module_paths.normalise(traced.program, export.model)
     single_hits.assert_several(traced.program, export.capture)
     widening.restore_example(export, traced)
-    with stand_ins.for_meta_weights(export.meta_device, [traced.program], export.users_model):
-        recording.record(export, traced)
+    recording.record(export, traced)
     return traced.program
+
+
+@step("spec-structure")
+def _try_additional_inputs(export: Export, spec: Any, program: ExportedProgram) -> None:
+    """Raise unless the program takes each further example, as torch would have."""
+    if _compat.is_additional_inputs(spec):
+        examples = conformed(export.model, export.call, spec)
+        examples.verify(program)
+        recording.try_calls(program, _compat.examples_in(examples))
 
 
 def read_call(
@@ -150,7 +163,6 @@ def in_progress(export: Export) -> Iterator[None]:
     with ExitStack() as stack:
         token = current.set(export)
         stack.callback(current.reset, token)
-        export.capture.identity_tests = export.code.identity_tests()
         stack.enter_context(export.capture.active())
         stack.enter_context(leaks.undone(export.model))
         stack.enter_context(results.noted(export))
@@ -158,7 +170,8 @@ def in_progress(export: Export) -> Iterator[None]:
         if not export.is_strict:
             stack.enter_context(collectives.recorded())
         if export.runs_its_hooks():
-            stack.enter_context(export.changes.noted(export.model, export.call))
+            watched = export.model, export.call, export.python_state
+            stack.enter_context(export.changes.noted(*watched, knows_numbers=True))
         stack.enter_context(_marks_kept(export))
         yield
 

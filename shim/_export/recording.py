@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterable
 from inspect import Signature
 
 import torch
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
 
 from .. import _compat
+from .._arguments.call import Arguments
+from .._arguments.tree import TreeNode
 from .._errors import SizeError
 from .._parallel.local import Local
 from .._patches.steps import step, unchanged
 from .._program import groups
+from .._program.calls import CallCheck
 from .._program.modules import check_of
 from .._program.reads import Reads
 from .._program.record import Record
@@ -21,9 +27,10 @@ from .._sizes.expressions import Place
 from .._sizes.shape_env import torch_bounds
 from .._spec.dims import is_named, name_of
 from .._trials import small_sizes
-from . import sharded, undeclared_views, variants, writes
+from .._trials.trials import Trials
+from . import kept_state, round_trips, sharded, trying, undeclared_views, variants, writes
 from .state import Export, Traced
-from .trying import Eager
+from .trying import ModelPair
 
 
 def record(export: Export, traced: Traced) -> None:
@@ -31,19 +38,43 @@ def record(export: Export, traced: Traced) -> None:
     has_nested = any(torch.is_tensor(each) and each.is_nested for each in traced.inputs)
     contract = None if has_nested else _contract(export, traced)
     found = sharded.with_rank(Record(_signature(export), contract), export, traced)
-    eager = Eager(export, traced, contract, has_peers=bool(found.rank)) if contract else None
-    if eager and (export.is_strict or isinstance(export.model, Local)):
-        eager.note_changes()
-    writes.refuse_lost(export, traced)
-    writes.keep_old_values(traced.program, export.changes.assigned)
-    undeclared_views.refuse_lost_writes(export, eager)
-    if eager and contract:
-        contract = small_sizes.settled(contract, traced.program, eager.example, eager.comparison)
-        _try_example(export, traced, contract)
-        reads = _with_changed_containers(_reads(eager), export)
-        found = sharded.with_peers(found._replace(contract=contract, reads=reads), export)
+    if contract:
+        with trying.trials_of(export, traced, contract, has_peers=bool(found.rank)) as trials:
+            found = sharded.with_peers(_after_trials(found, export, traced, trials), export)
+    else:
+        _settle_writes(export, traced, None)
     found.store_in(traced.program)
     groups.forget_names(traced.program.graph_module)
+
+
+def try_calls(program: ExportedProgram, calls: Iterable[Arguments]) -> None:
+    """Raise unless the record takes the sizes of these calls, which have the example's structure."""
+    check = CallCheck(program)
+    for call in calls if check.sizes else ():
+        check.check_leaves(pytree.tree_leaves(call))
+
+
+def _after_trials(
+    record: Record, export: Export, traced: Traced, trials: Trials[ModelPair]
+) -> Record:
+    """Add to a record what only a run in eager can tell. Each trial needs a cause in the trace."""
+    if export.is_strict or isinstance(export.model, Local):
+        trying.note_changes(export, traced, trials)
+    _settle_writes(export, traced, trials)
+    fields = round_trips.needed_fields(export, trials)
+    kept_state.refuse_state(export, trials)
+    kept_state.refuse_texts(export, trials)
+    contract = small_sizes.settled(trials.contract, trials)
+    _try_example(export, traced, contract)
+    reads = _with_changed_containers(_reads(export, traced, trials), export, traced)
+    return record._replace(contract=contract, reads=reads.merged(Reads(fields=fields)))
+
+
+def _settle_writes(export: Export, traced: Traced, trials: Trials[ModelPair] | None) -> None:
+    writes.refuse_lost(export, traced)
+    if writes.keep_old_values(traced.program, export.changes.assigned) and trials:
+        trials.close()  # a child would still have the graph as it was
+    undeclared_views.refuse_lost_writes(export, trials)
 
 
 @step("parameter-names")
@@ -52,24 +83,30 @@ def _signature(export: Export) -> Signature | None:
 
 
 @step("lost-writes", otherwise=unchanged)
-def _with_changed_containers(reads: Reads, export: Export) -> Reads:
-    return reads._replace(changed=tuple(export.changes.containers))
+def _with_changed_containers(reads: Reads, export: Export, traced: Traced) -> Reads:
+    changes = export.changes
+    if changes.refills and traced.program.example_inputs:
+        # A call on the caller's example changes that, and the program's own has to stay as it is.
+        example = TreeNode.of(traced.program.example_inputs, "")
+        _compat.set_example_inputs(traced.program, example.rebuild({}))
+    return reads.merged(Reads(changed=tuple(changes.containers), refills=tuple(changes.refills)))
 
 
-@step("read-inputs", otherwise=lambda _: Reads())
-def _reads(eager: Eager) -> Reads:
+@step("read-inputs", otherwise=lambda *_: Reads())
+def _reads(export: Export, traced: Traced, trials: Trials[ModelPair]) -> Reads:
     """What the model has read of its inputs: in this trace, in an earlier one, or in eager."""
-    export = eager.export
+    count = len(trials.example)
     # The counts differ if a module is among the inputs, which torch opens into several.
-    if len(eager.example) != len(eager.traced.inputs):
+    if count != len(traced.inputs):
         return Reads()
-    reads = Reads.of(export.capture, eager.traced.inputs).merged(variants.told_apart(eager))
-    if eager.can_run:
-        variants.refuse_repeated(export, eager.traced, reads)
+    reads = Reads.of(export.capture, traced.inputs)
+    reads = reads.merged(variants.told_apart(export, traced, trials))
+    if trials.can_run:
+        variants.refuse_repeated(export, traced, reads)
     if isinstance(export.model, Local):
         return reads.merged(export.model.reads())
     check = check_of(export.model)
-    return reads.merged(check.reads) if check and len(check.leaves) == len(eager.example) else reads
+    return reads.merged(check.reads) if check and len(check.leaves) == count else reads
 
 
 @step("size-contract")

@@ -91,6 +91,7 @@ def trace_first(export: Export, call: Arguments) -> None:
 
     with leaks.undone(export.users_model):
         fixed = model.trace(call, axes)
+        export.changes.attributes = export.python_state.changed()
     for position, line in fixed.items():
         axis = axes[position]
         if must_be_dynamic(axis.dim):

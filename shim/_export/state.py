@@ -14,15 +14,16 @@ import torch
 from torch.export import ExportedProgram
 
 from .._arguments.call import Call
+from .._arguments.python_state import PythonState
 from .._arguments.tree import Kind, TreeNode
 from .._parallel.local import Local
 from .._patches.steps import no_context, step
 from .._program import meta_weights
 from .._program.inputs import input_numbers, traced_inputs
 from .._sizes.capture import Capture
-from .._sizes.code import ModelCode
+from .._sizes.code import CodeThatRan
 from .._spec.dims import Specs, axes_of
-from .._trials.running import tensors_in
+from .._trials.running import python_generators, tensors_in
 from .changes import Changes
 
 
@@ -59,6 +60,9 @@ class Export:
     capture: Capture = field(default_factory=Capture)
     results: list[Any] = field(default_factory=list)  # what the model returned, if it got so far
     changes: Changes = field(default_factory=Changes)
+    # What the model keeps in Python, and Python's generators, as they were before the trace.
+    python_state: PythonState = field(default_factory=PythonState)
+    generators: PythonState = field(default_factory=python_generators)
     # For each storage that an operator may have shared without declaring so, that operator's name.
     undeclared_views: dict[object, str] = field(default_factory=dict)
     # The names of those operators whose storage was then written to.
@@ -70,7 +74,10 @@ class Export:
 
     def attempt(self, widened: dict[ExampleAxis, int]) -> Export:
         """A fresh attempt at this export, with these sizes in place of the example's."""
-        return Export(self.model, self.call, self.spec, self.specs, self.options, widened)
+        attempt = Export(self.model, self.call, self.spec, self.specs, self.options, widened)
+        attempt.capture.runs_the_model = not (self.is_strict or isinstance(self.model, Local))
+        attempt.python_state.add("", self.users_model)
+        return attempt
 
     @functools.cached_property
     def users_model(self) -> torch.nn.Module:
@@ -93,10 +100,10 @@ class Export:
             if dim is not None
         ]
 
-    @functools.cached_property
-    def code(self) -> ModelCode:
-        classes = [node.type for node in self.call.nodes() if node.kind is Kind.REGISTERED]
-        return ModelCode(self.users_model, classes)
+    @property
+    def code(self) -> CodeThatRan:
+        """The model's functions that have run. A rank's model runs in its first trace."""
+        return self.model.code() if isinstance(self.model, Local) else self.capture.code
 
     def runs_its_hooks(self) -> bool:
         """Whether the trace calls the model's forward hooks as Python, and not through dynamo."""

@@ -1,18 +1,21 @@
-"""Run the model of an export in eager, for what its trace cannot tell."""
+"""Set the model of an export beside its program, to try in eager what its trace cannot tell."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 
+from .._arguments.python_state import PythonState
 from .._parallel.alone import alone
 from .._sizes.contract import Contract
-from .._trials import small_sizes, subjects
-from .._trials.comparison import Comparison, Side
-from .._trials.running import Outcome, Subject
+from .._sizes.expressions import Shapes
+from .._trials import stand_ins, subjects
+from .._trials.comparison import Pair, Side
+from .._trials.running import Subject
+from .._trials.trials import Trials
 from .changes import Changes
 from .state import Export, Traced
 
@@ -22,62 +25,72 @@ _CHANGE_A_CONTAINER = (
 )
 
 
-class Eager:
-    """The model and the program of an export, ready to be run. Nothing is made until it is used."""
+class ModelPair(Pair):
+    """The program of an export, with its model for the reference."""
 
-    def __init__(self, export: Export, traced: Traced, contract: Contract, has_peers: bool) -> None:
+    def __init__(self, export: Export, traced: Traced, has_peers: bool, is_apart: bool) -> None:
+        def side(subject: Subject) -> Side:
+            function = alone(subject.function) if has_peers else subject.function
+            return Side(subject._replace(function=function), export.call.holding)
+
         self.export = export
         self.traced = traced
-        self.example = [leaf.value for leaf in export.call.leaves()]
-        self._contract = contract
-        self._has_peers = has_peers
-        self._changes = Changes()
-        self._module = export.users_model
+        self.model = export.users_model
+        self.state = PythonState({"": self.model})
+        states = self.state, export.code.variables
+        super().__init__(
+            side(subjects.of_program(traced.program, is_apart)),
+            side(subjects.of_model(self.model, traced.program, states, is_apart)),
+            [leaf.value for leaf in export.call.leaves()],
+        )
 
-    @functools.cached_property
-    def can_run(self) -> bool:
-        is_module = isinstance(self._module, torch.nn.Module)
-        return is_module and small_sizes.can_run(self.traced.program, self.example)
 
-    @functools.cached_property
-    def model(self) -> Side:
-        return self._side(subjects.of_model(self._module, self.traced.program))
+def trials_of(
+    export: Export, traced: Traced, contract: Contract, *, has_peers: bool
+) -> contextlib.closing[Trials[ModelPair]]:
+    """The trials of an export, for a `with` block. Nothing is made until one runs."""
+    example = [leaf.value for leaf in export.call.leaves()]
+    make_pair = functools.partial(_model_pair, export, traced, has_peers)
+    trials = Trials(traced.program, contract, example, make_pair, runs_python=True)
+    trials.can_run &= isinstance(export.users_model, torch.nn.Module)
+    return contextlib.closing(trials)
 
-    @functools.cached_property
-    def small_run(self) -> tuple[list[Any], Outcome | None]:
-        """Inputs at the least sizes that take the way of the trace, and what the model gives."""
-        shapes = small_sizes.samples_of(self._contract, self.traced.program).smallest()
-        watched = self.model._replace(subject=self.model.subject._replace(function=self._watched))
-        for seed in (1, 0):  # random values, unless the model needs the example's own
-            leaves = subjects.inputs_at(self.example, shapes, seed)
-            with contextlib.suppress(Exception):
-                return leaves, watched.run(leaves)
-        return leaves, None
 
-    def comparison(self) -> Comparison:
-        return Comparison(self._side(subjects.of_program(self.traced.program)), self.model)
+@contextlib.contextmanager
+def _model_pair(
+    export: Export, traced: Traced, has_peers: bool, is_apart: bool
+) -> Iterator[ModelPair]:
+    """Put the model back as it was before the trace, which is the state that the program has."""
+    with contextlib.ExitStack() as stack:
+        if not is_apart:
+            stack.callback(PythonState({"": export.users_model}).restore)
+            stack.callback(export.code.variables.as_now().restore)
+        export.python_state.restore()
+        export.code.variables.restore()
+        programs = [traced.program]
+        stack.enter_context(
+            stand_ins.for_meta_weights(export.meta_device, programs, export.users_model)
+        )
+        yield ModelPair(export, traced, has_peers, is_apart)
 
-    def note_changes(self) -> None:
-        """Find what the model assigns to, where the trace has not called its hooks."""
-        export = self.export
-        is_changeable = any(node.type not in (None, tuple) for node in export.call.nodes())
-        may_change = is_changeable and export.code.mentions(*_CHANGE_A_CONTAINER)
-        specs = self.traced.program.graph_signature.input_specs
-        stores = [f".{spec.target.rpartition('.')[2]} =" for spec in specs if spec.target]
-        may_assign = bool(stores) and export.code.mentions("setattr", "register_buffer", *stores)
-        if (may_change or may_assign) and self.can_run:
-            with subjects.as_when_traced():
-                _, outcome = self.small_run
-            export.changes = self._changes if outcome else export.changes
 
-    def _watched(self, *args: object, **kwargs: object) -> object:
-        with contextlib.ExitStack() as stack:
-            # A TorchScript module takes no forward hooks.
-            if not isinstance(self._module, torch.jit.ScriptModule):
-                stack.enter_context(self._changes.noted(self._module, self.export.call))
-            return self.model.subject.function(*args, **kwargs)
+def note_changes(export: Export, traced: Traced, trials: Trials[ModelPair]) -> None:
+    """Find what the model assigns to, where the trace has not called its hooks."""
+    is_changeable = any(node.type not in (None, tuple) for node in export.call.nodes())
+    may_change = is_changeable and export.code.mentions(*_CHANGE_A_CONTAINER)
+    specs = traced.program.graph_signature.input_specs
+    stores = [f".{spec.target.rpartition('.')[2]} =" for spec in specs if spec.target]
+    may_assign = bool(stores) and export.code.mentions("setattr", "register_buffer", *stores)
+    # A TorchScript module takes no forward hooks.
+    takes_hooks = not isinstance(export.users_model, torch.jit.ScriptModule)
+    if (may_change or may_assign) and takes_hooks and trials.can_run and trials.usual_call:
+        shapes, seed, _ = trials.usual_call
+        is_static = not trials.contract.axes
+        export.changes = trials.run(_changes_at, shapes, seed, is_static) or export.changes
 
-    def _side(self, subject: Subject) -> Side:
-        if self._has_peers:
-            subject = subject._replace(function=alone(subject.function))
-        return Side(subject, self.export.call.holding)
+
+def _changes_at(pair: ModelPair, shapes: Shapes, seed: int, is_static: bool) -> Changes:
+    changes = Changes()
+    noted = changes.noted(pair.model, pair.export.call, pair.state, knows_numbers=is_static)
+    pair.reference.within(lambda: noted).run(subjects.inputs_at(pair.example, shapes, seed))
+    return changes

@@ -14,16 +14,16 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree as pytree
 
 from .. import _compat
-from .._errors import StructureError
+from .._errors import StructureError, made_by
 from .._graph.aliasing import UNDECLARED_VIEWS, bases_of, written_by
 from .._graph.editing import Emitter, aten
 from .._graph.programs import edited
 from .._patches.steps import step, unchanged
 from .._sizes.contract import Finding
-from .._trials import subjects
 from .._trials.tolerance import Tolerance
+from .._trials.trials import Trials
 from .state import Export, current
-from .trying import Eager
+from .trying import ModelPair
 
 _WATCHED = UNDECLARED_VIEWS | {"broadcast_tensors", "meshgrid", "cartesian_prod"}
 # The default one asks a run in float64, in which `type_as` makes a copy and so excuses the loss.
@@ -61,26 +61,26 @@ def note_dropout(
     return result
 
 
-def refuse_lost_writes(export: Export, eager: Eager | None) -> None:
+def refuse_lost_writes(export: Export, trials: Trials[ModelPair] | None) -> None:
     """Refuse a program with such a write, unless it is shown to agree with its model."""
     if not export.written_views:
         return
-    findings = _findings(eager) if eager and eager.can_run else set()
+    findings = _findings(trials) if trials and trials.can_run else set()
     if Finding.DIFFERS in findings or Finding.AGREES not in findings:
         names = " or ".join(sorted(export.written_views))
         verb = "would" if Finding.DIFFERS in findings else "cannot be tried, and may"
         raise StructureError(
             f"the program {verb} differ from {export.call.title}: this torch loses a write "
             f"to a view that {names} returns. Write to the tensor itself, or use torch 2.6 or later"
+            f"\n{made_by('undeclared-views')}"
         )
 
 
-def _findings(eager: Eager) -> set[Finding]:
+def _findings(trials: Trials[ModelPair]) -> set[Finding]:
     """Compare the program with its model on the example's values, and on random ones."""
-    shapes = [getattr(each, "shape", ()) for each in eager.example]
-    comparison = eager.comparison()
-    calls = (subjects.inputs_at(eager.example, shapes, seed) for seed in (0, 1))
-    return {comparison.on(each, tolerance=_TOLERANCE) for each in calls}
+    shapes = trials.example_shapes
+    results = (trials.run(ModelPair.compare_at, shapes, seed, 0, _TOLERANCE) for seed in (0, 1))
+    return {finding for finding, _ in filter(None, results)}
 
 
 @step("lost-writes", otherwise=unchanged)

@@ -1,7 +1,7 @@
 """Find out in eager whether a model tells apart calls that its program would take for the same.
 
-No hook sees `isinstance(xs, tuple)`, `q is k` or `x.contiguous() is x`. So where the model's code
-might ask such a thing, it runs on its example and on a variant of that. If it only fails on the
+No hook sees `isinstance(xs, tuple)`, `q is k` or `x.contiguous() is x`. So where code that has run
+holds such a test, the model runs on its example and on a variant of that. If it only fails on the
 variant, it has no result for the program to differ from.
 """
 
@@ -23,47 +23,65 @@ from .._graph.aliasing import written_placeholders
 from .._program.inputs import user_inputs
 from .._program.reads import Reads
 from .._sizes.contract import Finding
+from .._sizes.expressions import Shapes
 from .._sizes.layouts import storages_in
 from .._sizes.shape_env import static_size
 from .._trials import subjects
-from .._trials.comparison import Comparison
+from .._trials.trials import Trials
 from .state import Export, Traced
-from .trying import Eager
+from .trying import ModelPair
 
-_MakeCall = Callable[[Sequence[Any]], Arguments]
+# Makes a call of the model from its tree and from a value for each leaf.
+_MakeCall = Callable[[Call, Sequence[Any]], Arguments]
 
-_TELL_A_CLASS = ("isinstance", "type", "__class__", "hasattr", "MATCH_CLASS", "MATCH_MAPPING")
-_WALK_A_DICT = ("values", "items", "keys", "GET_ITER", "list", "tuple", "iter", "popitem")
+_TELL_A_CLASS = (
+    *("isinstance", "type", "__class__", "hasattr", "getattr", "MATCH_CLASS", "MATCH_MAPPING"),
+    *("str", "repr"),
+)
+_WALK_A_DICT = (
+    *("values", "items", "keys", "GET_ITER", "list", "tuple", "iter", "popitem", "map", "zip"),
+    *("tree_leaves", "tree_flatten"),
+)
 # Among up to this many tensors, each pair is tried as one and the same tensor.
 _FEW = 4
 
 
-def told_apart(eager: Eager) -> Reads:
+def told_apart(export: Export, traced: Traced, trials: Trials[ModelPair]) -> Reads:
     """The containers, identities and layouts for which the model computes something else."""
-    call = eager.export.call
 
     def differs(variant: _MakeCall, usual: _MakeCall | None = None) -> bool:
-        """Whether a variant gives another result. Without values it cannot be shown not to."""
-        if not eager.can_run:
-            return True
-        with subjects.as_when_traced():
-            leaves, outcome = eager.small_run
-            sides = [eager.model._replace(arguments=x or call.holding) for x in (usual, variant)]
-            return Comparison(*sides).on(leaves, None if usual else outcome) is Finding.DIFFERS
+        """Whether a variant gives another result. Without a run it cannot be shown not to."""
+        call = trials.usual_call if trials.can_run else None
+        finding = call and trials.run(_compared, call.shapes, call.seed, variant, usual)
+        return finding in (Finding.DIFFERS, None)
 
-    changes = _possible_changes(eager.export)
-    containers = [each for each in changes if differs(functools.partial(_changed, call, each))]
+    changes = _possible_changes(export)
+    containers = [each for each in changes if differs(functools.partial(_changed, each))]
     identities: list[tuple[int, ...]] = []
-    for groups in _possible_identities(eager):
-        as_one = functools.partial(_repeated, call, groups, lambda tensor: tensor)
-        as_equal = functools.partial(_repeated, call, groups, torch.clone)
+    for groups in _possible_identities(export, traced):
+        as_one = functools.partial(_repeated, groups, False)
+        as_equal = functools.partial(_repeated, groups, True)
         identities += groups if differs(as_one, as_equal) else []
-    roots = eager.export.capture.layouts.visible_roots(suspected=True)
-    inputs = enumerate(eager.traced.inputs)
+    roots = export.capture.layouts.visible_roots(suspected=True)
+    inputs = enumerate(traced.inputs)
     layouts = {at: roots[x] for at, each in inputs for x in storages_in(each) if x in roots}
-    if layouts and not differs(functools.partial(_restrided, call, layouts)):
+    if layouts and not differs(functools.partial(_restrided, list(layouts))):
         layouts = {}
     return Reads((), tuple(layouts.items()), tuple(identities), tuple(containers))
+
+
+def _compared(
+    pair: ModelPair, shapes: Shapes, seed: int, variant: _MakeCall, usual: _MakeCall | None
+) -> Finding:
+    """Compare the model on a variant with the model on the usual call."""
+    leaves = subjects.inputs_at(pair.example, shapes, seed)
+    varied, plain = (
+        pair.reference._replace(arguments=functools.partial(each, pair.export.call))
+        for each in (variant, usual or Call.holding)
+    )
+    expected = varied.attempt(leaves)
+    actual = expected and (plain.attempt(leaves) if usual else pair.expected_at(shapes, seed))
+    return varied.judge(actual, expected, leaves)
 
 
 def refuse_repeated(export: Export, traced: Traced, reads: Reads) -> None:
@@ -79,7 +97,9 @@ def refuse_repeated(export: Export, traced: Traced, reads: Reads) -> None:
             if leaves[one].value is leaves[other].value and not is_written:
                 text = f"is the same tensor as {leaves[one].path}, and the model tests for that"
                 problems.add(leaves[other].path, f"{text}; pass it once, or pass two tensors")
-    problems.raise_any(f"the program would differ from {export.call.title} on its own example")
+    problems.raise_any(
+        f"the program would differ from {export.call.title} on its own example", patch="read-inputs"
+    )
 
 
 def _possible_changes(export: Export) -> Iterator[Change]:
@@ -97,12 +117,12 @@ def _possible_changes(export: Export) -> Iterator[Change]:
         yield Change.ORDER
 
 
-def _possible_identities(eager: Eager) -> Iterator[Sequence[tuple[int, ...]]]:
+def _possible_identities(export: Export, traced: Traced) -> Iterator[Sequence[tuple[int, ...]]]:
     """Ways to pass one tensor for several inputs: for each pair of a few, and for all at once."""
-    if not eager.export.capture.identity_tests:
+    if not export.code.compares_identities():
         return
     by_kind: dict[object, list[int]] = {}
-    for at, value in enumerate(eager.traced.inputs):
+    for at, value in enumerate(traced.inputs):
         if isinstance(value, torch.Tensor) and not value.is_nested:
             by_kind.setdefault((value.dtype, *map(static_size, value.shape)), []).append(at)
     groups = [tuple(each) for each in by_kind.values() if len(each) > 1]
@@ -114,20 +134,17 @@ def _possible_identities(eager: Eager) -> Iterator[Sequence[tuple[int, ...]]]:
 
 
 def _repeated(
-    call: Call,
-    groups: Sequence[Sequence[int]],
-    again: Callable[[torch.Tensor], torch.Tensor],
-    leaves: Sequence[Any],
+    groups: Sequence[Sequence[int]], as_copies: bool, call: Call, leaves: Sequence[Any]
 ) -> Arguments:
-    """The call with the first tensor of each group in the place of the others."""
+    """The call with the first tensor of each group, or a copy, in the place of the others."""
     leaves = list(leaves)
     for first, *others in groups:
         for at in others:
-            leaves[at] = again(leaves[first])
+            leaves[at] = leaves[first].clone() if as_copies else leaves[first]
     return call.holding(leaves)
 
 
-def _restrided(call: Call, numbers: Collection[int], leaves: Sequence[Any]) -> Arguments:
+def _restrided(numbers: Collection[int], call: Call, leaves: Sequence[Any]) -> Arguments:
     """The call with each of these tensors packed if it was not, and otherwise with gaps."""
     leaves = list(leaves)
     for at in numbers:
@@ -137,7 +154,7 @@ def _restrided(call: Call, numbers: Collection[int], leaves: Sequence[Any]) -> A
     return call.holding(leaves)
 
 
-def _changed(call: Call, change: Change, leaves: Sequence[Any]) -> Arguments:
+def _changed(change: Change, call: Call, leaves: Sequence[Any]) -> Arguments:
     """The call with this change made to each container that it applies to."""
     values = dict(zip(call.leaves(), leaves, strict=True))
     args, kwargs = call.split([_rebuilt(node, change, values) for node in call.arguments])

@@ -37,7 +37,7 @@ def refuse_lost(export: Export, traced: Traced) -> None:
         problems.add(str(NodeInfo(user)), f"{text}; use `x.detach()`, or write the gradient out")
     if traced.program.dialect != "TRAINING":
         _add_writes_with_gaps(_scattered_windows(traced.program), problems)
-    problems.raise_any(f"the program would differ from {export.call.title}")
+    problems.raise_any(f"the program would differ from {export.call.title}", patch="lost-writes")
 
 
 @step("lost-writes")
@@ -47,12 +47,12 @@ def refuse_gaps(program: ExportedProgram) -> None:
     views = [base for each in written for base in bases_of(each)]
     problems = Problems()
     _add_writes_with_gaps([x for x in views if x.target is aten.unfold.default], problems)
-    problems.raise_any("cannot decompose this program")
+    problems.raise_any("cannot decompose this program", patch="lost-writes")
 
 
 @step("old-values")
-def keep_old_values(program: ExportedProgram, assigned: Collection[str] = ()) -> None:
-    """Copy each result that is the old value of a tensor which the program then overwrites.
+def keep_old_values(program: ExportedProgram, assigned: Collection[str] = ()) -> bool:
+    """Copy each result that is the old value of an overwritten tensor, and say if there may be any.
 
     A program stores its new values at its end: those among its outputs, and those that the model
     has `assigned` to buffers. In eager, an assignment leaves the old tensor as it was.
@@ -71,7 +71,7 @@ def keep_old_values(program: ExportedProgram, assigned: Collection[str] = ()) ->
     unchanged = {x.arg.name for x in specs if x.target and buffers.get(x.arg.name) == x.target}
     overwritten = {each for each in overwritten if str(each) not in unchanged}
     if not overwritten:
-        return
+        return False
     first = stores[0] if stores else output
 
     def kept(value: Argument) -> Argument:
@@ -84,6 +84,7 @@ def keep_old_values(program: ExportedProgram, assigned: Collection[str] = ()) ->
     output.args = (tuple(map(kept, value_of(output.args[0]))),)
     Graphs(program).rename_outputs()
     program.graph_module.recompile()
+    return True
 
 
 def _copy_of(tensor: Node, before: Node) -> Node:

@@ -164,7 +164,10 @@ class Function(CompiledFunction):
         with torch.no_grad():
             for number, value in written.items():
                 leaves[number].copy_(value)
-        return pytree.tree_unflatten(outputs, entry.program.call_spec.out_spec)
+        result = pytree.tree_unflatten(outputs, entry.program.call_spec.out_spec)
+        if entry.check.reads.refills:
+            entry.check.refill(args, kwargs, result)
+        return result
 
     def _state(self) -> dict[str, torch.Tensor]:
         unwritten = Weights(self._entry.program)

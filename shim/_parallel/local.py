@@ -29,6 +29,7 @@ from .._patches import patcher
 from .._program.rank import Rank, Sharding
 from .._program.reads import Reads
 from .._sizes import capture
+from .._sizes.code import CodeThatRan
 from .._sizes.contract import Contract
 from .._sizes.expressions import Place
 from .._sizes.shape_env import shape_env_of, sizes_of, static_size
@@ -93,6 +94,9 @@ class Local(torch.nn.Module):
     def original(self) -> torch.nn.Module:
         return self._trace.model
 
+    def code(self) -> CodeThatRan:
+        return self._trace.code
+
     def reads(self) -> Reads:
         return self._trace.reads
 
@@ -110,6 +114,7 @@ class _Trace:
     """The first trace of a model, by `make_fx`, and the way to run its graph again."""
 
     graph: torch.fx.GraphModule
+    code: CodeThatRan
     contract: Contract
     reads: Reads
     out_spec: pytree.TreeSpec
@@ -132,6 +137,8 @@ class _Trace:
         self.tensors = [at for at, each in enumerate(leaves) if torch.is_tensor(each)]
         mode = internals.tracing_mode()
         traced = capture.Capture()
+        traced.runs_the_model = True
+        self.code = traced.code
         shards = [internals.as_fake(mode, _shard_of(each), ()) for each in self.state.values()]
         inputs = list(leaves)
         for leaf in self.tensors:

@@ -6,6 +6,7 @@ from .shared import DECOMPOSE, EXPORT, NEW_PROGRAM, PROGRAM, SHAPES, SUPPORTED, 
 _PROXY = "torch.fx.experimental.proxy_tensor"
 _MODULE = Wrap(f"{PROGRAM}.module", "_program.modules:module")
 _UNFLATTEN = Wrap("torch.export.unflatten:UnflattenedModule.__init__", "_program.modules:unflatten")
+_RUN_MODEL = Hook(f"{_PROXY}:dispatch_trace", "_sizes.hooks:run_model")
 _ANSWERS = ("size-answers", "operator-answers", "layout-answers", "tracer-answers")
 
 PATCHES = (
@@ -20,7 +21,11 @@ PATCHES = (
         "model-lines",
         SUPPORTED,
         "Non-strict export keeps an operator's line only if it is in a function called `forward`.",
-        (*EXPORT, Hook(f"{_PROXY}:PythonKeyTracer.create_node", "_sizes.lines:note_line")),
+        (
+            *EXPORT,
+            Hook(f"{_PROXY}:PythonKeyTracer.create_node", "_sizes.lines:note_line"),
+            Hook("torch.utils._traceback:_extract_symbolized_tb", "_sizes.lines:summarise_frames"),
+        ),
     ),
     Patch(
         "size-contract",
@@ -69,9 +74,7 @@ PATCHES = (
         SUPPORTED,
         "Torch's guards do not tell whether a layout decided anything but a view or a copy.",
         (
-            Hook(
-                f"{_PROXY}:dispatch_trace", "_sizes.hooks:add_function_mode", Releases("2.3", "2.3")
-            ),
+            _RUN_MODEL,
             Hook(
                 f"{_PROXY}:TorchFunctionMetadataMode.__torch_function__",
                 "_sizes.hooks:call_function",
@@ -110,7 +113,42 @@ PATCHES = (
                 "_sizes.hooks:wrap_functional",
             ),
         ),
-        requires=("size-contract", *_ANSWERS),
+        requires=("model-code", "size-contract", *_ANSWERS),
+    ),
+    Patch(
+        "model-code",
+        SUPPORTED,
+        "Nothing tells which of the model's functions a trace has run, such as one that asks `is`.",
+        (
+            _RUN_MODEL,
+            Hook("torch._dynamo.convert_frame:_compile", "_sizes.code:unwatched"),
+            Hook("torch.fx.graph:Graph.python_code", "_sizes.code:unwatched"),
+            Hook(
+                "torch._dynamo.symbolic_convert:InstructionTranslatorBase.__init__",
+                "_sizes.hooks:interpret_code",
+            ),
+        ),
+    ),
+    Patch(
+        "python-state",
+        SUPPORTED,
+        "A position, a random number or a size's text that the model has in Python is a constant.",
+        (
+            *EXPORT,
+            Hook(
+                "torch._dynamo.side_effects:SideEffects.check_allowed_side_effect",
+                "_sizes.hooks:interpret_side_effect",
+            ),
+            Hook("torch:SymInt.__repr__", "_sizes.arithmetic:as_text"),
+        ),
+        requires=("model-code", "size-contract", *_ANSWERS),
+    ),
+    Patch(
+        "dropped-fields",
+        SUPPORTED,
+        "A field that flattening drops, such as a cache's count of tokens, is traced as its default.",
+        (*EXPORT, _MODULE, _UNFLATTEN),
+        requires=("model-code", "size-contract", *_ANSWERS),
     ),
     Patch(
         "strided-inputs",

@@ -199,6 +199,11 @@ PATCHES = (
         upstream="https://github.com/pytorch/pytorch/issues/150926",
     ),
     _in_export(
+        "partial-forward",
+        SUPPORTED,
+        "A `forward` that is a partial, as diffusers and accelerate install it, fails to export.",
+    ),
+    _in_export(
         "module-paths",
         Releases("2.3", "2.9"),
         "After strict export of a `Sequential`, `unflatten` cannot read the paths of its modules.",

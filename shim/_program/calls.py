@@ -13,8 +13,9 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from .. import _compat
+from .._arguments import fields
 from .._arguments.call import Arguments
-from .._arguments.conform import conform_or_raise, is_opaque
+from .._arguments.conform import conform_or_raise, given_by_path, is_opaque
 from .._arguments.outline import Outline, collect
 from .._arguments.tree import Kind, TreeNode, leaf_paths
 from .._errors import (
@@ -29,7 +30,7 @@ from .._patches import is_in_force
 from .._sizes import capture
 from .._sizes.check import SizeCheck
 from .._sizes.shape_env import Symbols
-from . import groups, internals, meta_weights
+from . import groups, internals, meta_weights, refills
 from .aliases import Aliases
 from .inputs import exported_call, traced_inputs, user_inputs
 from .record import Record
@@ -103,6 +104,8 @@ class CallCheck:
                 groups.find(self.rank)
             else:
                 groups.bind(module, self.rank)
+        if self.reads.fields:
+            self._refuse_dropped_fields(args, kwargs)
         leaves = self.leaves_of(args, kwargs)
         try:
             is_plain = leaves is not None and self._are_plain(leaves)
@@ -141,12 +144,35 @@ class CallCheck:
     def result_paths(self) -> list[str]:
         return leaf_paths(self.program.call_spec.out_spec, "output")
 
+    def refill(self, args: tuple[object, ...], kwargs: dict[str, object], result: object) -> None:
+        """After a call, make the model's changes to the containers that the caller has passed."""
+        values = [*args, *kwargs.values()]
+        if len(args) != self.count or list(kwargs) != self.keywords:
+            given = given_by_path(self.call, args, kwargs)
+            values = [given[node.path] for node in self.call.arguments]
+        if not has_proxy(values):
+            refills.apply(self.reads.refills, values, result)
+
+    def _refuse_dropped_fields(self, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
+        """Refuse a node with a field that the model reads, and that the program would not see."""
+        if _is_being_traced(pytree.tree_leaves((args, kwargs))):
+            return
+        problems = Problems()
+        given = given_by_path(self.call, args, kwargs)
+        for node in fields.outermost_nodes(map(TreeNode.of, given.values(), given)):
+            for each in fields.lost_fields(node):
+                if each.name in self.reads.fields:
+                    problems.add(each.path, f"{each}, which is all that the program sees")
+        headline = f"the call does not fit {self.call.title}"
+        problems.raise_any(headline, CallError, patch="dropped-fields")
+
     def _refuse_lost_changes(self) -> None:
         """Refuse any call from Python, whose caller would see a container unchanged."""
         problems = Problems()
         for path in self.reads.changed:
-            problems.add(path, "is changed by the model; change a copy, or return it too")
-        problems.raise_any("an exported program cannot change its caller's containers")
+            problems.add(path, "is changed by the model; change a copy, or return what it gets")
+        headline = "an exported program can put only its inputs and results into a container"
+        problems.raise_any(headline, patch="lost-writes")
 
     def with_torchs_words(
         self, refusal: Exception, torch_check: Callable[[], object], leaves: Sequence[object]

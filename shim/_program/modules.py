@@ -77,11 +77,27 @@ def check_of(model: object) -> CallCheck | None:
 
 def _install(cls: Any, check: CallCheck, checked: Any) -> None:
     """Make `checked` the `forward` of a class, and let others find its check on it."""
+    if check.reads.refills:
+        checked = _refilling(checked, check)
     functools.update_wrapper(checked, cls.forward)
     checked.check = check
     # `bind` reads the model's signature from here
     checked.recorded = check.signature
     cls.forward = checked
+
+
+def _is_symbolic(*arguments: object) -> bool:
+    """Whether fx is tracing the call. It skips the pre-hook in which torch has its check."""
+    return not torch.compiler.is_dynamo_compiling() and has_proxy(pytree.tree_leaves(arguments))
+
+
+def _refilling(forward: Callable[..., object], check: CallCheck) -> Callable[..., object]:
+    def forward_and_refill(self: object, /, *args: object, **kwargs: object) -> object:
+        result = forward(self, *args, **kwargs)
+        check.refill(args, kwargs, result)
+        return result
+
+    return forward_and_refill
 
 
 def _attach_to_graph_module(
@@ -111,7 +127,7 @@ def _attach_to_graph_module(
         def checked(self: Any, /, *args: object, **kwargs: object) -> Any:
             if self.validate_inputs:
                 args, kwargs = traceable(args, kwargs, sizes, torch_check, self)
-                if runs_torch_check and torch_check is not None:
+                if runs_torch_check and torch_check is not None and not _is_symbolic(args, kwargs):
                     torch_check(self, args, kwargs)
             return latest["forward"](self, *args, **kwargs)
 

@@ -8,7 +8,9 @@ from typing import NamedTuple
 from .._arguments.conform import Change
 from .._compat import Json
 from .._sizes.capture import Capture
+from .._sizes.contract import as_tuples
 from .._sizes.layouts import storages_in
+from .refills import Refill
 
 
 class Reads(NamedTuple):
@@ -21,8 +23,11 @@ class Reads(NamedTuple):
     identities: tuple[tuple[int, ...], ...] = ()
     # The ways in which a call's containers may not differ from the example's.
     containers: tuple[Change, ...] = ()
-    # The paths of the input containers that the model changes and does not return.
+    # The paths of the input containers whose changes a program cannot repeat.
     changed: tuple[str, ...] = ()
+    refills: tuple[Refill, ...] = ()  # the changes that it repeats
+    # The names of the fields of registered nodes that matter, though flattening drops them.
+    fields: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, capture: Capture, inputs: Sequence[object]) -> Reads:
@@ -52,4 +57,6 @@ class Reads(NamedTuple):
             tuple(tuple(map(int, group)) for group in data["identities"]),
             tuple(map(Change, data["containers"])),
             tuple(map(str, data["changed"])),
+            tuple(map(Refill._make, as_tuples(data.get("refills", [])))),
+            tuple(map(str, data.get("fields", []))),
         )

@@ -1,4 +1,4 @@
-"""The record that an export leaves with its program. Its text is format version 5.
+"""The record that an export leaves with its program. Its text is format version 6.
 
 It is kept as JSON in the graph module's `meta`, which torch carries into derived programs and
 modules. As text it can be copied, pickled and saved without the shim.
@@ -21,7 +21,7 @@ from .inputs import has_call, traced_inputs
 from .rank import Rank, Shard
 from .reads import Reads
 
-VERSION = 5
+VERSION = 6
 MOST_BYTES = 16 * 2**20
 MOST_DEPTH = 200
 _KEY = "shim.record"

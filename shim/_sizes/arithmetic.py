@@ -12,6 +12,7 @@ import torch
 from .. import _compat
 from . import internals, shape_env
 from .capture import Capture, of_this_thread
+from .lines import current_line
 
 if TYPE_CHECKING:
     import sympy
@@ -56,6 +57,14 @@ compare_gt = functools.partial(_compare, ">")
 compare_ge = functools.partial(_compare, ">=")
 compare_sym_max = functools.partial(_choose, ">=")
 compare_sym_min = functools.partial(_choose, "<=")
+
+
+def as_text(show: Callable[..., Any], size: object) -> object:
+    """Note that the model makes text of a size, and gets its symbol's name for a number."""
+    capture = _capture_of_the_model()
+    if capture and not capture.size_as_text:
+        capture.size_as_text = current_line()
+    return show(size)
 
 
 def round_size(keep: Callable[..., Any], size: torch.SymInt, ndigits: int | None = None) -> object:

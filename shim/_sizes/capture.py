@@ -10,7 +10,7 @@ import contextlib
 import sys
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -21,13 +21,14 @@ from .._compat import SHIM_FOLDER, TORCH_FOLDER
 from .._patches import patcher
 from .._spec.dims import bounds_of, name_of
 from . import internals
+from .code import CodeThatRan
 from .contract import Axis, Contract, Guard, Operation, distinct
 from .dtypes import Dtypes, Recorded
 from .expressions import COMPARISONS, OPERATIONS, Expr, Place, Shapes, places, size, substitute
 from .functions import reads_a_layout
 from .internals import is_foreign
 from .layouts import Layouts
-from .lines import current_line, line_of
+from .lines import current_line, forget_lines, line_of
 from .operations import TracedCall, as_operation, nodes_in, operations_in
 from .shape_env import Answer, NotAnInputSize, Symbols, example_of, symbolic_axes
 
@@ -38,6 +39,8 @@ _OWN_FOLDERS = TORCH_FOLDER, SHIM_FOLDER
 _HOOKS = (
     "size-contract",
     "model-lines",
+    "model-code",
+    "python-state",
     "read-inputs",
     "empty-sizes",
     "rounded-sizes",
@@ -87,6 +90,9 @@ class Capture:
     """Collects the answers of one trace. Run that within `active`, then ask for the `contract`."""
 
     def __init__(self) -> None:
+        # Whether the tracer calls the user's own Python, and not only a graph.
+        self.runs_the_model = False
+        self.code = CodeThatRan()
         self.thread = threading.get_ident()
         self.is_answering = False
         self.is_dispatching = False
@@ -94,14 +100,14 @@ class Capture:
         self.calls: list[TracedCall] = []
         self.erased: dict[torch.fx.Node, TracedCall] = {}
         self.dynamo_graphs: set[torch.fx.Graph] = set()
-        self.layouts = Layouts()
+        self.layouts = Layouts(self.code)
         self.dtypes = Dtypes()
         # The operators that have been recorded since the current torch function was entered.
         self.recorded: list[Recorded] = []
         # Each tensor whose `.data` was assigned to, with the model's line.
         self.data_assignments: list[tuple[torch.Tensor, str]] = []
-        # The names of the model's functions that could ask `y is x`, or call one that could.
-        self.identity_tests: Set[str] = frozenset()
+        # The line at which the model has first made text of a dynamic size.
+        self.size_as_text = ""
         # The line that made each symbol equal to something.
         self.replaced: dict[sympy.Basic, str] = {}
         # The line that fixed a size, by torch's name for that size and its value.
@@ -130,6 +136,7 @@ class Capture:
                 internals.hide_wrappers()
                 yield
         finally:
+            forget_lines()
             running.remove(self)
             current.reset(token)
 

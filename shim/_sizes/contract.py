@@ -148,7 +148,7 @@ class Contract(NamedTuple):
     @classmethod
     def from_json(cls, data: Json) -> Contract:
         example, axes, guards, torch_guards, dropped, needs_torch_guards = (
-            _tuples(data[key]) for key in _KEYS
+            as_tuples(data[key]) for key in _KEYS
         )
         return cls(
             example,
@@ -195,5 +195,6 @@ def _guard(
     return guard.with_findings() if guard.awaits_trial() else guard
 
 
-def _tuples(data: object) -> Any:
-    return tuple(map(_tuples, data)) if isinstance(data, list) else data
+def as_tuples(data: object) -> Any:
+    """Parsed JSON with a tuple for each list."""
+    return tuple(map(as_tuples, data)) if isinstance(data, list) else data

@@ -142,6 +142,15 @@ def places(data: object) -> Iterator[Place]:
                 yield from places(each)
 
 
+def numbers_in(data: object) -> Iterator[int]:
+    """The magnitudes of the whole numbers in an expression."""
+    if type(data) is int:
+        yield abs(data)
+    elif isinstance(data, tuple) and data[0] != "size":
+        for each in data:
+            yield from numbers_in(each)
+
+
 def validate(expr: object) -> None:
     """Refuse what is no expression, such as a string, which `*` would repeat."""
     match expr:

@@ -11,6 +11,7 @@ import inspect
 import itertools
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -168,9 +169,9 @@ def run_dynamo_node(
             answers = capture.forgive_unless_erased(mark, node)
             name = _compat.name_of_function(node.target)
             name = name if node.op == "call_method" else functions.own_name(node.target)
-            may_be_self = name in _RETURN_SELF and _is_view_or_copy(name, arguments)
-            if may_be_self and _may_compare_identities(capture, name, _interpreted_code(tracer)):
-                capture.layouts.note_suspected_read(arguments, current_line(), answers)
+            if name in _RETURN_SELF and _is_view_or_copy(name, arguments):
+                running = _interpreted_code(tracer.current_tx)
+                _note_may_be_self(capture, name, arguments, answers, running)
             _note_call(capture, name, arguments, result, answers)
         return result
     finally:
@@ -236,7 +237,7 @@ def call_function(
     capture = None if torch.compiler.is_dynamo_compiling() else of_this_thread()
     if capture is None:
         return run(mode, func, types, *rest, **named)
-    return _watcher()(capture, run, mode, func, types, *rest, **named)
+    return code.unwatched(_watcher(), capture, run, mode, func, types, *rest, **named)
 
 
 @functools.cache
@@ -292,8 +293,8 @@ def _watch_function(
                 asked = answers or capture.layouts.answers_of_views(arguments)
                 choosing = _choosing(name, arguments, result, asked)
                 capture.layouts.note_view_or_copy(arguments, result, choosing, current_line())
-            if name in _RETURN_SELF and _may_compare_identities(capture, name, _running_code()):
-                capture.layouts.note_suspected_read(arguments, current_line(), answers)
+            if name in _RETURN_SELF:
+                _note_may_be_self(capture, name, arguments, answers, _running_code())
         _note_call(capture, name, arguments, result, answers)
     return result
 
@@ -334,24 +335,25 @@ def _note_call(
     )
 
 
-def _may_compare_identities(capture: Capture, name: str, running: list[_Position]) -> bool:
-    """Whether this code could ask `x.contiguous() is x`, which tells a layout past every hook."""
-    if running and code.calls_on_a_result(*running[0], name):
-        return False
-    return any(
-        code.compares_identities(each) or not capture.identity_tests.isdisjoint(code.names_in(each))
-        for each, _ in running
-        if internals.is_users(each.co_filename)
-    )
+def _note_may_be_self(
+    capture: Capture,
+    name: str,
+    arguments: object,
+    answers: Sequence[Answer],
+    running: list[_Position],
+) -> None:
+    """Note a call of which the model could ask `x.contiguous() is x`."""
+    if not (running and code.calls_on_a_result(*running[0], name)):
+        codes = [each for each, _ in running]
+        capture.layouts.note_may_be_self(arguments, current_line(), answers, codes)
 
 
 def _running_code() -> list[_Position]:
     return [(frame.f_code, frame.f_lasti) for frame in frames_of_the_model()]
 
 
-def _interpreted_code(tracer: Any) -> list[_Position]:
+def _interpreted_code(tx: Any) -> list[_Position]:
     found = []
-    tx = tracer.current_tx
     while tx is not None:
         found.append((tx.f_code, tx.current_instruction.offset))
         tx = getattr(tx, "parent", None)
@@ -377,12 +379,41 @@ def _pass_on(
     return func(*args, **kwargs)
 
 
-def add_function_mode(trace: Callable[..., Any], /, *args: object, **kwargs: object) -> object:
-    """Trace under a function mode of ours, on a release whose tracer has none to hook."""
-    if of_this_thread() is None:
+def run_model(trace: Callable[..., Any], /, *args: object, **kwargs: object) -> object:
+    """Watch the code that a tracer runs. On 2.3 add a function mode, since it has none to hook."""
+    capture = of_this_thread()
+    with ExitStack() as stack:
+        if capture and not internals.HAS_FUNCTION_MODE:
+            stack.enter_context(_FunctionMode())
+        if capture and capture.runs_the_model:
+            stack.enter_context(capture.code.watching())
         return trace(*args, **kwargs)
-    with _FunctionMode():
-        return trace(*args, **kwargs)
+
+
+def interpret_code(init: Callable[..., Any], tx: Any, /, *args: object, **kwargs: object) -> None:
+    """Note a function that dynamo begins to interpret."""
+    init(tx, *args, **kwargs)
+    capture = of_this_thread()
+    if capture and code.is_of_the_model(tx.f_code):
+        callers = [each for each, _ in _interpreted_code(_interpreting(tx))]
+        capture.code.note(tx.f_code, callers, tx.f_globals)
+
+
+def _interpreting(tx: Any) -> object:
+    """The interpreter that is calling a new one. Early releases have none before the first."""
+    with suppress(AttributeError, IndexError):
+        return tx.output.current_tx
+    return None
+
+
+def interpret_side_effect(
+    check: Callable[..., Any], effects: object, item: Any, /, *args: object, **kwargs: object
+) -> object:
+    """Note that dynamo changes an object. One that has a source was there before the call."""
+    capture = of_this_thread()
+    if capture and item.source is not None:
+        capture.code.has_side_effects = True
+    return check(effects, item, *args, **kwargs)
 
 
 def interpret_method(

@@ -27,7 +27,9 @@ HOOK_FILES = (
     os.path.join(SHIM_FOLDER, "_patching", "swap.py"),
     os.path.join(SHIM_FOLDER, "_sizes", "hooks.py"),
     os.path.join(SHIM_FOLDER, "_sizes", "arithmetic.py"),
+    os.path.join(SHIM_FOLDER, "_sizes", "code.py"),
 )
+HAS_FUNCTION_MODE = RELEASE >= (2, 4)
 _TURBINE = os.path.join("", "iree", "turbine", "")
 _LIBRARIES = (TORCH_FOLDER, SHIM_FOLDER, "<eval_with_key", "<frozen", "<string>")
 # The files whose frames only pass a question on, from the code that asks it to a hook.
@@ -42,7 +44,8 @@ _PASSING_ON = (
 _TRACERS = tuple(
     TORCH_FOLDER + x for x in ("_", "fx", "export", "utils", "distributed", "autograd")
 )
-_DYNAMO = tuple(os.path.join(TORCH_FOLDER, "_dynamo", x) for x in ("variables", "utils.py"))
+_INTERPRETER = "variables", "utils.py", "symbolic_convert.py"
+_DYNAMO = tuple(os.path.join(TORCH_FOLDER, "_dynamo", each) for each in _INTERPRETER)
 
 
 def own_expr(size: torch.SymInt | torch.SymFloat | torch.SymBool) -> sympy.Expr:

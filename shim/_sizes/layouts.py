@@ -8,9 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from types import CodeType
 
 import torch
 
+from .code import CodeThatRan
 from .shape_env import Answer
 
 # Identifies memory. A traced tensor and its views have the same number.
@@ -41,14 +43,15 @@ class _ViewOrCopy:
 class Layouts:
     """Follows, through one trace, which answers the layout of each storage depends on."""
 
-    def __init__(self) -> None:
+    def __init__(self, code: CodeThatRan) -> None:
+        self._code = code
         self._origins: dict[Storage, _Origin] = {}
         self._of_views: dict[Storage, list[Answer]] = {}
         self._unwritten: dict[Storage, list[_ViewOrCopy]] = {}
         # Copies whose source has been written since. A view would differ, if it is used again.
         self._stale: dict[Storage, list[_ViewOrCopy]] = {}
         self._seen: list[tuple[_Origin, str, bool]] = []  # the line, and whether it was read there
-        self._suspected: list[tuple[_Origin, str, bool]] = []
+        self._may_be_self: list[tuple[_Origin, str, Sequence[CodeType]]] = []
 
     def note_call(
         self,
@@ -120,10 +123,18 @@ class Layouts:
         """Note that the model reads a tensor's layout."""
         self._seen.append((_Origin((), (), self._origins_of(storages_in(tensor))), line, True))
 
-    def note_suspected_read(self, tensor: object, line: str, answers: Sequence[Answer]) -> None:
-        """Note that the model could tell whether a call has returned this tensor itself."""
+    def note_may_be_self(
+        self, tensor: object, line: str, answers: Sequence[Answer], running: Sequence[CodeType]
+    ) -> None:
+        """Note a call that returns this tensor itself in some layouts, and the code that made it."""
         origin = _Origin(answers, answers, self._origins_of(storages_in(tensor)))
-        self._suspected.append((origin, line, True))
+        self._may_be_self.append((origin, line, running))
+
+    @property
+    def _suspected(self) -> list[tuple[_Origin, str, bool]]:
+        """Those calls whose code went on to ask `a is b`, which tells a layout past every hook."""
+        calls = self._may_be_self
+        return [(x, line, True) for x, line, code in calls if self._code.compares_identities(code)]
 
     def visible_answers(self) -> Iterator[tuple[Answer, str]]:
         """The forgiven answers that a read of a layout or a write can see.

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import os
 import re
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
@@ -14,6 +16,7 @@ import torch
 
 from .. import _compat
 from . import internals
+from .code import unwatched
 
 _PIPELINE = os.path.join(_compat.SHIM_FOLDER, "_export", "")  # where a trace begins
 
@@ -32,7 +35,7 @@ def line_of(node: torch.fx.Node) -> str:
 
 def note_line(create: Callable[..., Any], /, *args: object, **kwargs: object) -> object:
     """Give a new node the line that is running, where torch will find none."""
-    node = create(*args, **kwargs)
+    node = unwatched(create, *args, **kwargs)
     is_operator = isinstance(node.target, _compat.OpOverload | _compat.HigherOrderOperator)
     if node.op == "call_function" and is_operator and not line_of(node):
         own = list(frames_of_the_model())
@@ -41,6 +44,22 @@ def note_line(create: Callable[..., Any], /, *args: object, **kwargs: object) ->
             line = f'File "{code.co_filename}", line {own[0].f_lineno}, in {code.co_name}\n'
             node.meta["stack_trace"] = line
     return node
+
+
+def summarise_frames(
+    _: Callable[..., Any], frames: Sequence[Mapping[str, Any]], skip: int
+) -> traceback.StackSummary:
+    """Describe a stack as torch does for each node, but read each line of source only once."""
+    places = ((each["filename"], each["line"], each["name"]) for each in reversed(frames[skip:]))
+    return traceback.StackSummary(itertools.starmap(_summary_of, places))
+
+
+@functools.lru_cache(4096)
+def _summary_of(filename: str, line: int, name: str) -> traceback.FrameSummary:
+    return traceback.FrameSummary(filename, line, name)
+
+
+forget_lines = _summary_of.cache_clear  # a file may be edited between two traces
 
 
 def frames_of_the_model() -> Iterator[FrameType]:

@@ -13,6 +13,7 @@ from .._arguments.tree import Kind
 from .align import align, is_container
 from .dims import Specs
 from .emit import emit, spec_container
+from .infer import conformed
 
 _log = logging.getLogger("shim")
 
@@ -35,7 +36,9 @@ def normalize(
 
 
 def resolve(model: object, call: Call, spec: object) -> Any:
-    """Turn a `ShapesCollection` into a plain spec, while the tensors are still the caller's."""
+    """Turn a `ShapesCollection` or `AdditionalInputs` into a plain spec, on the caller's tensors."""
+    if _compat.is_additional_inputs(spec):
+        return conformed(model, call, spec).dynamic_shapes(model, *call.values())
     if _compat.HAS_SHAPES_COLLECTION and isinstance(spec, torch.export.ShapesCollection):
         return spec.dynamic_shapes(model, *call.values())
     return spec

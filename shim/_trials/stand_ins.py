@@ -15,10 +15,10 @@ from .. import _compat
 
 # A weight of up to this many elements gets memory of its own.
 _SMALL = 2**16
-# All larger weights are views of one pool of this many elements.
-_POOL = 2**25
+# All larger weights are views of a pool of this many elements.
+_POOL = 2**23
 _PERIOD = 2**20 + 7  # a prime, so that the rows of a view differ
-_DEVIATION = 0.02  # the usual deviation of initial weights
+_SPREAD = 0.1  # of a vector's values around 1
 
 
 @contextmanager
@@ -67,22 +67,32 @@ class _Values:
         return torch.nn.Parameter(values, requires_grad=False) if is_parameter else values
 
     def _new_values(self, like: torch.Tensor, is_parameter: bool) -> torch.Tensor:
-        if not (like.is_floating_point() or like.is_complex()):
-            return torch.zeros_like(like, device=self._device)
+        """Values under which a layer keeps its input's magnitude, so that no difference drowns."""
         count = like.numel()
-        if count <= _SMALL or not is_parameter:
-            # A vector may be a variance, or the scale of a norm.
-            mean = 1 if like.dim() < 2 else 0
-            return torch.empty_like(like, device=self._device).copy_(self._noise(like.shape) + mean)
-        pool = self._pool(like.dtype)
+        # A product sums over all axes but the first. Weights with one power of 4 share a pool.
+        terms = count // like.shape[0] if like.dim() > 1 and count else 1
+        deviation = 2.0 ** -(terms.bit_length() // 2)
+        if count <= _SMALL or (like.is_floating_point() and not is_parameter):
+            values = self._noise(like.shape, like.dtype, deviation if like.dim() > 1 else None)
+            return torch.empty_like(like, device=self._device).copy_(values)
+        pool = self._pool(like.dtype, deviation)
         start = len(self._made) % _PERIOD
         if count > _POOL and sum(like.shape) <= _POOL:  # each row is the one before, shifted by one
             return pool.as_strided(like.shape, [1] * like.dim(), start)
         repeated = pool if count <= _POOL else pool.repeat(math.ceil(count / _POOL))
         return repeated[start : start + count].view(like.shape)
 
-    def _new_pool(self, dtype: torch.dtype) -> torch.Tensor:
-        return self._noise([_PERIOD]).to(self._device, dtype).repeat(_POOL // _PERIOD + 2)
+    def _new_pool(self, dtype: torch.dtype, deviation: float) -> torch.Tensor:
+        period = self._noise([_PERIOD], dtype, deviation).to(self._device, dtype)
+        return period.repeat(_POOL // _PERIOD + 2)
 
-    def _noise(self, shape: Sequence[int]) -> torch.Tensor:
-        return torch.randn(shape, generator=self._generator, device="cpu") * _DEVIATION
+    def _noise(
+        self, shape: Sequence[int], dtype: torch.dtype, deviation: float | None
+    ) -> torch.Tensor:
+        """Random values. Without a deviation they are near 1, as a variance or a scale is."""
+        if not (dtype.is_floating_point or dtype.is_complex):
+            # Bytes are quantized weights. Wider integers may be indices, which 0 and 1 mostly are.
+            most = 8 if dtype in (torch.int8, torch.uint8) else 2
+            return torch.randint(most, tuple(shape), generator=self._generator, device="cpu")
+        noise = torch.randn(shape, generator=self._generator, device="cpu")
+        return noise * _SPREAD + 1 if deviation is None else noise * deviation

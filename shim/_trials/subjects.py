@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
@@ -16,6 +16,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
 from .. import _compat
+from .._arguments.python_state import PythonState
 from .._arguments.snapshot import contents_of
 from .._arguments.tensors import resized
 from .._program.inputs import traced_inputs
@@ -24,36 +25,44 @@ from .._sizes.expressions import Shapes
 from .._sizes.internals import is_users
 from .._sizes.shape_env import Symbols
 from . import running
-from .running import Subject
+from .running import SavedState, Subject
 
-_SMALL_WEIGHT = 2**16  # elements
+_SMALL_WEIGHT = 2**14  # elements
 
 
-def of_model(model: torch.nn.Module, program: ExportedProgram) -> Subject:
-    """The model of a program. Its large weights are not copied, unless the program writes them."""
+def of_model(
+    model: torch.nn.Module,
+    program: ExportedProgram,
+    python: Sequence[PythonState],
+    is_apart: bool,
+) -> Subject:
+    """The model of a program, with what it keeps in Python. `is_apart` says that it is a child's."""
     weights = Weights(program)
-    names = weights.written()
-    written = [each for name, each in model.named_parameters() if name in names]
-    held = [*running.tensors_in(model), *weights.values()]
-    tensors = dict.fromkeys([*written, *filter(_is_copied, held)])
-    return running.of_modules(model, [model], tensors)
+    written = weights.written()
+    own = [*model.named_parameters(), *model.named_buffers()]
+    certain = [*written.values(), *(tensor for name, tensor in own if name in written)]
+    kept = [tensor for each in python for tensor in each.tensors.values()]
+    held = [*running.tensors_in(model), *weights.values(), *kept]
+    return running.of_modules(model, [model], _saved(certain, held, is_apart, python))
 
 
-def of_program(program: ExportedProgram) -> Subject:
+def of_program(program: ExportedProgram, is_apart: bool) -> Subject:
     """The graph of a program, which checks no call."""
     state = Weights(program)
-    written = state.written()
-    tensors = [each for name, each in state.items() if name in written or _is_copied(each)]
+    # Only the statistics of a norm are written with no schema to say so, and those are buffers.
+    buffers = [each for each in state.values() if not isinstance(each, torch.nn.Parameter)]
+    saved = _saved(state.written().values(), buffers, is_apart)
     plain = {name: x for name, x in state.items() if type(x) in (torch.Tensor, torch.nn.Parameter)}
-    keep = functools.partial(running.tensors_preserved, tensors)
-    return Subject(functools.partial(_call_graph, program), plain.copy, keep)
+    return Subject(functools.partial(_call_graph, program), plain.copy, saved.preserved)
 
 
 def of_callable(function: Callable[..., object]) -> Subject:
     """Any function, whose state is in the modules that it is, holds or names."""
     roots = _modules_behind(function)
+    python = PythonState({str(number): each for number, each in enumerate(roots)})
     tensors = [each for root in roots for each in running.tensors_in(root)]
-    return running.of_modules(function, roots, tensors)
+    saved = SavedState([*tensors, *python.tensors.values()], (), [python])
+    return running.of_modules(function, roots, saved)
 
 
 def example_of(program: ExportedProgram) -> list[Any]:
@@ -106,8 +115,31 @@ def _random_like(
     return torch.randint(least, min(most, 2**62) + 1, shape, generator=generator, device="cpu")
 
 
-def _is_copied(tensor: torch.Tensor) -> bool:
-    return not isinstance(tensor, torch.nn.Parameter) or tensor.numel() <= _SMALL_WEIGHT
+def _saved(
+    written: Iterable[torch.Tensor],
+    held: Sequence[torch.Tensor],
+    is_apart: bool,
+    python: Sequence[PythonState] = (),
+) -> SavedState:
+    """Copy the tensors that are known to be written, and those that are small, and watch the rest.
+
+    A write that reaches the caller's own memory has to be undone, so such buffers are copied too.
+    """
+
+    def is_copied(tensor: torch.Tensor) -> bool:
+        is_callers = not is_apart or (_compat.address_of(tensor) and tensor.is_shared())
+        is_buffer = not isinstance(tensor, torch.nn.Parameter)
+        return tensor.numel() <= _SMALL_WEIGHT or bool(is_callers and is_buffer)
+
+    written = list(written)
+    # A view shares the count of writes with its base.
+    places = {_storage_of(each) for each in written}
+    copied = [each for each in held if is_copied(each) or _storage_of(each) in places]
+    return SavedState([*written, *copied], held, python)
+
+
+def _storage_of(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr() if _compat.address_of(tensor) else id(tensor)
 
 
 def _call_graph(program: ExportedProgram, /, *args: object, **kwargs: object) -> object:
@@ -132,7 +164,7 @@ def _call_graph(program: ExportedProgram, /, *args: object, **kwargs: object) ->
             results.append(value)
         elif output.target:
             holder = inputs if output.kind == OutputKind.USER_INPUT_MUTATION else held
-            holder[output.target].copy_(value)
+            holder[output.target].data.copy_(value)  # a pending backward pass sees no write
     return pytree.tree_unflatten(results, program.call_spec.out_spec)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch.export import ExportedProgram
@@ -17,7 +17,7 @@ from .._program.calls import CallCheck
 from .._program.modules import check_of
 from .._trials.running import Outcome
 from .._trials.tolerance import Tolerance, widened
-from .comparing import CompiledFunction, run
+from .comparing import CompiledFunction, run, run_in_a_row
 from .trials import Trial, Trials
 from .verdict import Right, Verdict, Wrong
 
@@ -26,6 +26,7 @@ Runnable = ExportedProgram | Callable[..., object]
 
 # How torch words the refusal of a size that is in range but breaks another condition.
 _REFUSALS = ("Guard failed", "Runtime assertion failed")
+_CALLS_IN_A_ROW = 3
 
 
 class Verified(list[Sizes]):
@@ -131,10 +132,42 @@ class _Comparison:
         verdict = self._judge(actual, expected, call, inputs, headline)
         if isinstance(verdict, Wrong):
             raise AssertionError(str(verdict))
+        if is_example and not any(self._differences(actual, expected, dict)):
+            self._compare_later_calls(call, inputs, f"{where}{label}")
         report.warned += [(sizes, each) for each in warned]
         if sizes not in report:
             report.append(sizes)
         return True
+
+    def _compare_later_calls(
+        self, call: Call, inputs: Callable[[], dict[TreeNode, Any]], where: str
+    ) -> None:
+        """Call both several times in a row, which shows state that the program lacks."""
+        expected, actual = (
+            run_in_a_row(each, call, (inputs() for _ in range(_CALLS_IN_A_ROW)))
+            for each in (self.model, self.function)
+        )
+
+        def run_widened(count: int) -> dict[str, Any]:
+            calls = ({x: widened(each) for x, each in inputs().items()} for _ in range(count))
+            last = run_in_a_row(self.model, call, calls)[-1]
+            return last.results if isinstance(last, Outcome) else {}
+
+        for count, (ours, theirs) in enumerate(zip(actual, expected, strict=False), 1):
+            if isinstance(theirs, Exception):  # its cache may be full
+                return
+            place = f"at {where}, in call {count} of a row"
+            if isinstance(ours, Exception):
+                raise AssertionError(f"the program fails {place}: {ours}") from ours
+            found = list(self._differences(ours, theirs, functools.partial(run_widened, count)))
+            if found:
+                raise AssertionError(str(Wrong(f"the program differs from the model {place}", found)))
+
+    def _differences(
+        self, actual: Outcome, expected: Outcome, run_widened: Callable[[], dict[str, Any]]
+    ) -> Iterator[str]:
+        compared = actual.compared(expected), expected.compared(actual)
+        return map(": ".join, self.tolerance.differences(*compared, run_widened))
 
     def _judge(
         self,

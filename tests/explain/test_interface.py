@@ -50,7 +50,7 @@ def test_a_program_and_its_file_say_the_same(program, tmp_path):
         assert report.ranges["2*half"] == (6, 18)
         assert "rows % 2 == 0" in str(report)
         assert "test_interface.py:" in str(report)
-    assert (file.format, file.shim, file.needs_shim) == (5, shim.__version__, True)
+    assert (file.format, file.shim, file.needs_shim) == (6, shim.__version__, True)
     assert torch.__version__.startswith(file.torch)
 
 

@@ -1,5 +1,10 @@
+import functools
+
 import pytest
+import torch
 from torch.export import export
+
+import shim
 
 from ..support import BOTH_MODES, assert_runs, bounds, dim, input_sizes, module, t, two
 
@@ -23,3 +28,30 @@ def test_star_kwargs_between_named_keywords(strict):
     program = export(model, (t(4),), kwargs, dynamic_shapes=shapes, strict=strict)
     assert [bounds(program, index, 0).upper for index in range(4)] == [10, 11, 12, 13]
     assert_runs(program, model, t(10), a=t(13), b=t(11), y=t(12))
+
+
+@pytest.mark.mends("partial-forward", fails="missing a required argument")
+def test_a_forward_that_is_a_partial():
+    model = module(lambda _, latent, step: latent + step)
+    inner, feed = model.forward, {"latent": t(3), "step": t(1)}
+
+    def hooked(module, *args, **kwargs):
+        return inner(*args, **kwargs) * 2
+
+    model.forward = functools.update_wrapper(functools.partial(hooked, model), hooked)
+    before = dict(vars(model.forward))
+    program = export(model, (), feed, dynamic_shapes={0: torch.export.Dim.STATIC}, strict=False)
+    assert_runs(program, model, **feed)
+    assert vars(model.forward) == before
+
+
+def test_an_argument_that_a_hook_supplies_is_refused_by_name_until_it_has_a_default():
+    def hooked(forward):
+        model = module(forward)
+        model.register_forward_pre_hook(lambda _, args: (*args, 2))
+        return model
+
+    with pytest.raises(shim.StructureError, match=r"'scale'.*pre-hooks"):
+        export(hooked(lambda _, x, scale: x * scale), (t(3),), strict=False)
+    model = hooked(lambda _, x, scale=1: x * scale)
+    assert_runs(export(model, (t(3),), strict=False), model, t(3))

@@ -142,3 +142,16 @@ def test_repairs_are_logged_at_debug(caplog):
     assert [(each.levelname, each.getMessage()) for each in records] == [
         ("DEBUG", "Model.forward: xs: list for tuple")
     ]
+
+
+@only_on("2.8", because="AdditionalInputs")
+def test_additional_inputs_get_the_repairs_of_any_call(strict):
+    model = module(lambda _, feed: feed["xs"][0].sum() + feed["xs"][1] * feed["y"])
+    other = {"y": t(5), "xs": (t(6), t(5))}
+    more = torch.export.AdditionalInputs()
+    more.add((), {"feed": other})
+    example = {"xs": [t(1), t(5)], "y": t(5)}
+    assert_runs(export(model, (example,), dynamic_shapes=more, strict=strict), model, other)
+    more.add(({"xs": [t(4)], "y": t(5)},))
+    with pytest.raises(shim.StructureError, match=r"feed\['xs'\]: .*examples\[2\] has 1"):
+        export(model, (example,), dynamic_shapes=more, strict=strict)

@@ -1,5 +1,6 @@
 """A write is in the program, or it is refused by name."""
 
+import copy
 import time
 
 import pytest
@@ -8,7 +9,7 @@ from torch.export import export
 
 import shim
 
-from ..support import RELEASE, ROUTES, assert_same, module, only_on, reloaded, t
+from ..support import RELEASE, ROUTES, Split, assert_same, module, only_on, reloaded, t
 
 
 def with_state(forward):
@@ -138,17 +139,52 @@ def grows(cache, x):
     return cache
 
 
-def test_a_change_to_an_input_container_must_be_returned(strict):
+def test_a_change_to_an_input_container_is_refused_if_the_program_lacks_its_value(strict):
     def example():
         return t(1, 3), [{"keys": t(2, 3)}]
 
-    model = module(lambda _, x, caches: grows(caches[0], x)["keys"])
+    model = module(lambda _, x, caches: grows(caches[0], x)["keys"] * 2)
     program = export(model, example(), strict=strict)
     for each in program, reloaded(program), program.run_decompositions():
-        with pytest.raises(shim.StructureError, match=r"caches\[0\]: is changed by the model"):
+        with pytest.raises(shim.StructureError, match=r"(?s)caches\[0\]: is changed.*lost-writes"):
             each.module()(*example())
-    run = export(module(lambda _, x, caches: grows(caches[0], x)), example(), strict=strict)
-    assert len(run.module()(*example())["keys"]) == 3
+
+
+def pops(self, x, skips):
+    while len(skips) > 1:
+        x = x + skips.pop()
+    return x
+
+
+def grows_a_node(self, x, cache):
+    cache.shards = (*cache.shards[1:], torch.cat([cache.shards[0], x]))
+    return cache.shards[1]
+
+
+@pytest.mark.parametrize(
+    ("forward", "make"),
+    [
+        (pops, lambda: [t(1, 3), t(1, 3), t(1, 3)]),
+        (lambda _, x, caches: grows(caches[0], x)["keys"], lambda: [{"keys": t(2, 3), "n": 1}]),
+        (lambda _, x, caches: grows(caches[0], x), lambda: [{"keys": t(2, 3)}]),
+        (grows_a_node, lambda: Split([t(2, 3), t(4, 3)])),
+    ],
+    ids=["popped", "result", "returned", "registered"],
+)
+def test_a_container_of_inputs_and_results_changes_as_in_eager(forward, make, strict):
+    model = module(forward)
+    program = export(model, (t(1, 3), make()), strict=strict)
+    for route in ROUTES.values():
+        x, ours = t(1, 3), make()
+        eagers = copy.deepcopy(ours)
+        assert_same((route(program)(x, ours), ours), (model(x, eagers), eagers))
+
+
+def test_a_call_on_the_example_leaves_the_programs_own_example_alone():
+    example = t(3), [t(3), t(3)]
+    program = export(module(pops), example, strict=False)
+    program.module()(example[0], skips=example[1])
+    assert (len(example[1]), len(program.example_inputs[0][1])) == (1, 2)
 
 
 def test_a_gradient_is_real_or_refused():

@@ -105,7 +105,7 @@ def with_sizes(**changed):
         (lambda text: "[]", "is refused as damaged"),
         (lambda text: text.replace('"%"', '"__import__"'), "is refused as damaged"),
         (lambda text: text.replace("[[4]]", "[[4, 4]]"), "is refused as damaged"),
-        (lambda text: text.replace('"version": 5', '"version": 6'), "is newer than this shim"),
+        (lambda text: text.replace('"version": 6', '"version": 7'), "is newer than this shim"),
         (lambda text: text + " " * 2**24, ".*larger than 16 MiB"),
         (with_sizes(assumptions=json.loads("[" * 300 + "]" * 300)), ".*deeper than 200"),
         (with_sizes(assumptions=[[">", ["**", 9, ["**", 9, 9]], 0]]), "is refused as damaged"),

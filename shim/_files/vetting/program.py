@@ -165,5 +165,5 @@ def _check_paths(paths: Iterable[str]) -> None:
 
 
 def _is_normal(name: str) -> bool:
-    """Whether Python reads it as written. In an identifier, it takes a fullwidth letter as plain."""
+    """Whether Python reads it as written. In an identifier, a fullwidth letter reads as plain."""
     return not name.isidentifier() or unicodedata.is_normalized("NFKC", name)

@@ -52,7 +52,7 @@ class Entry:
         self.check = CallCheck(program, needs_contract=True)
         # The check of compiled code has no caller who would miss a change to a container.
         self._for_trials = copy.copy(self.check)
-        self._for_trials.reads = self.check.reads._replace(changed=())
+        self._for_trials.reads = self.check.reads._replace(changed=(), fields=())
         self.written = list(self.check.aliases.written)
         self.taken = self.check.taken
         self._devices = devices

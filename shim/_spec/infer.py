@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 
-from .._arguments.call import Call, bind
+from .. import _compat
+from .._arguments.call import Arguments, Call, bind
 from .._arguments.conform import conform
 from .._arguments.tree import Kind, TreeNode, is_sequence
 from .._errors import Problems, StructureError, plural, with_article
-from .._spec.align import align
-from .._spec.emit import emit
+from .align import align
+from .emit import emit
 
 
 def infer_shapes(model: object, examples: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
@@ -44,6 +45,14 @@ def infer_shapes(model: object, examples: Iterable[tuple[Any, Any]]) -> dict[str
     return dict(emit(first, specs))
 
 
+def conformed(model: object, first: Call, inputs: Any) -> Any:
+    """A copy of torch's `AdditionalInputs`, with each example in the containers of the first."""
+    copy = torch.export.AdditionalInputs()
+    for number, other in enumerate(_compat.examples_in(inputs), 1):
+        copy.add(*_conformed(first, bind(model, *other), number))
+    return copy
+
+
 def _bind_all(model: object, examples: list[Any]) -> list[Call]:
     if len(examples) < 2:
         raise StructureError(f"infer_shapes needs two or more examples, not {len(examples)}")
@@ -54,19 +63,31 @@ def _bind_all(model: object, examples: list[Any]) -> list[Call]:
     return [bind(model, *example) for example in examples]
 
 
+def _conformed(first: Call, other: Call, number: int) -> Arguments:
+    problems = _problems_of(number)
+    arguments = conform(first, *other.values(), problems)
+    problems.raise_any(_headline(first))
+    return arguments
+
+
+def _problems_of(number: int) -> Problems:
+    return Problems(ours="examples[0] has", theirs=f"examples[{number}] has")
+
+
+def _headline(first: Call) -> str:
+    return f"the examples of {first.title} differ in more than sizes"
+
+
 def _like(first: Call, other: Call, number: int) -> list[TreeNode]:
     """The leaves of `other`, in the order of those of `first`."""
-    problems = Problems(ours="examples[0] has", theirs=f"examples[{number}] has")
-    args, kwargs = conform(first, *other.values(), problems)
-    leaves = TreeNode.of((args, kwargs), "").leaves()
-    headline = f"the examples of {first.title} differ in more than sizes"
-    problems.raise_any(headline)
+    leaves = TreeNode.of(_conformed(first, other, number), "").leaves()
+    problems = _problems_of(number)
     for ours, theirs in zip(first.leaves(), leaves, strict=False):
         expected = _describe(ours)
         found = _describe(theirs)
         if expected != found:
             problems.add(ours.path, f"{problems.ours} {expected}, {problems.theirs} {found}")
-    problems.raise_any(headline)
+    problems.raise_any(_headline(first))
     return leaves
 
 

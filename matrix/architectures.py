@@ -1,4 +1,4 @@
-"""What the shim costs on real architectures, in processor time to stock's. It needs transformers."""
+"""What the shim costs on real architectures, in processor time. It needs transformers."""
 
 from __future__ import annotations
 
@@ -17,16 +17,6 @@ import shim
 
 _REPEATS = 5
 _STEPS = "export", "run_decompositions", "save", "load"
-
-
-class _Hidden(torch.nn.Module):
-    def __init__(self, config: Any) -> None:
-        super().__init__()
-        config.use_cache = False
-        self.model = transformers.AutoModel.from_config(config).eval()
-
-    def forward(self, **inputs: torch.Tensor) -> Any:
-        return self.model(**inputs).last_hidden_state
 
 
 class _Case(NamedTuple):
@@ -78,8 +68,7 @@ def _measure(case: _Case, model: torch.nn.Module, trials: _Counter) -> list[tupl
         figures.append((_processor_time() - start, trials.count))
         return result
 
-    shapes = {"inputs": case.shapes}
-    program = timed(lambda: torch.export.export(model, (), case.inputs, dynamic_shapes=shapes))
+    program = timed(lambda: torch.export.export(model, (), case.inputs, dynamic_shapes=case.shapes))
     timed(program.run_decompositions)
     file = io.BytesIO()
     timed(lambda: torch.export.save(program, file))
@@ -96,7 +85,8 @@ def main() -> None:
     log.propagate = False
     sides: list[Callable[[], AbstractContextManager[None]]] = [nullcontext, shim.disabled]
     for case in _cases():
-        model = _Hidden(case.config)
+        case.config.use_cache = False
+        model = transformers.AutoModel.from_config(case.config).eval()
         runs: list[list[list[tuple[float, int]]]] = [[], []]
         for _ in range(_REPEATS):
             for side, its_runs in zip(sides, runs, strict=True):
@@ -105,7 +95,10 @@ def main() -> None:
         ours, stock = ([min(each) for each in zip(*x, strict=True)] for x in runs)
         for step, (seconds, count), (stocks, _) in zip(_STEPS, ours, stock, strict=True):
             what = f"{case.name}: {step}"
-            print(f"{what:<30}{seconds / stocks:>6.2f}x of {stocks:.2f} s{count:>4} trials", flush=True)
+            print(
+                f"{what:<30}{seconds / stocks:>6.2f}x of {stocks:.2f} s{count:>4} trials",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

@@ -16,11 +16,11 @@ if _typing.TYPE_CHECKING:
     from contextlib import AbstractContextManager
 
     from ._explain.explain import explain
-    from ._spec.infer import infer_shapes
     from ._iree.compiled import compile_iree
     from ._link.linking import link
     from ._patching.status import Status
     from ._program.vouching import vouch
+    from ._spec.infer import infer_shapes
     from ._spec.normalize import normalize
     from ._verify.verify import verify
 

@@ -46,7 +46,7 @@ def fields_of(value: object, path: str) -> dict[str, object]:
 
 
 def copied(value: Any, tensors: Mapping[int, torch.Tensor]) -> Any:
-    """A deep copy, with all its fields. It holds `tensors` for those of these ids, and else clones."""
+    """Copy an object with all its fields. `tensors` has replacements by id; the rest are cloned."""
     held = PythonState({"": value}).tensors.values()
     clones = {id(each): each.detach().clone() for each in held if id(each) not in tensors}
     return copy.deepcopy(value, {**clones, **tensors})

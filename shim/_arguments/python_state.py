@@ -166,10 +166,11 @@ class PythonState:
                     self._seen[id(vars(value)[name])] = None
             self._seen[id(value._modules)] = None
             yield from self._hold(value._modules, path, are_attributes=True)
-        if not accessors and _has_own_attributes(type(value)):
-            if type(value).__dictoffset__:
+        cls: type = type(value)
+        if not accessors and _has_own_attributes(cls):
+            if cls.__dictoffset__:
                 yield from self._hold(vars(value), path, are_attributes=True)
-            for name in _slots_of(type(value)):
+            for name in _slots_of(cls):
                 read = functools.partial(getattr, value, name, None)
                 write = functools.partial(object.__setattr__, value, name)
                 self._opaque.append(_Opaque(_child_path(path, name, True), read(), read, write))
@@ -256,7 +257,7 @@ def _state_of(generator: torch.Generator) -> list[int]:
 
 @functools.lru_cache(1024)
 def _has_own_attributes(cls: type) -> bool:
-    """Whether a model keeps state in such an object. A logger's or a graph's is their own affair."""
+    """Whether a model keeps state in such an object, which it does not in a logger or a graph."""
     library = str(cls.__module__).partition(".")[0]
     is_foreign = library == "torch" or (
         library in sys.stdlib_module_names and library != "__main__"

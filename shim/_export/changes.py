@@ -129,7 +129,8 @@ class _Sources:
         """A plain container with the children of a node, which was `old` when the call began."""
         is_mapping = now.kind is Kind.MAPPING
         keys = now.keys if is_mapping else range(len(now.children))
-        kept = {self._inputs[x][-1]: x for x in (old.children if old else ()) if x in self._inputs}
+        reachable = [each for each in (old.children if old else ()) if each in self._inputs]
+        kept: dict[object, TreeNode] = {self._inputs[each][-1]: each for each in reachable}
         sources = [self._of(x, kept.get(key)) for key, x in zip(keys, now.children, strict=True)]
         if not is_mapping:
             return ("tuple" if now.type is tuple else "list", *sources)

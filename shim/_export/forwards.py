@@ -1,4 +1,4 @@
-"""Let torch read a `forward` that is a partial, as the hooks of diffusers and accelerate make it."""
+"""Let torch read a `forward` that is a partial, as diffusers and accelerate install it."""
 
 from __future__ import annotations
 

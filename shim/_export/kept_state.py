@@ -74,7 +74,7 @@ def refuse_state(export: Export, trials: Trials[ModelPair]) -> None:
 
 @step("python-state")
 def refuse_texts(export: Export, trials: Trials[ModelPair]) -> None:
-    """Refuse the program if the model has made text of a dynamic size, and a result depends on it."""
+    """Refuse the program if a result depends on text that the model has made of a dynamic size."""
     line = export.capture.size_as_text
     if not (line and trials.can_run and trials.usual_call):
         return

@@ -48,7 +48,7 @@ def record(export: Export, traced: Traced) -> None:
 
 
 def try_calls(program: ExportedProgram, calls: Iterable[Arguments]) -> None:
-    """Raise unless the record takes the sizes of these calls, which have the example's structure."""
+    """Raise unless the record takes the sizes of these calls in the example's structure."""
     check = CallCheck(program)
     for call in calls if check.sizes else ():
         check.check_leaves(pytree.tree_leaves(call))

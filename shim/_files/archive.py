@@ -27,6 +27,7 @@ from . import (
     graphs,
     internals,
     migration,
+    parsing,
     refusals,
     targets,
     weights,
@@ -110,7 +111,7 @@ def _save(write: Callable[[File, Programs], object], f: File, programs: Programs
         programs = {name: _storable(each) for name, each in programs.items()}
     with targets.written_whole(f) as target:
         try:
-            with graphs.lock, _nested():
+            with graphs.lock, _nested(), parsing.without_sorting(programs.values()):
                 write(target, programs)
         except Exception as error:
             targets.raise_if_full(target)

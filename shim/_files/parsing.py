@@ -1,10 +1,17 @@
-"""Remember what `load` would work out again for each node, which is most of its time."""
+"""Spare `load` what it would work out again for each node, and `save` a needless copy."""
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
+
+from torch.export import ExportedProgram
+
+from .._patches import patcher
+from . import refusals
 
 _SCHEMA = "torch._export.serde.schema"
 _type_hints: dict[type, dict[str, object]] = {}
@@ -36,3 +43,21 @@ def size_expression(
     if key not in known:
         known[key] = parse(reader, expr_str, hint)
     return known[key]
+
+
+_is_ordinary = ContextVar("is_ordinary", default=False)
+
+
+@contextmanager
+def without_sorting(programs: Iterable[ExportedProgram]) -> Iterator[None]:
+    """Skip torch's test that it can sort a graph, if these are of the kind that always passes."""
+    token = _is_ordinary.set(all(map(refusals.is_ordinary, programs)))
+    try:
+        with patcher.hooked("slow-saving"):
+            yield
+    finally:
+        _is_ordinary.reset(token)
+
+
+def skip_sorting(canonicalize: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+    return None if _is_ordinary.get() else canonicalize(*args, **kwargs)

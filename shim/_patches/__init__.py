@@ -9,7 +9,7 @@ from .._patching.patcher import Patcher
 from . import adapters, calls, export, files, iree
 from .shared import SUPPORTED
 
-VERSION = "0.3.0"  # the shim's own
+VERSION = "0.4.0"  # the shim's own
 NEWEST_TESTED = "2.16"  # `python -m matrix` raises it when a newer release passes
 
 NOTES = {

@@ -123,6 +123,7 @@ PATCHES = (
             _RUN_MODEL,
             Hook("torch._dynamo.convert_frame:_compile", "_sizes.code:unwatched"),
             Hook("torch.fx.graph:Graph.python_code", "_sizes.code:unwatched"),
+            Hook(f"{_PROXY}:set_meta", "_sizes.code:unwatched"),
             Hook(
                 "torch._dynamo.symbolic_convert:InstructionTranslatorBase.__init__",
                 "_sizes.hooks:interpret_code",
@@ -146,7 +147,7 @@ PATCHES = (
     Patch(
         "dropped-fields",
         SUPPORTED,
-        "A field that flattening drops, such as a cache's count of tokens, is traced as its default.",
+        "A field that flattening drops, such as a cache's length, is traced as its default.",
         (*EXPORT, _MODULE, _UNFLATTEN),
         requires=("model-code", "size-contract", *_ANSWERS),
     ),

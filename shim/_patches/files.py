@@ -159,6 +159,12 @@ PATCHES = (
         ),
     ),
     Patch(
+        "slow-saving",
+        SUPPORTED,
+        "`save` spends a third of its time on a sorted copy of the graph, which it throws away.",
+        (Hook(f"{_SERDE}:canonicalize", "_files.parsing:skip_sorting"),),
+    ),
+    Patch(
         "gpu-files",
         SUPPORTED,
         "A file of a GPU's tensors cannot be read without one, even to link or compile it.",

@@ -53,7 +53,7 @@ def evaluate(
     capture.is_answering = True
     known = len(env.replacements)
     try:
-        value = ask(env, orig_expr, *args, **kwargs)
+        value = code.unwatched(ask, env, orig_expr, *args, **kwargs)
     finally:
         capture.is_answering = False
     if shape_env.is_answer(orig_expr, value):
@@ -487,7 +487,7 @@ def discarding_guards(
         return function(*args, **kwargs)
     mark = capture.enter()
     try:
-        result = function(*args, **kwargs)
+        result = code.unwatched(function, *args, **kwargs)
         capture.forgive_all(mark)
         return result
     finally:

@@ -126,7 +126,7 @@ class Layouts:
     def note_may_be_self(
         self, tensor: object, line: str, answers: Sequence[Answer], running: Sequence[CodeType]
     ) -> None:
-        """Note a call that returns this tensor itself in some layouts, and the code that made it."""
+        """Note a call that returns this tensor itself in some layouts, and the running code."""
         origin = _Origin(answers, answers, self._origins_of(storages_in(tensor)))
         self._may_be_self.append((origin, line, running))
 

@@ -29,12 +29,12 @@ _WANTED, _DEMANDED, _PREFERRED, _ASSUMED = _RANKS = range(4)
 
 
 class SizeSearch:
-    """The dims of a contract that can vary alone, and the way from their sizes to a call's shapes."""
+    """Searches the sizes of those dims of a contract that can vary alone."""
 
     def __init__(
         self, contract: Contract, demands: Iterable[Expr] | None = None, fixed: Collection[int] = ()
     ) -> None:
-        """`demands` take the place of the contract's own. The leaves in `fixed` keep their sizes."""
+        """`demands` take the place of the contract's own. The leaves in `fixed` do not vary."""
         self._contract = contract
         axes = [axis for axis in contract.axes if axis.place[0] not in fixed]
         # A derived dim whose root is on no axis is stated in terms of itself.

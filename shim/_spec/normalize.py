@@ -36,7 +36,7 @@ def normalize(
 
 
 def resolve(model: object, call: Call, spec: object) -> Any:
-    """Turn a `ShapesCollection` or `AdditionalInputs` into a plain spec, on the caller's tensors."""
+    """Turn a `ShapesCollection` or `AdditionalInputs` into a plain spec for the call."""
     if _compat.is_additional_inputs(spec):
         return conformed(model, call, spec).dynamic_shapes(model, *call.values())
     if _compat.HAS_SHAPES_COLLECTION and isinstance(spec, torch.export.ShapesCollection):

@@ -146,10 +146,14 @@ def generators_preserved() -> Iterator[None]:
 
 
 def _state_of(modules: Sequence[tuple[str, torch.nn.Module]]) -> State:
-    return {
-        f"{prefix}.{name}".lstrip("."): tensor
+    holders: list[tuple[str, dict[str, Any]]] = [
+        (prefix, holder)
         for prefix, module in modules
         for holder in (vars(module), module._parameters, module._buffers)
+    ]
+    return {
+        f"{prefix}.{name}".lstrip("."): tensor
+        for prefix, holder in holders
         for name, tensor in holder.items()
         if type(tensor) in _PLAIN_CLASSES and _is_plain(tensor)
     }

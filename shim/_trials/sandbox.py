@@ -39,6 +39,7 @@ _LEAST_SECONDS = 3
 _SECONDS_PER_ELEMENT = 2e-7
 _MOST_IDLE_SECONDS = 5  # a child that waits this long is waiting for a thread that it lacks
 _SET_PARENT_DEATH_SIGNAL = 1  # an option of Linux's `prctl`
+_KEEP_FREED_MEMORY = {-1: 2**30, -3: 2**25}  # glibc's thresholds for trimming and for `mmap`
 
 
 class Sandbox(Generic[_Subjects]):
@@ -92,7 +93,7 @@ class Sandbox(Generic[_Subjects]):
         try:
             if self._local is None:
                 self._local = self._open.enter_context(self._prepare(False))
-            with WithSafeKernels():
+            with WithSafeKernels():  # type: ignore[no-untyped-call]
                 return trial(self._local, *args, **kwargs)
         except (Exception, SystemExit):
             _log.debug("the trial has shown nothing", exc_info=True)
@@ -109,8 +110,8 @@ class Sandbox(Generic[_Subjects]):
                 if idle >= _MOST_IDLE_SECONDS or used > self._seconds:
                     _log.debug("the trial has taken too long")
                     return None
-            result: _Result | None
-            result, failure = pipe.recv()
+            answer: tuple[_Result | None, str] = pipe.recv()
+            result, failure = answer
             if failure:
                 _log.debug("the trial has shown nothing: %s", failure)
             return result
@@ -179,7 +180,11 @@ def _detach(keep: int) -> None:
     import resource
 
     os.setpgid(0, 0)
-    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+    libc = ctypes.CDLL(None)
+    libc.prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+    # Each trial needs the memory that the last has freed, and fresh pages are slow to get.
+    for option, value in _KEEP_FREED_MEMORY.items() if hasattr(libc, "mallopt") else ():
+        libc.mallopt(option, value)
     gc.freeze()  # a collection would copy each page that holds an object of the parent's
     torch.set_num_threads(1)  # the parent's OpenMP threads do not exist here
     nowhere = os.open(os.devnull, os.O_RDWR)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch.export import ExportedProgram
 
@@ -32,7 +32,7 @@ _FAR = 9  # in the second sample of a cheap model, the least size that is not sm
 
 
 @step("small-sizes", otherwise=unchanged)
-def settled(contract: Contract, trials: Trials[Pair]) -> Contract:
+def settled(contract: Contract, trials: Trials[Any]) -> Contract:
     """Try the guards that only a size of 0 or 1 can break, and note in each what was found."""
     guards = distinct([*contract.guards, *_asked_by_operators(contract, trials.program)])
     contract = contract._replace(guards=guards)
@@ -55,7 +55,7 @@ class _Tried(NamedTuple):
 class _Survey:
     """The trials of one contract's small sizes."""
 
-    def __init__(self, contract: Contract, trials: Trials[Pair]) -> None:
+    def __init__(self, contract: Contract, trials: Trials[Any]) -> None:
         self._contract = contract
         self._trials = trials
         self._samples = Samples(contract, trials.program)
@@ -93,7 +93,7 @@ class _Survey:
         That covers the combinations of three or more small dims, of which only a few are tried.
         """
         dims = self._samples.dims
-        pinned = [("==", size(dim), value) for dim in group]
+        pinned: list[Expr] = [("==", size(dim), value) for dim in group]
         if not value and _shows_nothing(tried):
             return [(("&", *pinned), tried)]
         alike = {

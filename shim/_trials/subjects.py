@@ -36,7 +36,7 @@ def of_model(
     python: Sequence[PythonState],
     is_apart: bool,
 ) -> Subject:
-    """The model of a program, with what it keeps in Python. `is_apart` says that it is a child's."""
+    """The model of a program, with what it keeps in Python. `is_apart` is true in a child."""
     weights = Weights(program)
     written = weights.written()
     own = [*model.named_parameters(), *model.named_buffers()]
@@ -81,10 +81,11 @@ def example_of(program: ExportedProgram) -> list[Any]:
 
 def inputs_at(example: Sequence[Any], shapes: Shapes, seed: int = 0) -> list[Any]:
     """New leaves of these shapes. They have the example's values, or with a seed random ones."""
-    generator = torch.Generator().manual_seed(seed)
     leaves = []
-    for leaf, shape in zip(example, shapes, strict=True):
+    for number, (leaf, shape) in enumerate(zip(example, shapes, strict=True)):
         if isinstance(leaf, torch.Tensor):
+            # Each leaf has its own numbers, which stay the same while another's size changes.
+            generator = torch.Generator().manual_seed(seed * len(example) + number)
             fresh = resized(leaf, dict(enumerate(shape))).detach()
             leaves.append(fresh.copy_(_random_like(leaf, shape, generator)) if seed else fresh)
         else:

@@ -136,7 +136,7 @@ class _SlicesNoted(TorchDispatchMode):
     """Notes the bounds of slices, on a release that hides indexing from a function mode."""
 
     def __init__(self, notes: QuestionsNoted) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._notes = notes
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

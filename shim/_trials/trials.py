@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -18,10 +18,11 @@ from .._sizes.contract import Contract
 from .._sizes.expressions import Shapes
 from . import subjects
 from .comparison import Pair
-from .samples import CHEAP_INPUTS, Samples
+from .reuse import ReusingProducts
+from .samples import CHEAP_INPUTS, Samples, elements_in
 from .sandbox import Sandbox
 
-_Pair = TypeVar("_Pair", bound=Pair, covariant=True)
+_Pair = TypeVar("_Pair", bound=Pair)
 _CHEAP_WEIGHTS = 2**24  # elements
 
 
@@ -49,7 +50,7 @@ class Trials(Sandbox[_Pair]):
 
         @contextmanager
         def prepare(is_apart: bool) -> Iterator[_Pair]:
-            with subjects.as_when_traced(), make_pair(is_apart) as pair:
+            with subjects.as_when_traced(), make_pair(is_apart) as pair, self._reusing(is_apart):
                 yield pair
 
         super().__init__(program, prepare)
@@ -57,6 +58,13 @@ class Trials(Sandbox[_Pair]):
         self.contract = contract
         self.example = example
         self.runs_python = runs_python
+
+    def _reusing(self, is_apart: bool) -> AbstractContextManager[object]:
+        """Reuse products if each sample is large, and the program has no state."""
+        is_large = elements_in(self.samples.at({}) or self.example_shapes) > CHEAP_INPUTS
+        are_fixed = not Weights(self.program).written()
+        is_worth_it = self.runs_python and is_apart and is_large and are_fixed
+        return ReusingProducts() if is_worth_it else nullcontext()
 
     @functools.cached_property
     def can_run(self) -> bool:
@@ -83,7 +91,7 @@ class Trials(Sandbox[_Pair]):
 
     @functools.cached_property
     def usual_call(self) -> UsualCall | None:
-        """The least sizes above 1 that the reference takes, with random values if it takes those."""
+        """The least sizes above 1 that the reference takes, with random values if it can."""
         traced = self.contract.example
         least = self.samples.at({}) or traced
         calls = [UsualCall(least, 1), UsualCall(least, 0)]

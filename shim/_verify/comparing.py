@@ -61,7 +61,7 @@ def _subject_of(function: Callable[..., object]) -> Subject:
 
 def _run(subject: Subject, call: Call, inputs: dict[TreeNode, Any]) -> Outcome:
     by_path = {node.path: inputs[node] for node in call.tensors()}
-    # What flattening drops from a node, such as a cache's count of tokens, suits only its own sizes.
+    # What flattening drops from a node, such as a cache's length, suits only its own sizes.
     is_resized = any(inputs[node].shape != node.value.shape for node in call.tensors())
     arguments = call.rebuilt(inputs) if is_resized else call.split(call.copied(inputs))
     outcome = running.run(subject, arguments, by_path)

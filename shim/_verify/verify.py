@@ -161,7 +161,9 @@ class _Comparison:
                 raise AssertionError(f"the program fails {place}: {ours}") from ours
             found = list(self._differences(ours, theirs, functools.partial(run_widened, count)))
             if found:
-                raise AssertionError(str(Wrong(f"the program differs from the model {place}", found)))
+                raise AssertionError(
+                    str(Wrong(f"the program differs from the model {place}", found))
+                )
 
     def _differences(
         self, actual: Outcome, expected: Outcome, run_widened: Callable[[], dict[str, Any]]

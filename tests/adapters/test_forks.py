@@ -34,6 +34,8 @@ def doubling():
 def test_a_trial_runs_an_operator_whose_threads_have_started():
     double = doubling()
     assert_same(double(torch.ones(3)), torch.full([3], 2.0))
-    model = module(lambda self, x: double(self.gain) * (x if x.shape[0] > 1 else x * 1), gain=t(3) ** 0)
+    model = module(
+        lambda self, x: double(self.gain) * (x if x.shape[0] > 1 else x * 1), gain=t(3) ** 0
+    )
     run = export(model, (t(4, 3),), dynamic_shapes=({0: "rows"},), strict=False).module()
     assert_same(run(x := t(1, 3)), x * 2)

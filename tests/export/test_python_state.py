@@ -58,7 +58,9 @@ def advances_an_array(self, x):
 
 @pytest.mark.mends("python-state", fails="DID NOT RAISE")
 def test_a_position_is_refused_by_name():
-    with pytest.raises(shim.StructureError, match=r"(?s)position: .*make it a buffer.*python-state"):
+    with pytest.raises(
+        shim.StructureError, match=r"(?s)position: .*make it a buffer.*python-state"
+    ):
         export(keeping(advances, {"position": 0}), (t(4),), strict=False)
 
 
@@ -155,7 +157,9 @@ def test_a_size_in_a_key_is_refused_with_its_line(key):
 
 def test_a_size_that_is_only_logged_is_harmless():
     model = module(lambda _, x: print(f"{x.shape[0]} rows of {x.shape}") or x * 2)
-    assert_same(export(model, (t(4),), dynamic_shapes=ROWS, strict=False).module()(x := t(9)), x * 2)
+    assert_same(
+        export(model, (t(4),), dynamic_shapes=ROWS, strict=False).module()(x := t(9)), x * 2
+    )
 
 
 def test_verify_makes_several_calls():

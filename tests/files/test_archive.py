@@ -255,3 +255,13 @@ def test_load_resolves_each_class_of_the_schema_once(program, monkeypatch):
     asked.clear()
     assert_runs(torch.export.load(file), even(), t(6))
     assert len(asked) == len(set(asked)), "resolved again"
+
+
+@pytest.mark.mends("slow-saving", fails="sorted")
+def test_save_does_not_sort_an_ordinary_graph(monkeypatch):
+    from torch._export.serde import serialize
+
+    model = torch.nn.Linear(3, 3)
+    program = export(model, (t(2, 3),))
+    monkeypatch.setattr(serialize, "canonicalize", lambda *_: pytest.fail("it has sorted a copy"))
+    assert_runs(torch.export.load(saved(program)), model, t(2, 3))

@@ -13,6 +13,7 @@ from ..support import RELEASE, assert_same, only_on, reloaded, saved
 from .programs import Clipped, Even, Rank, Shards, Shortcut
 
 FORMAT_1, FORMAT_2, FORMAT_3, FORMAT_4 = "8d15156", "128483a", "8c5bbe9", "848b2b3"
+FORMAT_5 = "7f4dc71"
 NAMES = "Rank0", "Rank1", "Linked"
 
 
@@ -69,9 +70,21 @@ def test_a_size_that_only_warned_is_refused_until_it_is_vouched_for(path):
     assert_same(vouched.module()(x), x)
 
 
+@stored(FORMAT_5, Even)
+def test_format_5_still_checks_and_compiles(path):
+    assert_checks_and_compiles(torch.export.load(path), "n % 2 == 0")
+
+
+@stored(FORMAT_5, Shortcut)
+def test_format_5_takes_the_size_that_it_has_tried(path):
+    (x,) = Shortcut.args(1)
+    assert_same(reloaded(torch.export.load(path)).module()(x), x)
+
+
 @only_on("2.9", because="linking")
-def test_ranks_and_a_linked_program_of_format_4(caplog):
-    files = [Path(__file__).with_name("stored") / f"{FORMAT_4}-2.9.1-{x}.pt2" for x in NAMES]
+@pytest.mark.parametrize("commit", [FORMAT_4, FORMAT_5])
+def test_ranks_and_a_linked_program(commit, caplog):
+    files = [Path(__file__).with_name("stored") / f"{commit}-2.9.1-{x}.pt2" for x in NAMES]
     stored_whole, (x,) = torch.export.load(files[2]), Rank.args(5)
     assert not [each for each in caplog.records if each.exc_info]
     for linked in stored_whole, reloaded(stored_whole), shim.link(files[:2]):

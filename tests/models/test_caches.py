@@ -31,7 +31,9 @@ def keys_and_values(cache):
     return [(each.keys, each.values) for each in cache.layers]
 
 
-@pytest.mark.parametrize("returns", [keys_and_values, lambda cache: cache], ids=["tensors", "cache"])
+@pytest.mark.parametrize(
+    "returns", [keys_and_values, lambda cache: cache], ids=["tensors", "cache"]
+)
 def test_a_decoder_fills_the_cache_that_it_is_given(returns):
     model, cache_after = decoder(tf.LlamaForCausalLM(tf.LlamaConfig(**DECODER)), returns)
     ids, shapes = torch.tensor([[5]]), {"cache": {2: "past"}}

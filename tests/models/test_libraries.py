@@ -13,11 +13,10 @@ from torch.distributed import pipelining
 from torch.export import Dim, export
 from torch.utils import _pytree as pytree
 from transformers import exporters
-from transformers.integrations.executorch import register_dynamic_cache_export_support
 
 import shim
 
-from ..support import assert_same, module, reloaded, t
+from ..support import assert_same, reloaded, t
 
 SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 SMALL |= {"intermediate_size": 48, "vocab_size": 99}

@@ -118,7 +118,9 @@ KINDS = (
 
 def built(case, device):
     with torch.device(device):
-        model = module(case.forward, quantized=torch.randint(1, 9, (WIDTH, WIDTH), dtype=torch.int8))
+        model = module(
+            case.forward, quantized=torch.randint(1, 9, (WIDTH, WIDTH), dtype=torch.int8)
+        )
         for name in "up", "gate", "down":
             model.add_module(name, nn.Linear(WIDTH, WIDTH, bias=False, dtype=case.dtype))
     return model.requires_grad_(False)
@@ -133,7 +135,9 @@ def test_a_wrong_size_is_refused_and_a_right_one_is_taken(seed):
     # Before 2.9, dynamo fixes a size whose truth is asked for.
     is_strict = chance.random() < 0.5 and RELEASE >= (2, 9)
     options = {"dynamic_shapes": ({0: "m"}, {0: "n"}), "strict": is_strict}
-    run = export(built(case, "meta" if case.is_on_meta else "cpu"), tuple(example), **options).module()
+    run = export(
+        built(case, "meta" if case.is_on_meta else "cpu"), tuple(example), **options
+    ).module()
     run.load_state_dict(model.state_dict(), assign=True, strict=False)
     if is_wrong:
         with pytest.raises(shim.StructureError, match="refuses these sizes"):

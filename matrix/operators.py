@@ -2,7 +2,8 @@
 
 `alone` gives IREE each operator as it is, and writes what it finds into the shim's table. Run it
 on each release of IREE that the table has. `lowered` then tries the other operators as the shim
-rewrites them, and `layers` torch's layers. Those two fail if a result is silently wrong.
+rewrites them, `layers` torch's layers, and `operands` each operator with a size for each of its
+numbers. Those three fail if a result is silently wrong.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ from shim._iree.lower.measured import BUT, FAILS, RIGHT, UNTRIED, WRONG
 from shim._iree.releases import SWEPT
 from shim._patching.changes import iree_release
 
-from . import samples, trying
+from . import operands, samples, trying
 from .samples import Call, Case
 from .trying import Outcome
 
@@ -54,6 +55,13 @@ def lowered(calls: Mapping[str, Sequence[Call]]) -> Iterator[tuple[str, list[Out
         rewritten = [x for x, m in zip(_SIZES, found, strict=True) if set(m.outcomes) != {RIGHT}]
         if rewritten and name.startswith("aten."):
             yield name, trying.outcomes(_cases(each[:2], rewritten), name)
+
+
+def with_sizes(calls: Mapping[str, Sequence[Call]]) -> Iterator[tuple[str, list[Outcome]]]:
+    for name, each in calls.items():
+        outcomes = operands.outcomes(each[:3]) if name.startswith("aten.") else []
+        if outcomes:
+            yield name, outcomes
 
 
 def layers(names: Sequence[str]) -> Iterator[tuple[str, list[Outcome]]]:
@@ -101,7 +109,7 @@ def _write_table(found: Found, release: str) -> None:
 def _write_results(found: Found, key: str) -> None:
     """Keep the names under each verdict, for `python -m matrix.pages`."""
     results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
-    for sizes in _SIZES:
+    for sizes in _SIZES if not key.startswith("operands") else _SIZES[1:]:
         old = results.get(f"{key} {sizes}", {})
         verdicts = {name: verdict for verdict, names in old.items() for name in names.split()}
         verdicts |= {name: _cell(each, sizes).split(BUT)[0] for name, each in found.items()}
@@ -114,7 +122,7 @@ def _write_results(found: Found, key: str) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m matrix.operators", description=__doc__)
-    parser.add_argument("stage", choices=["alone", "lowered", "layers"])
+    parser.add_argument("stage", choices=["alone", "lowered", "layers", "operands"])
     parser.add_argument("names", nargs="*", help="such as aten.add.Tensor or nn.GRU; default: all")
     options = parser.parse_args()
     release = ".".join(map(str, iree_release() or ()))
@@ -133,7 +141,7 @@ def main() -> int:
             for x, each in samples.calls().items()
             if x in options.names or not options.names
         }
-        sweep = alone(calls) if options.stage == "alone" else lowered(calls)
+        sweep = {"alone": alone, "lowered": lowered, "operands": with_sizes}[options.stage](calls)
     found = {}
     for name, outcomes in sweep:
         found[name] = outcomes

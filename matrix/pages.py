@@ -51,7 +51,11 @@ ADDITIONS = frozenset(
 )
 
 _VERDICTS = ("right", "fails", "wrong")
-_STAGES = {"lowered": "All others, as the shim rewrites them", "layers": "Layers of `module_db`"}
+_STAGES = {
+    "lowered": "All others, as the shim rewrites them",
+    "layers": "Layers of `module_db`",
+    "operands": "Operators that take a size for a number",
+}
 _OPERATORS_PAGE = """# Operators
 
 `python -m matrix.operators` measures this on torch 2.16, for a generic x86-64 CPU, and
@@ -64,6 +68,11 @@ compared with eager: at static sizes, and for up to three at dynamic ones, with 
 other sizes. One counts as right if some of its samples came out as in eager, and none otherwise.
 The first four rows also cover the calls of `matrix/awkward.py`: NaN, infinities, very large and
 very small numbers, and a dynamic axis at 1, at 2 and below each number among the arguments.
+
+For the last rows, each of up to six numbers among an operator's arguments is computed from a size,
+if export leaves it dynamic. The binary is called without Python's checks, on both sides of 0, of
+each axis's length and of twice that, and beyond what a byte and a float16 hold. It may refuse a
+value.
 
 | What | IREE | Sizes | Right | Refused or not compiled | Wrong |
 |---|---|---|---|---|---|

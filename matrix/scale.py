@@ -42,6 +42,7 @@ def main(layers: int, folder: Path) -> None:
     script = Path(__file__).parents[1] / "examples" / "export_rank.py"
     files = [f"{rank}.pt2" for rank in range(_RANKS)]
     compiling = "compile all.pt2 -o m.vmfb --weights m.irpa --checkpoint . --target hip:gfx942"
+    compiling += " --no-check"
     steps = {
         "exporting all ranks in turn": ["-c", _EXPORT, str(script), str(_RANKS)],
         "link": ["-m", "shim", "link", *files, "-o", "all.pt2"],

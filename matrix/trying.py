@@ -28,7 +28,7 @@ from shim._trials.tolerance import outline
 from . import awkward
 from .samples import Case
 
-_SECONDS = 15  # on a few cases the compiler never ends
+SECONDS = 15  # on a few cases the compiler never ends
 
 Verdict = tuple[str, str]  # right, wrong, fails or nothing, and the detail
 
@@ -66,12 +66,12 @@ def _call_of(program: ExportedProgram, operator: str) -> torch.fx.Node | None:
 
 def _verdicts(batch: Sequence[ExportedProgram], operator: str | None) -> list[Verdict]:
     """Put those that the front end takes into one module. If that fails, try each alone."""
-    refusals = _in_a_fork(lambda: list(map(_front_end, batch))) or [("", "")] * len(batch)
+    refusals = in_a_fork(lambda: list(map(_front_end, batch))) or [("", "")] * len(batch)
     taken = [each for each, (verdict, _) in zip(batch, refusals, strict=True) if not verdict]
-    found = _in_a_fork(lambda: _try_together(taken, operator)) if taken else []
+    found = in_a_fork(lambda: _try_together(taken, operator)) if taken else []
     if len(found) < len(taken):
         attempts = (functools.partial(_try_together, [each], operator) for each in taken)
-        found = [(_in_a_fork(each) or [(WRONG, "it crashes")])[0] for each in attempts]
+        found = [(in_a_fork(each) or [(WRONG, "it crashes")])[0] for each in attempts]
     rest = iter(found)
     return [each if each[0] else next(rest) for each in refusals]
 
@@ -79,24 +79,24 @@ def _verdicts(batch: Sequence[ExportedProgram], operator: str | None) -> list[Ve
 def _front_end(program: ExportedProgram) -> Verdict:
     try:
         compiler = Compiler(aot.export(program).mlir_module, [], ["--compile-to=input"])
-        compiler.compile(GENERIC, timeout=_SECONDS / 5)
+        compiler.compile(GENERIC, timeout=SECONDS / 5)
     except Exception as error:
-        return _failure(error)
+        return failure(error)
     return "", ""
 
 
-def _failure(error: Exception) -> Verdict:
+def failure(error: Exception) -> Verdict:
     return FAILS, " ".join(str(error).split())[:400]
 
 
-def _in_a_fork(work: Callable[[], list[Verdict]]) -> list[Verdict]:
+def in_a_fork(work: Callable[[], list[Verdict]]) -> list[Verdict]:
     """What `work` returns, or nothing if it crashes or hangs."""
     reader, writer = multiprocessing.Pipe(duplex=False)
     process = multiprocessing.get_context("fork").Process(target=lambda: writer.send(work()))
     process.start()
     writer.close()
     try:
-        return reader.recv() if reader.poll(3 * _SECONDS) else []
+        return reader.recv() if reader.poll(3 * SECONDS) else []
     except EOFError:
         return []
     finally:
@@ -108,10 +108,10 @@ def _try_together(batch: Sequence[ExportedProgram], operator: str | None) -> lis
     try:
         module = programs.imported({f"case{at}": x for at, x in enumerate(batch)})
         compiler = Compiler(module.mlir, module.programs, ["--mlir-disable-threading"])
-        binary = compiler.compile(GENERIC, timeout=_SECONDS)
+        binary = compiler.compile(GENERIC, timeout=SECONDS)
         machine = Machine(Setup(binary, 1, 1, {}))
     except Exception as error:
-        return [_failure(error)]
+        return [failure(error)]
     is_undefined = "empty" in (operator or "")
     return [_verdict(entry, machine, is_undefined) for entry in module.entries]
 
@@ -130,7 +130,7 @@ def _verdict(entry: Entry, machine: Machine, is_undefined: bool) -> Verdict:
         except Refusal:
             continue
         except Exception as error:
-            return _failure(error)
+            return failure(error)
         outlines = [list(map(outline, x)) for x in (returned, expected.results.values())]
         if outlines[0] != outlines[1][: len(returned)]:
             return WRONG, f"it gives {outlines[0]} for {outlines[1]}"
@@ -155,7 +155,7 @@ def _is_near(actual: object, expected: object) -> bool:
 
 def _compile_and_run(program: ExportedProgram, invocation: Invocation) -> list[Array]:
     compiler = Compiler(aot.export(program).mlir_module, [program], [])
-    return Machine(Setup(compiler.compile(GENERIC, _SECONDS), 1, 1, {})).run(invocation)
+    return Machine(Setup(compiler.compile(GENERIC, SECONDS), 1, 1, {})).run(invocation)
 
 
 def _calls(entry: Entry) -> Iterator[list[torch.Tensor]]:

@@ -66,8 +66,8 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     compile.add_argument("--checkpoint", metavar="PATH", help=text)
     text = "host, generic, a CPU such as x86-64-v3, hip:gfx942, cuda:sm_80, vulkan or metal"
     compile.add_argument("--target", help=text)
-    text = "check the code even if the checkpoint is large, with all its weights in memory"
-    compile.add_argument("--check", action="store_true", help=text)
+    text = "check the code even if the free memory seems too little, or ship it unchecked"
+    compile.add_argument("--check", action=argparse.BooleanOptionalAction, help=text)
     compile.add_argument("--flag", action="append", default=[], help="one for iree-compile")
     run = commands.add_parser(
         "run",

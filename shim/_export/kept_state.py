@@ -99,7 +99,7 @@ def _sizes_in_texts(export: Export, trials: Trials[ModelPair]) -> Iterator[Shape
     found = itertools.chain(
         [trials.contract.example], (samples.at({}, aims=x) for x in [{}, *aims])
     )
-    return (each for each in found if each and samples.is_affordable(each))
+    return (each for each in found if each and samples.search.is_affordable(each))
 
 
 def _first_difference(

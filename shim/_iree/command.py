@@ -12,11 +12,12 @@ from pathlib import Path
 import torch
 from iree.turbine.support.conversions import TORCH_DTYPE_TO_IREE_TYPE_ASM as _ASM
 
+from .. import _memory
 from .._errors import StructureError
 from .._explain.explain import explain
 from .._files import commands
 from .._files.targets import drafted
-from .._progress import log, shown
+from .._progress import shown
 from . import externals, pipeline, programs, targets
 from .checkpoints import Checkpoint
 from .run.archives import Archives
@@ -25,8 +26,7 @@ from .run.entry import Entry
 from .run.module import Module
 from .targets import Target
 
-# Bytes of a checkpoint's weights that are checked unasked. The check holds them all, twice.
-_MOST_CHECKED = 768 * 2**20
+_CHECK_OVERHEAD = 10**9  # bytes that the check needs beside three copies of the weights
 
 
 def run(options: argparse.Namespace) -> None:
@@ -41,6 +41,8 @@ def run(options: argparse.Namespace) -> None:
         loaded: externals.Programs = programs.loaded(files)
         if not checkpoint:
             externals.refuse_unfilled(loaded)
+        if options.check is None:
+            _require_memory_for_the_check(loaded)
         archive = None
         if options.weights:
             archive = Path(drafts.enter_context(drafted(options.weights)))
@@ -48,7 +50,7 @@ def run(options: argparse.Namespace) -> None:
         module = programs.imported(loaded)
         read = archive if archive and module.has_externals() else ()
         archives = Archives(read, module.globals, are_copies=not checkpoint)
-        check = options.check or not checkpoint or _is_small(archive)
+        check = options.check is not False
         job = pipeline.Job(module, Compiler(module.mlir, module.programs, flags), archives, check)
         binary.write_bytes(_built(job, target))
     for entry in module.entries:
@@ -70,12 +72,14 @@ def _checked_paths(options: argparse.Namespace, files: Collection[str]) -> Check
     return checkpoint
 
 
-def _is_small(archive: Path | None) -> bool:
-    size = archive.stat().st_size if archive else 0
-    if size > _MOST_CHECKED:
-        message = "the code is unchecked: that takes about %.0f GB of memory; --check does it"
-        log.warning(message, 1 + 3 * size / 1e9)
-    return size <= _MOST_CHECKED
+def _require_memory_for_the_check(loaded: externals.Programs) -> None:
+    needed = _CHECK_OVERHEAD + 3 * externals.size_of(loaded)
+    free = _memory.free_bytes()
+    if free is not None and needed > free:
+        raise StructureError(
+            f"checking the code takes about {needed / 1e9:.1f} GB of memory, and {free / 1e9:.1f} "
+            "GB are free. Pass --check to try all the same, or --no-check to ship it unchecked"
+        )
 
 
 def _built(job: pipeline.Job, target: Target) -> bytes:

@@ -220,7 +220,17 @@ class _InPlaceOf(TorchFunctionMode):
         arguments = args, kwargs or {}
         if any(id(each) in self._traced for each in pytree.tree_leaves(arguments)):
             arguments = pytree.tree_map(lambda x: self._traced.get(id(x), x), arguments)
+        if func is torch.nn.functional.embedding:
+            _check_vocabulary(*arguments[0][:2])
         return func(*arguments[0], **arguments[1])
+
+
+def _check_vocabulary(tokens: Any, table: Any) -> None:
+    """Fail on a token that no rank has, as the whole model does. Each rank would give it zeros."""
+    if is_dtensor(table) and any(each.is_shard(0) for each in table.placements):
+        local = tokens.to_local() if is_dtensor(tokens) else tokens
+        is_known = (local >= 0).logical_and(local < table.shape[0])
+        torch._assert_async(is_known.all(), f"a token is outside the vocabulary of {len(table)}")
 
 
 def _erase_dead_code(graph: torch.fx.Graph) -> None:

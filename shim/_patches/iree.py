@@ -59,6 +59,14 @@ PATCHES = (
         upstream="https://github.com/llvm/torch-mlir/pull/4552",
     ),
     _in_lowering(
+        "size-operands",
+        "A size as an operand is wrong if it is negative, exceeds its axis, or overflows a half.",
+    ),
+    _in_lowering(
+        "dynamic-sorts",
+        "IREE cannot compile `topk`, `argsort` or a sort with an unread result at dynamic sizes.",
+    ),
+    _in_lowering(
         "compiled-checks",
         "IREE cannot take some assertions on sizes, those in files of format version 1 among them.",
         upstream="https://github.com/llvm/torch-mlir/pull/3943",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -14,6 +15,8 @@ Sizes = Mapping[Place, int]  # a size for some dims, each under the first axis t
 # An image may have to be a multiple of a patch or of a stride.
 _MULTIPLES = (2, 4, 8, 16, 32, 64)
 _NEARBY = 8
+_MOST_DOUBLINGS = 14
+_MOST_ELEMENTS = 2**22
 
 
 class _Test(NamedTuple):
@@ -51,6 +54,10 @@ class SizeSearch:
         shapes = list(map(list, self._contract.example))
         self._fill(shapes, sizes, self.tied)
         return tuple(map(tuple, shapes))
+
+    def is_affordable(self, shapes: Shapes) -> bool:
+        """Whether inputs of these shapes are small, or not much larger than the example."""
+        return elements_in(shapes) <= max(_MOST_ELEMENTS, 2 * elements_in(self._contract.example))
 
     def dims_in(self, expr: Expr) -> frozenset[Place]:
         """The dims on which an expression depends."""
@@ -108,6 +115,7 @@ class SizeSearch:
         turns |= {sizes[dim] for each in tests for dim in each.dims}
         options = {*range(_NEARBY), *range(aim, aim + _NEARBY), traced, traced // 2, 2 * traced}
         options |= {each + step for each in turns for step in (-1, 0, 1, 2)}
+        options |= {aim << bits for bits in range(1, _MOST_DOUBLINGS)}
         options |= {-(-aim // each) * each for each in _MULTIPLES}
         return sorted((x for x in options if x >= 0), key=lambda x: (abs(x - aim), -x))
 
@@ -162,6 +170,10 @@ class SizeSearch:
         for dim, size in self.example.items():
             equal.setdefault(size, []).append(dim)
         return [*(x for x in equal.values() if len(x) > 1), *([dim] for dim in self.example)]
+
+
+def elements_in(shapes: Shapes) -> int:
+    return sum(map(math.prod, shapes))
 
 
 class _Lifted(Sequence[Sequence[int]]):

@@ -21,9 +21,7 @@ Pattern = tuple[int, ...]  # for each dim 0, 1, or 2 for any larger size
 # If there are more dims than this, those that are equal in the example are varied as one.
 _MOST_DIMS = 6
 _MOST_GROUPS = 8
-# The most elements in the inputs of a sample that is larger than the example.
-_MOST_ELEMENTS = 2**22
-CHEAP_INPUTS = 2**16
+CHEAP_INPUTS = 2**16  # elements
 
 
 class Samples:
@@ -92,9 +90,6 @@ class Samples:
         """The guards on trial that these sizes break."""
         return [guard for guard, test in self._on_trial.items() if not passes(test, shapes)]
 
-    def is_affordable(self, shapes: Shapes) -> bool:
-        return elements_in(shapes) <= max(_MOST_ELEMENTS, 2 * elements_in(self._example))
-
     def _is_asked(self, group: Group) -> bool:
         return any(self._asked & self.search.dims_in(size(dim)) for dim in group)
 
@@ -104,7 +99,3 @@ class Samples:
             key = (leaf, axis) if len(self.dims) <= _MOST_DIMS else self._example[leaf][axis]
             groups[key] = (*groups.get(key, ()), (leaf, axis))
         return list(groups.values())[:_MOST_GROUPS]
-
-
-def elements_in(shapes: Shapes) -> int:
-    return sum(map(math.prod, shapes))

@@ -26,6 +26,7 @@ from torch.utils import _pytree as pytree
 
 from .._graph.nodes import value_of
 from .._graph.programs import Graphs
+from .._memory import bytes_in, free_bytes
 from .._sizes.shape_env import example_of, sizes_of
 from .kernels import WithSafeKernels
 
@@ -191,17 +192,11 @@ def _detach(keep: int) -> None:
     for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {keep, nowhere}:
         os.dup2(nowhere, descriptor)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    most = (
-        _bytes_in("/proc/self/status", "VmSize") + _bytes_in("/proc/meminfo", "MemAvailable") // 2
-    )
+    most = bytes_in("/proc/self/status", "VmSize") + (free_bytes() or 0) // 2
     with contextlib.suppress(ValueError):  # the limit is lower already
         resource.setrlimit(resource.RLIMIT_AS, (most, most))
     with contextlib.suppress(OSError):  # if a container runs out of memory, the child goes first
         Path("/proc/self/oom_score_adj").write_text("1000")
-
-
-def _bytes_in(file: str, key: str) -> int:
-    return 1024 * int(Path(file).read_text().partition(f"{key}:")[2].split()[0])
 
 
 def _processor_time(pid: int) -> float:

@@ -19,10 +19,11 @@ from .._sizes.contract import Contract, Finding, Guard, distinct
 from .._sizes.expressions import Expr, Place, Shapes, places, size
 from .._sizes.operations import operations_in
 from .._sizes.replay import Replay
+from .._sizes.search import elements_in
 from .._sizes.shape_env import Symbols
 from . import thresholds
 from .comparison import Pair
-from .samples import CHEAP_INPUTS, Group, Pattern, Pins, Samples, elements_in
+from .samples import CHEAP_INPUTS, Group, Pattern, Pins, Samples
 from .thresholds import Questions
 from .trials import Trials
 
@@ -182,7 +183,7 @@ class _Survey:
             beyond |= {number: [number, number + 1, *beyond.get(number, ())] for number in asked}
             for number in sorted(beyond) if dims else ():
                 found = [samples.at(pins, aims=dict.fromkeys(dims, x)) for x in beyond[number]]
-                if not all(map(samples.is_affordable, filter(None, found))):
+                if not all(map(samples.search.is_affordable, filter(None, found))):
                     limits |= dict.fromkeys(dims, number - (number in asked))
                     break
                 yield from ((each, seed and 3) for each in found if each and is_new(each))

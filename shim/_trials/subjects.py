@@ -79,6 +79,12 @@ def example_of(program: ExportedProgram) -> list[Any]:
     return leaves
 
 
+def resized_to(example: Sequence[Any], shapes: Shapes) -> list[Any]:
+    """New leaves with the example's values, in which a dynamic int counts as one axis."""
+    leaves = zip(inputs_at(example, shapes), shapes, strict=True)
+    return [shape[0] if shape and type(leaf) is int else leaf for leaf, shape in leaves]
+
+
 def inputs_at(example: Sequence[Any], shapes: Shapes, seed: int = 0) -> list[Any]:
     """New leaves of these shapes. They have the example's values, or with a seed random ones."""
     leaves = []

@@ -16,10 +16,11 @@ from .._program.inputs import traced_inputs
 from .._program.weights import Weights
 from .._sizes.contract import Contract
 from .._sizes.expressions import Shapes
+from .._sizes.search import elements_in
 from . import subjects
 from .comparison import Pair
 from .reuse import ReusingProducts
-from .samples import CHEAP_INPUTS, Samples, elements_in
+from .samples import CHEAP_INPUTS, Samples
 from .sandbox import Sandbox
 
 _Pair = TypeVar("_Pair", bound=Pair)

@@ -1,6 +1,8 @@
 """The weights of a compiled program come from the whole model's checkpoint."""
 
 import json
+import os
+import re
 
 import pytest
 import torch
@@ -12,8 +14,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.export import export
 
 import shim
+from shim import _memory
 from shim.__main__ import main
-from shim._iree import checkpoints, command, compiled
+from shim._iree import checkpoints, compiled
 from shim._program.rank import Cut, Shard
 
 from ..parallel.ranks import on_each_rank
@@ -115,16 +118,18 @@ def test_ranks_without_weights_become_a_binary_and_an_archive(tmp_path, monkeypa
         torch.export.save(export(model, (IDS,), dynamic_shapes={0: "n"}), f"{rank}.pt2")
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(command, "_MOST_CHECKED", 100)
+    monkeypatch.setattr(_memory, "free_bytes", lambda: 100)
     on_each_rank(one)
     save_model(language_model(), "m.safetensors")
     assert main(["link", "0.pt2", "1.pt2", "-o", "m.pt2"]) == 0
     compile = ["compile", "m.pt2", "--checkpoint", "m.safetensors", "--weights", "m.irpa", "-o"]
     assert main([*compile, "m.safetensors"]) == 1
-    assert main([*compile, "m.vmfb", "--target", "hip:gfx942"]) == 0
-    printed, logged = capsys.readouterr()
+    assert main([*compile, "m.vmfb"]) == 1
+    assert re.search("takes about 1.0 GB.*--check.*--no-check", capsys.readouterr().err)
+    assert not os.path.exists("m.irpa")
+    assert main([*compile, "m.vmfb", "--target", "hip:gfx942", "--no-check"]) == 0
+    printed = capsys.readouterr().out
     assert "--device=hip://0 --device=hip://1" in printed.splitlines()[-1]
-    assert logged.count("the code is unchecked") == 1
     stored = {name: each.as_tensor() for name, each in aot.ParameterArchive("m.irpa").items()}
     assert [name for name in stored if "inner.0" in name] == ["rank0.inner.0.weight"]
     assert_same(stored["rank1.inner.3.weight"], language_model()[3].weight[:, 7:])

@@ -20,6 +20,12 @@ pytestmark = only_on("2.9", because="releases that export these operators whole"
 aten = torch.ops.aten
 # Their tests are in test_rules.py and test_lowering.py, since they need more than one call.
 TESTED_APART = {"branches.while_loop", "operators.by_the_users_table"}
+# These are in test_idioms.py and test_random_models.py.
+TESTED_APART |= {"sizes.pad", "sizes.roll", "dtypes.half_by_a_number", "sorts.as_a_whole_sort"}
+TESTED_APART |= {"sizes.convolution", "sizes.power_of_a_norm", "sizes.power_of_a_size"}
+TESTED_APART |= {"sizes.pool_to_a_dynamic_size"}
+TESTED_APART |= {"indexing.index_by_several", "attention.softmax_of_halves"}
+TESTED_APART |= {"convolutions.grouped_transposed", "convolutions.in_plain_steps"}
 
 
 def heads(count=2):
@@ -56,6 +62,11 @@ CALLS = {
         heads(1),
     ),
     "branches.cond": (lambda x: torch.cond(x.sum() > 0, torch.exp, torch.neg, (x,)), t(3)),
+    "dtypes.accumulated_bools": (
+        lambda x, at: x.index_put((at,), x[:2], accumulate=True),
+        torch.tensor([True, True, False]),
+        torch.tensor([0, 2]),
+    ),
     "dtypes.bools": (lambda x: x + x, t(6) > 0),
     "dtypes.compare_in_one_dtype": (lambda x: x < 2.5, ints(6)),
     "dtypes.half_products": (lambda x: x @ x, torch.ones(512, 512).bfloat16()),
@@ -117,6 +128,7 @@ CALLS = {
     "numerics.floor_divide": (lambda x: x // 0.1, torch.ones(2)),
     "numerics.fmod": (lambda x: x.fmod(3), torch.tensor([1e9])),
     "numerics.gelu": (lambda x: functional.gelu(x * 3, approximate="tanh"), t(9)),
+    "numerics.lerp": (lambda x: x.lerp(x.flip(0), 0.75).isnan(), torch.tensor([1, torch.inf])),
     "numerics.keep_nan": (lambda x: x.clamp(0, 1).isnan(), torch.tensor([1, torch.nan])),
     "numerics.power": (torch.pow, -ints(4).float(), ints(4).float()),
     "numerics.signbit": (torch.signbit, torch.tensor([0.0, -0.0])),
@@ -135,7 +147,7 @@ CALLS = {
         lambda x: functional.interpolate(x, (7, 11), mode="bicubic"),
         heads(),
     ),
-    "resampling.upsample_by_a_factor?": (
+    "resampling.upsample_to_a_dynamic_size?": (
         lambda x: functional.interpolate(x, scale_factor=1.5, mode="bilinear"),
         heads(),
     ),

@@ -295,3 +295,23 @@ def test_the_command_line_links_files(tmp_path):
     code = "import shim, torch; run = torch.export.load('whole.pt2').module()\n"
     code += "print(run(torch.ones(5, 8))[1].shape)"
     assert python("-c", code, cwd=tmp_path).stdout.strip() == "torch.Size([5, 16])"
+
+
+@only_on("2.9", because="dynamic dims of DTensors")
+def test_a_token_outside_the_vocabulary_is_refused():
+    from torch.distributed.tensor import Replicate, parallel
+
+    def one(rank):
+        model = nn.Sequential(nn.Embedding(10, 4))
+        plan = {"0": parallel.RowwiseParallel(input_layouts=Replicate())}
+        parallel.parallelize_module(model, init_device_mesh("cpu", (2,)), plan, src_data_rank=None)
+        return export(model, (torch.tensor([1, 7, 9]),), dynamic_shapes={0: "n"})
+
+    linked = shim.link(on_each_rank(one))
+    torch.manual_seed(0)
+    whole, tokens = nn.Embedding(10, 4), torch.tensor([0, 9])
+    for run in linked.module(), shim.compile_iree(linked).main:
+        assert_same(run(tokens), whole(tokens).detach())
+        for token in 10, -1:
+            with pytest.raises(RuntimeError, match="outside the vocabulary of 10"):
+                run(torch.tensor([3, token]))

@@ -37,7 +37,7 @@ class Checker(NamedTuple):
     flags: Sequence[str]
 
     def verdict_on(self, entry: Entry) -> Verdict:
-        """Judge an entry point on its example, and if that is right, on a second call."""
+        """Judge an entry point on its example, and if that is right, on further calls."""
         try:
             example = _example_of(entry)
             expected = self._expectation(entry, example, {})
@@ -46,17 +46,25 @@ class Checker(NamedTuple):
         verdict = self._compare(entry, example, {}, expected, "on the example")
         if isinstance(verdict, Wrong):
             return verdict
-        for leaves in varying.second_calls(entry, example):
-            tensors = ", ".join(outline(each) for each in leaves if torch.is_tensor(each))
-            call = f"on a call with {tensors:.200}"
-            try:
-                entry.leaves_of(*pytree.tree_unflatten(leaves, entry.program.call_spec.in_spec))
-                second = self._expectation(entry, leaves, {})
-                if _has_nan(expected.results) or not _has_nan(second.results):
-                    return self._compare(entry, leaves, {}, second, call)
-            except (CannotCheck, StructureError, Refusal) as reason:
-                log.info("compile_iree passes over a second call of %s: %s", entry.name, reason)
+        seconds = (self._further(entry, x, expected) for x in varying.second_calls(entry, example))
+        verdict = next(filter(None, seconds), verdict)
+        for leaves in varying.beyond_boundaries(entry, example):
+            if isinstance(verdict, Wrong):
+                break
+            verdict = self._further(entry, leaves, expected) or verdict
         return verdict
+
+    def _further(self, entry: Entry, leaves: list[Any], first: Expectation) -> Right | Wrong | None:
+        """Judge a call that we have made up. None if the program fails on it, or gives NaN."""
+        tensors = ", ".join(outline(each) for each in leaves if torch.is_tensor(each))
+        try:
+            entry.leaves_of(*pytree.tree_unflatten(leaves, entry.program.call_spec.in_spec))
+            expected = self._expectation(entry, leaves, {})
+            if _has_nan(first.results) or not _has_nan(expected.results):
+                return self._compare(entry, leaves, {}, expected, f"on a call with {tensors:.200}")
+        except (CannotCheck, StructureError, Refusal) as reason:
+            log.info("compile_iree passes over a further call of %s: %s", entry.name, reason)
+        return None
 
     def verdict_at(self, entry: Entry, leaves: Sequence[Any], state: State) -> Verdict:
         """Judge one call, which starts from `state` if there is any."""

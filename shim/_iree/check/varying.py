@@ -1,39 +1,54 @@
-"""Make a second call from a program's example, with other sizes and livelier values."""
+"""Make further calls from a program's example, with other sizes and livelier values."""
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
-from ..._arguments.tree import TreeNode
-from ..._verify.trials import Trial, Trials
+from ..._sizes.expressions import Expr, Place, Shapes, holds_at, size
+from ..._sizes.search import SizeSearch
+from ..._trials.subjects import resized_to
 from ..run.entry import Entry
+from . import boundaries
 
-# An image may have to be a multiple of a patch or of a stride.
-_STEPS = (1, 2, 3, 4, 8, 16, 32)
+_MOST_BOUNDARIES = 4  # how many calls go to the other side of one
 
 
 def second_calls(entry: Entry, example: Sequence[Any]) -> Iterator[list[Any]]:
     """Yield calls to try, from the most varied, on whose values the program may fail."""
-    arguments = pytree.tree_unflatten(list(example), entry.program.call_spec.in_spec)
-    nodes = TreeNode.of(arguments, "").leaves()
-    trials = Trials(entry.check, nodes)
+    own = entry.check.shapes_of(example)
     tried = []
     # A table that has shrunk may lack rows that the example's indices name, so try growing too.
-    for signs in (-1, 1), (1,):
-        trial = _other_sizes(entry, trials, signs)
-        if trial in tried:
+    for step in -1, 1:
+        shapes = _other_sizes(entry, own, step) or own
+        if shapes in tried:
             continue
-        tried.append(trial)
-        inputs = trials.inputs(trial)
-        leaves = [inputs.get(node, node.value) for node in nodes]
+        tried.append(shapes)
+        leaves = resized_to(example, shapes)
         yield from _with_noise(leaves)
-        if trial != trials.example:
+        if shapes != own:
             yield leaves
+
+
+def beyond_boundaries(entry: Entry, example: Sequence[Any]) -> Iterator[list[Any]]:
+    """Yield calls in which an operand that is made of sizes has crossed a boundary, such as 0."""
+    check = entry.check.sizes
+    if check is None or not check.contract.axes:
+        return
+    search = SizeSearch(check.contract)
+    tried: list[Shapes] = [check.contract.example]
+    for condition in boundaries.of(entry.check):
+        if len({holds_at(condition, each) for each in tried}) > 1:
+            continue
+        other_side = ("not", condition) if holds_at(condition, tried[0]) else condition
+        shapes = search.near({}, [other_side], _above_one(search))
+        if shapes and search.is_affordable(shapes) and check.refusal(shapes) is None:
+            tried.append(shapes)
+            yield resized_to(example, shapes)
+            if len(tried) > _MOST_BOUNDARIES:
+                return
 
 
 def _with_noise(leaves: Sequence[Any]) -> Iterator[list[Any]]:
@@ -47,34 +62,31 @@ def _with_noise(leaves: Sequence[Any]) -> Iterator[list[Any]]:
         ]
 
 
-def _other_sizes(entry: Entry, trials: Trials, signs: Sequence[int]) -> Trial:
+def _other_sizes(entry: Entry, own: Shapes, step: int) -> Shapes | None:
     """Give each dim a size above 1, that is neither its example's nor another dim's."""
-    trial = trials.example
-    for symbol in sorted(trial, key=trial.__getitem__):
-        size = trials.example[symbol]
-        if trial[symbol] != size and _is_distinct(trial, symbol):  # it has moved with another
-            continue
-        near = [size + sign * step for step in _STEPS for sign in signs] + [2 * size]
-        alone = [trial | {symbol: each} for each in near if each > 1]
-        with_another = (
-            each | {other: each[other] + each[symbol] - trial[symbol]}
-            for each in alone[:4]
-            for other in trial.keys() - {symbol}
-        )
-        candidates = (x for x in itertools.chain(alone, with_another) if _is_distinct(x, symbol))
-        trial = next((x for x in candidates if _is_taken(entry, trials, x)), trial)
-    return trial
+    check = entry.check.sizes
+    if check is None:
+        return None
+    search = SizeSearch(check.contract)
+    traced = {(leaf, axis): own[leaf][axis] for leaf, axis in search.example}
+    target: dict[Place, int] = {}
+    for dim in sorted(traced, key=traced.__getitem__):
+        aim = traced[dim] + step
+        while aim < 2 or aim == traced[dim] or aim in target.values():
+            aim += 1
+        target[dim] = aim
+    changed: list[Expr] = [("!=", size(dim), traced[dim]) for dim in traced]
+    # What an operator cannot take is found only by a replay, so fall back on one dim at a time.
+    attempts = [(target, changed), *(({**traced, x: target[x]}, []) for x in list(traced)[:4])]
+    for aims, preferred in attempts:
+        shapes = search.near(aims, preferred=[*_above_one(search), *preferred])
+        if shapes and shapes != own and search.is_affordable(shapes) and not check.refusal(shapes):
+            return shapes
+    return None
 
 
-def _is_distinct(trial: Trial, symbol: object) -> bool:
-    return list(trial.values()).count(trial[symbol]) == 1
-
-
-def _is_taken(entry: Entry, trials: Trials, trial: Trial) -> bool:
-    if min(trial.values()) < 1 or not trials.is_affordable(trial) or entry.check.sizes is None:
-        return False
-    shapes = [tuple(x) if at in entry.taken else () for at, x in enumerate(trials.shapes(trial))]
-    return entry.check.sizes.refusal(tuple(shapes)) is None
+def _above_one(search: SizeSearch) -> list[Expr]:
+    return [(">=", size(place), 2) for place in (*search.example, *search.tied)]
 
 
 def _is_constant(leaf: Any) -> bool:

@@ -70,6 +70,15 @@ def softmax(emit: Emitter, node: Node) -> Node | None:
     return emit.cast(emit(aten.exp.default, logarithm), result.dtype)
 
 
+@rule("iree-operators", aten._softmax.default, aten.softmax.int)
+def softmax_of_halves(emit: Emitter, node: Node) -> Replacement | None:
+    """Spell it out if its operand is cast from a half. IREE would keep that cast on the stack."""
+    source = node.all_input_nodes[0]
+    is_cast = NodeInfo(source).name in ("to", "_to_copy", "convert_element_type")
+    is_from_half = is_cast and value_of(source.args[0]).dtype in (torch.float16, torch.bfloat16)
+    return softmax.rewrite(emit, node) if is_from_half else None
+
+
 def _is_broadcast(arguments: NamedArguments) -> bool:
     """Whether the batches of query, key and value differ in more than a grouping of heads."""
     may_group = arguments.get("enable_gqa", True)  # the flash kernel always may

@@ -34,6 +34,7 @@ _ORDER_OR_ADD = overloads_of(
     scatter_reduce sort argsort"""
 )
 _COMPARE_WITH_A_NUMBER = [x.Scalar for x in (aten.lt, aten.le, aten.gt, aten.ge, aten.eq, aten.ne)]
+_TAKE_A_WIDE_NUMBER = overloads_of("mul div true_divide floor_divide addcdiv addcmul leaky_relu")
 _COUNT_IN_DOUBLES = overloads_of("arange linspace logspace")
 _REDUCTIONS = overloads_of(
     """sum nansum mean prod cumsum cumprod var std var_mean std_mean norm linalg_vector_norm
@@ -59,6 +60,16 @@ def bools(emit: Emitter, node: Node) -> Replacement | None:
     """Order and add bools as int32. IREE takes `True` for -1, and adds bools without a carry."""
     takes_bools = getattr(value_of(node.args[0]), "dtype", None) == torch.bool
     return _widened(emit, node, {torch.bool: torch.int32}) if takes_bools else None
+
+
+@rule("iree-operators", aten.index_put.default)
+def accumulated_bools(emit: Emitter, node: Node) -> Node | None:
+    """Accumulate bools as int32. IREE adds them without a carry, so that two cancel."""
+    x, indices, values, accumulates = NodeInfo(node).arguments.values()
+    if not (accumulates and value_of(node).dtype is torch.bool):
+        return None
+    x, values = (emit.cast(each, torch.int32) for each in (x, values))
+    return emit(aten.ne.Scalar, emit(aten.index_put.default, x, indices, values, True), 0)
 
 
 @rule("awkward-values", *_COMPARE_WITH_A_NUMBER)
@@ -95,6 +106,20 @@ def half_reductions(emit: Emitter, node: Node) -> Replacement | None:
 def half_products(emit: Emitter, node: Node) -> Replacement | None:
     """Compute a product of float16 or bfloat16 in float32."""
     return _widened(emit, node, _FROM_HALVES)
+
+
+@rule("size-operands", *_TAKE_A_WIDE_NUMBER)
+def half_by_a_number(emit: Emitter, node: Node) -> Replacement | None:
+    """Compute with halves in float32, as eager does, if a half may be unable to hold a number."""
+    numbers = map(value_of, (*node.args, *node.kwargs.values()))
+    return _widened(emit, node, _FROM_HALVES) if any(map(_may_exceed_a_half, numbers)) else None
+
+
+def _may_exceed_a_half(number: object) -> bool:
+    if isinstance(number, int | float):
+        limits = torch.finfo(torch.float16)
+        return number != 0 and not limits.tiny <= abs(number) <= limits.max
+    return isinstance(number, torch.SymInt | torch.SymFloat)
 
 
 @step("awkward-values")

@@ -5,10 +5,13 @@ from __future__ import annotations
 import operator
 
 import torch
+from iree.compiler import ir
 from torch.fx import Node
 
 from ..._graph.editing import Emitter
 from ..._graph.nodes import NodeInfo, value_of
+from ..._patches.steps import step
+from . import mlir
 from .measured import sizes_of
 from .rules import aten, overloads_of, rule
 
@@ -17,6 +20,7 @@ _GATHERS = overloads_of(
     diagonal_copy diag_embed nll_loss nll_loss_forward grid_sampler grid_sampler_2d
     upsample_bilinear2d upsample_nearest3d"""
 )
+_GATHER_NAMES = {str(each).removesuffix(".default") for each in _GATHERS}
 _SLICES = overloads_of(
     "slice slice_copy select select_copy narrow unbind chunk split split_with_sizes"
 )
@@ -33,6 +37,22 @@ def gather_from_a_copy(emit: Emitter, node: Node) -> Node | None:
     if not (isinstance(source, Node) and value_of(source).dim() and _is_strided(source)):
         return None
     return emit(NodeInfo(node).target, _in_memory(emit, source), *rest, **node.kwargs)
+
+
+@step("iree-operators")
+def copy_slices_with_steps(function: ir.Operation) -> None:
+    """Put a barrier between a slice with a step and a gather from it, which IREE cannot fuse."""
+    for operation in mlir.operations_in(function, "torch.aten.slice.Tensor"):
+        if mlir.constant_of(operation.operands[4]) != 1 and _is_gathered(operation.results[0]):
+            mlir.replace(operation, lambda old: mlir.awaited(old.clone().results[0]))
+
+
+def _is_gathered(value: ir.Value, steps: int = 6) -> bool:
+    users = [use.owner.operation for use in value.uses if use.operand_number == 0]
+    if any(each.name.removeprefix("torch.") in _GATHER_NAMES for each in users):
+        return True
+    results = (result for each in users for result in each.results)
+    return steps > 0 and any(_is_gathered(each, steps - 1) for each in results)
 
 
 @rule("fused-scans", aten.cumsum.default, aten.cumprod.default)

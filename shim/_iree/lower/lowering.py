@@ -10,17 +10,21 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from iree.compiler.extras.fx_importer import TORCH_DTYPE_TO_MLIR_TYPE_ASM as _DTYPES
 from iree.turbine.aot import compiled_module
 from iree.turbine.aot.support.ir_utils import ModuleBuilder
+from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
-from ..._errors import StructureError, joined
+from ..._errors import Problems, StructureError, joined
 from ..._export.decomposing import with_further_guards
 from ..._files.devices import portable
 from ..._graph.nodes import NodeInfo
 from ..._graph.programs import Graphs, editable
 from ..._patches.steps import step, unchanged
+from ..._program.calls import CallCheck
+from ..._program.inputs import has_call
 from ..devices import spans_devices
 from ..errors import LoweringError
 from ..releases import MASKS_ACROSS_DEVICES
@@ -30,6 +34,7 @@ from . import (
     attention,
     branches,
     dtypes,
+    fusions,
     importer,
     operators,
     overwrites,
@@ -39,6 +44,7 @@ from . import (
     rules,
     scatters,
     seeds,
+    sorts,
     state,
     value_checks,
     writes,
@@ -70,6 +76,15 @@ def apply_rules(program: ExportedProgram) -> None:
     Graphs(program).rename_outputs()
 
 
+def _refuse_unknown_dtypes(program: ExportedProgram) -> None:
+    """Name each input of a dtype that IREE lacks, on which turbine would raise a `KeyError`."""
+    problems = Problems()
+    for leaf in CallCheck(program).leaves if has_call(program) else ():
+        if isinstance(leaf.value, Tensor) and leaf.value.dtype not in _DTYPES:
+            problems.add(leaf.path, f"is {leaf.value.dtype}; cast it in the caller")
+    problems.raise_any("IREE lacks the dtype of an input")
+
+
 @step("lost-transfers")
 def _refuse_lost_transfers(program: ExportedProgram) -> None:
     if spans_devices(program):
@@ -89,6 +104,7 @@ def _refuse_masks_across_devices(program: ExportedProgram) -> None:
 
 # The steps of lowering, in order. Each changes a whole program in place, or refuses it.
 PASSES: Sequence[Callable[[ExportedProgram], None]] = (
+    _refuse_unknown_dtypes,
     _refuse_lost_transfers,
     _refuse_masks_across_devices,
     importer.settle_sizes,
@@ -131,6 +147,8 @@ def import_program(
     value_checks.emit_in(function)
     scatters.write_into_computed(function)
     padding.hide(function)
+    fusions.copy_slices_with_steps(function)
+    sorts.keep_in_memory(function)
     may_race = writes.may_race(rewritten)
     if may_race and spans_devices(rewritten):
         overwrites.read_from_snapshots(function)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Callable
 
@@ -32,9 +33,21 @@ def integer(value: int) -> ir.Value:
     return constant("torch.constant.int", "!torch.int", f"{value:d} : i64")
 
 
-def operations_in(function: ir.Operation, name: str) -> list[ir.Operation]:
+def constant_of(value: ir.Value) -> float | None:
+    """The number that a value is, or None if it is no constant number."""
+    attributes = getattr(value.owner, "attributes", {})
+    return attributes["value"].value if "value" in attributes else None
+
+
+def operations_in(function: ir.Operation, *names: str) -> list[ir.Operation]:
+    """The operations of these names in its body, in order."""
     operations = (each.operation for each in function.regions[0].blocks[0].operations)
-    return [each for each in operations if each.name == name]
+    return [each for each in operations if each.name in names]
+
+
+def operation_after(operation: ir.Operation) -> ir.Operation:
+    block = (each.operation for each in operation.parent.regions[0].blocks[0].operations)
+    return next(later for earlier, later in itertools.pairwise(block) if earlier == operation)
 
 
 def replace(operation: ir.Operation, rewrite: Rewrite) -> None:

@@ -15,15 +15,8 @@ PRODUCTS = tuple(
 @step("padded-products")
 def hide(function: ir.Operation) -> None:
     """Put each product between barriers, for the releases that tile without being asked."""
-    for name in PRODUCTS:
-        for product in mlir.operations_in(function, name):
-            mlir.replace(product, _between_barriers)
-
-
-def at_its_own_size(product: ir.Operation) -> ir.Value | None:
-    """Put a vector of dynamic length behind a barrier. IREE would pass it on with its padding."""
-    sizes = [each for each in mlir.shape_of(product.results[0]) if each != 1]
-    return mlir.awaited(product.clone().results[0]) if sizes == [None] else None
+    for product in mlir.operations_in(function, *PRODUCTS):
+        mlir.replace(product, _between_barriers)
 
 
 def _between_barriers(product: ir.Operation) -> ir.Value:

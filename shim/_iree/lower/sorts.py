@@ -1,24 +1,59 @@
-"""Keep sorts apart. IREE lets those of one length reorder the same tensor of indices, in turn."""
+"""Give each sort tensors of its own, which IREE would share or put on the stack."""
 
 from __future__ import annotations
 
 import itertools
 import math
+from typing import Any
 
 import torch
+from iree.compiler import ir
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from ..._graph.editing import Emitter, Replacement
 from ..._graph.nodes import NodeInfo, value_of
+from ..._patches.steps import step
+from . import mlir
+from .measured import sizes_of
 from .rules import aten, rule
 
 _SORTS = (aten.sort.default, aten.argsort.default, aten.topk.default)
 
 
+@rule("dynamic-sorts", aten.argsort.default, aten.topk.default)
+def as_a_whole_sort(emit: Emitter, node: Node) -> Replacement | None:
+    """Sort the whole axis at dynamic sizes, so that `keep_in_memory` reaches both results."""
+    arguments = NodeInfo(node).arguments
+    axis = arguments["dim"]
+
+    def spelt(x: torch.Tensor, *args: Any, **_: object) -> list[torch.Tensor]:
+        if node.target is aten.argsort.default:
+            return [x.sort(axis, arguments["descending"]).indices]
+        return [aten.slice(each, axis, 0, args[0]) for each in x.sort(axis, arguments["largest"])]
+
+    return emit.trace(spelt) if sizes_of(node) == "dynamic" else None
+
+
+@step("dynamic-sorts")
+def keep_in_memory(function: ir.Operation) -> None:
+    """Put a barrier after each dynamic sort. IREE would keep an unread result on the stack."""
+    for sort in mlir.operations_in(function, "torch.aten.sort"):
+        for result in sort.results if None in mlir.shape_of(sort.results[0]) else ():
+            uses = [(use.owner, use.operand_number) for use in result.uses]
+            following = ir.InsertionPoint(mlir.operation_after(sort))
+            with sort.location, following:
+                kept = mlir.awaited(result)
+            for user, number in uses:
+                user.operands[number] = kept
+
+
 @rule("shared-indices", *_SORTS)
 def at_a_length_of_its_own(emit: Emitter, node: Node) -> Replacement | None:
-    """Pad the sorted axis until no other sort has its length. The padding comes out last."""
+    """Pad the sorted axis until no other sort has its length. The padding comes out last.
+
+    IREE lets sorts of one length reorder the same tensor of indices, in turn.
+    """
     others = [each for each in node.graph.nodes if each.target in _SORTS and each is not node]
     taken = {str(_length(each)) for each in others}
     length = _length(node)

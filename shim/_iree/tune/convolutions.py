@@ -13,9 +13,9 @@ from typing import NamedTuple
 from iree.compiler import ir
 
 from ..lower import mlir
-from ..lower.mlir import dtype_of, is_tensor, shape_of
+from ..lower.mlir import constant_of, dtype_of, is_tensor, shape_of
 from . import tensors
-from .tensors import Size, constant_of, flatten, narrow, permute, size, view
+from .tensors import Size, flatten, narrow, permute, size, view
 
 OPERATIONS = tuple(f"torch.aten.{name}" for name in ("conv1d", "conv2d", "convolution"))
 # The pixels in one tile, which are neighbours along the last axis.

@@ -16,12 +16,6 @@ Size: TypeAlias = "int | ir.Value"
 _DTYPE_CODES = {"f16": 5, "f32": 6, "f64": 7, "bf16": 15}  # as in torch's `ScalarType`
 
 
-def constant_of(value: ir.Value) -> float | None:
-    """The number that a value is, or None if it is no constant number."""
-    attributes = getattr(value.owner, "attributes", {})
-    return attributes["value"].value if "value" in attributes else None
-
-
 def aten(name: str, shape: Shape | None, *arguments: object, dtype: str = "") -> ir.Value:
     """Call an operator. By default the result has the shape and dtype of its first operand."""
     operands = list(map(_operand, arguments))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from iree.compiler import ir
@@ -12,7 +12,7 @@ from ..lower import mlir, padding
 from ..lower.mlir import Rewrite
 from ..releases import FUSES_MASKS, TILES_RIGHT
 from ..targets import Target
-from . import attention, convolutions
+from . import attention, convolutions, products
 
 _TILING = (
     "--iree-opt-data-tiling",
@@ -24,10 +24,10 @@ _USUAL_LANES = 8
 
 
 class Tuning(NamedTuple):
-    """Flags for the compiler, and a rewrite for each operation of torch's dialect that has one."""
+    """Flags for the compiler, and passes, each with a rewrite for some of torch's operations."""
 
     flags: tuple[str, ...] = ()
-    rewrites: Mapping[str, Rewrite] = {}
+    passes: Sequence[Mapping[str, Rewrite]] = ()
 
     @classmethod
     def of(cls, target: Target) -> Tuning:
@@ -36,30 +36,29 @@ class Tuning(NamedTuple):
             return cls()
         rewrites: dict[str, Rewrite] = dict.fromkeys(attention.OPERATIONS, attention.as_products)
         if target.name == "generic" or not TILES_RIGHT.has_installed_iree():
-            return cls((), rewrites)
+            return cls((), [rewrites])
         lanes = next((_LANES[x] for x in _LANES if x in target.features()), _USUAL_LANES)
         as_a_product = functools.partial(convolutions.as_a_product, lanes=lanes)
         rewrites |= dict.fromkeys(convolutions.OPERATIONS, as_a_product)
-        rewrites |= dict.fromkeys(padding.PRODUCTS, padding.at_its_own_size)
-        return cls(_TILING, rewrites)
+        return cls(_TILING, [rewrites, dict.fromkeys(padding.PRODUCTS, products.between_barriers)])
 
     def affects(self, module: ir.Operation) -> bool:
-        return bool(self.flags or self._operations_in(module))
+        return bool(self.flags) or self._rewrites_any(module)
 
     def applied_to(self, module: ir.Operation) -> ir.Operation:
         """A rewritten copy of a module, which shares its weights, or else the module itself."""
-        if not self._operations_in(module):
+        if not self._rewrites_any(module):
             return module
         copy = module.clone()
-        for operation in self._operations_in(copy):
-            mlir.replace(operation, self.rewrites[operation.name])
+        for rewrites in self.passes:
+            for operation in _operations_in(copy, rewrites):
+                mlir.replace(operation, rewrites[operation.name])
         return copy
 
-    def _operations_in(self, module: ir.Operation) -> list[ir.Operation]:
-        return [
-            operation
-            for function in mlir.operations_in(module, "func.func")
-            if function.regions[0].blocks
-            for name in self.rewrites
-            for operation in mlir.operations_in(function, name)
-        ]
+    def _rewrites_any(self, module: ir.Operation) -> bool:
+        return bool(_operations_in(module, {name for each in self.passes for name in each}))
+
+
+def _operations_in(module: ir.Operation, names: Collection[str]) -> list[ir.Operation]:
+    functions = (x for x in mlir.operations_in(module, "func.func") if x.regions[0].blocks)
+    return [each for function in functions for each in mlir.operations_in(function, *names)]

@@ -14,6 +14,7 @@ from torch.nn import functional
 
 from ...._graph.editing import Emitter, Replacement
 from ...._graph.nodes import NodeInfo, value_of
+from ...._sizes.shape_env import static_size
 from ..rules import aten, overloads_of, rule, spelling
 from ..writes import forbid_broadcasting
 
@@ -86,11 +87,40 @@ embedding_bag = spelling("iree-operators", *_BAGS)(_bag)
 def roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tensor:
     """Gather along each axis. IREE is wrong where a shift exceeds a dynamic size."""
     if not dims:
-        raise NotImplementedError("only along given axes")
+        return _roll(x.flatten(), shifts, [0]).view(x.shape)
+    return _roll(x, shifts, dims)
+
+
+def _roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int]) -> Tensor:
     for shift, dim in zip(shifts, dims, strict=True):
         places = torch.arange(x.shape[dim], device=x.device) - shift
         x = x.index_select(dim, places % torch.full_like(places, x.shape[dim]))
     return x
+
+
+@rule("iree-operators", aten.index.Tensor)
+def index_by_several(emit: Emitter, node: Node) -> Replacement | None:
+    """Index several axes as one. IREE cannot broadcast indices of dynamic sizes."""
+    indices = [value_of(each) for each in NodeInfo(node).arguments["indices"] if each is not None]
+    dynamic = [x for x in indices if any(static_size(size) is None for size in x.shape)]
+    are_integers = all(each.dtype in (torch.int32, torch.int64) for each in indices)
+    return emit.trace(_index_as_one) if len(dynamic) > 1 and are_integers else None
+
+
+def _index_as_one(x: Tensor, indices: list[Tensor | None]) -> Tensor:
+    given = {axis: each.long() for axis, each in enumerate(indices) if each is not None}
+    first = min(given)
+    # Eager puts the axes of the indices first, unless the indexed axes are neighbours.
+    if max(given) - first + 1 != len(given):
+        x = x.permute([*given, *(axis for axis in range(x.dim()) if axis not in given)])
+        first = 0
+    lengths = x.shape[first : first + len(given)]
+    places = None
+    for index, length in zip(given.values(), lengths, strict=True):
+        index = torch.where(index < 0, index + length, index)
+        places = index if places is None else places * length + index
+    result: Tensor = aten.index(x.flatten(first, first + len(given) - 1), [*[None] * first, places])
+    return result
 
 
 @spelling("iree-operators", aten.multinomial.default)

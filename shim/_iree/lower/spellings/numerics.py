@@ -79,6 +79,14 @@ def gelu(x: Tensor, approximate: str = "none") -> Tensor:
     return (wide * inner.sigmoid()).to(dtype)
 
 
+@spelling("awkward-values", aten.lerp.Tensor, aten.lerp.Scalar)
+def lerp(first: Tensor, last: Tensor, weight: Tensor | float) -> Tensor:
+    """Go from the nearer end, as eager does. That decides the result if one end is infinite."""
+    (start, part, end), dtype = _floats(first, weight, last)
+    step = end - start
+    return torch.where(part.abs() < 0.5, start + part * step, end - step * (-part + 1)).to(dtype)
+
+
 @spelling("awkward-values", aten.signbit.default)
 def signbit(x: Tensor) -> Tensor:
     return _is_negative(_as_float(x))

@@ -30,14 +30,13 @@ _SHARPNESS = -0.75  # the parameter `a` of torch's cubic kernel
 
 
 @rule("iree-operators", *_UPSAMPLE)
-def upsample_by_a_factor(emit: Emitter, node: Node) -> Replacement | None:
-    """Spell out upsampling by a factor at dynamic sizes.
+def upsample_to_a_dynamic_size(emit: Emitter, node: Node) -> Replacement | None:
+    """Spell out upsampling to a dynamic size.
 
-    IREE computes such a size in floats, which a convolution after it cannot take.
+    IREE computes such a size in floats, which it cannot compile or a convolution cannot take.
     """
     is_static = all(isinstance(size, int) for size in value_of(node).shape[2:])
-    has_factors = NodeInfo(node).arguments.get("scale_factors") is not None
-    return None if is_static or not has_factors else upsample.rewrite(emit, node)
+    return None if is_static else upsample.rewrite(emit, node)
 
 
 @rule("iree-operators", *_UPSAMPLE)

@@ -52,9 +52,10 @@ def test_padding_that_turns_into_cutting(amounts):
 @recent_iree
 def test_a_convolution_whose_padding_is_a_size():
     def forward(self, x, y):
-        return functional.conv2d(x, t(2, 2, 3, 3), padding=(1, y.shape[0]))
+        return functional.conv2d(x, self.weight, padding=(1, y.shape[0]))
 
-    assert_right(forward, lambda n: (t(1, 2, 4, 4), t(n)), (3, 2, 5), (None, {0: "n"}))
+    inputs = lambda n: (t(1, 2, 4, 4), t(n))  # noqa: E731
+    assert_right(forward, inputs, (3, 2, 5), (None, {0: "n"}), weight=t(2, 2, 3, 3))
 
 
 def test_a_size_as_a_setting_is_refused_by_its_name():
@@ -77,7 +78,7 @@ def test_a_size_that_iree_cannot_compute_with_is_refused(forward, refused):
     program = export(module(forward), (x, t(7)), dynamic_shapes=(None, {0: "n"}), strict=False)
     run = shim.compile_iree(program, check=False).main
     assert_same(run(x, t(9)), forward(None, x, t(9)), rtol=1e-2, atol=1e-2)
-    with pytest.raises(shim.SizeError, match=f"is {refused}"):
+    with pytest.raises(shim.StructureError, match=f"is {refused}"):
         run(x, t(refused))
 
 

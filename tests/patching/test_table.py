@@ -141,7 +141,7 @@ def test_the_tools_take_from_the_core_just_what_the_manual_lists():
     table = (ROOT / "docs/architecture.md").read_text().partition("| The tools take")[2]
     listed = set(re.findall(r"`(\w+)`", table.partition("\n\n")[0]))
     tools = "_verify", "_link", "_iree"
-    for_all = "_errors", "_progress", "_patches", "_patching/changes", "_compat"
+    for_all = "_errors", "_progress", "_memory", "_patches", "_patching/changes", "_compat"
     files = [path for tool in tools for path in (ROOT / "shim" / tool).rglob("*.py")]
     taken = (each for path in files for each in names_imported_by(path))
     assert {name for name, module in taken if not module.startswith(tools + for_all)} == listed

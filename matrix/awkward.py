@@ -8,10 +8,10 @@ from math import inf, nan
 import torch
 from torch.utils import _pytree as pytree
 
-from shim._arguments.tree import TreeNode
+from shim._calls.graph.programs import Graphs
 from shim._errors import StructureError
-from shim._graph.programs import Graphs
 from shim._iree.run.entry import Entry
+from shim._specs.arguments.tree import TreeNode
 from shim._verify.trials import Trials
 
 # Each row makes one call. Squares of these still fit into a float.

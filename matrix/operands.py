@@ -11,7 +11,7 @@ import torch
 from torch.export import Dim, ExportedProgram
 from torch.utils import _pytree as pytree
 
-from shim._graph.programs import Graphs
+from shim._calls.graph.programs import Graphs
 from shim._iree import programs
 from shim._iree.lower.measured import RIGHT, WRONG
 from shim._iree.run.compiler import Compiler

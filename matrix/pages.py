@@ -4,10 +4,15 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
 
 from . import grid
 from .releases import RELEASES, UNSUPPORTED
 from .source import ROOT
+
+if TYPE_CHECKING:
+    from shim._patching.changes import Patch
 
 _NEWEST_TESTED = re.compile(r'(?<=^NEWEST_TESTED = ")[\d.]+', re.MULTILINE)
 
@@ -98,24 +103,27 @@ def totals(results: grid.Grid) -> str:
 
 
 def patches_page() -> str:
-    from shim._patches import PATCHES
+    from shim._patches import TABLE
 
     lines = [
         "# Patches",
         "",
         "`python -m matrix.pages` writes this page from the table in `shim/_patches/`.",
         "`python -m shim status` shows which of them apply to the installed torch.",
-        "",
-        "| Patch | Releases | The fault | What is patched |",
-        "|---|---|---|---|",
     ]
-    for patch in PATCHES:
+    for layer in TABLE.layers:
+        lines += ["", f"## `{layer}`", "", "| Patch | Releases | The fault | What is patched |"]
+        lines += ["|---|---|---|---|", *_rows(TABLE.patches_of(layer))]
+    return "\n".join(lines) + "\n"
+
+
+def _rows(patches: Iterable[Patch]) -> Iterator[str]:
+    for patch in patches:
         names = dict.fromkeys(change.target.partition(":")[2] for change in patch.changes)
         targets = ", ".join(f"`{name}`" for name in names)
         link = f" ([upstream]({patch.upstream}))" if patch.upstream else ""
         releases = f"{patch.releases}; IREE {patch.iree}" if patch.iree else patch.releases
-        lines.append(f"| `{patch.id}` | {releases} | {patch.reason}{link} | {targets} |")
-    return "\n".join(lines) + "\n"
+        yield f"| `{patch.id}` | {releases} | {patch.reason}{link} | {targets} |"
 
 
 def operators_page() -> str:

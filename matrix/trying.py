@@ -13,7 +13,8 @@ from iree.turbine import aot
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from shim._graph.programs import Graphs
+from shim._calls.graph.programs import Graphs
+from shim._calls.trials.tolerance import outline
 from shim._iree import programs
 from shim._iree.check import blame, varying
 from shim._iree.check.comparing import CannotCheck, Expectation
@@ -23,7 +24,6 @@ from shim._iree.run.compiler import Compiler
 from shim._iree.run.entry import Entry
 from shim._iree.run.machine import Array, Invocation, Machine, Refusal, Setup
 from shim._iree.targets import GENERIC
-from shim._trials.tolerance import outline
 
 from . import awkward
 from .samples import Case

@@ -1,6 +1,7 @@
 """Make `torch.export` and iree-turbine's `aot.export` mean the same on every torch release.
 
-Importing this package activates it, unless `TORCH_EXPORT_SHIM=off`. It imports no torch.
+Importing this package activates it, and imports no torch. `TORCH_EXPORT_SHIM` can name the layers
+and patches to take, as in `specs,files` or `-small-sizes`, or be `off`.
 """
 
 from __future__ import annotations
@@ -11,17 +12,19 @@ import typing as _typing
 
 from . import _patches
 from ._errors import CompileWarning, SizeWarning, StructureError
+from ._patching import table as _table
 
 if _typing.TYPE_CHECKING:
+    from collections.abc import Iterable
     from contextlib import AbstractContextManager
 
+    from ._calls.program.vouching import vouch
     from ._explain.explain import explain
     from ._iree.compiled import compile_iree
-    from ._link.linking import link
     from ._patching.status import Status
-    from ._program.vouching import vouch
-    from ._spec.infer import infer_shapes
-    from ._spec.normalize import normalize
+    from ._ranks.link.linking import link
+    from ._specs.dynamic_shapes.infer import infer_shapes
+    from ._specs.dynamic_shapes.normalize import normalize
     from ._verify.verify import verify
 
 __version__ = _patches.VERSION
@@ -44,18 +47,29 @@ __all__ = [
 
 _NEED_TORCH = {
     "compile_iree": "._iree.compiled",
-    "link": "._link.linking",
-    "normalize": "._spec.normalize",
+    "link": "._ranks.link.linking",
+    "normalize": "._specs.dynamic_shapes.normalize",
     "explain": "._explain.explain",
-    "infer_shapes": "._spec.infer",
+    "infer_shapes": "._specs.dynamic_shapes.infer",
     "verify": "._verify.verify",
-    "vouch": "._program.vouching",
+    "vouch": "._calls.program.vouching",
 }
 
 
-def install() -> None:
-    """Patch torch and turbine, now or when they are imported. Calling it again does nothing."""
-    _patches.patcher.install()
+def install(
+    *, only: str | Iterable[str] | None = None, without: str | Iterable[str] | None = None
+) -> None:
+    """Patch torch and turbine, now or when they are imported.
+
+    `only` names the layers and patches to take, with what they need. `without` names those to
+    leave out, with what needs them. If neither is given, the last choice holds.
+    """
+    switches = _table.Switches(_names(only), _names(without))
+    _patches.patcher.install(None if only is None and without is None else switches)
+
+
+def _names(names: str | Iterable[str] | None) -> tuple[str, ...]:
+    return tuple(names.replace(",", " ").split() if isinstance(names, str) else names or ())
 
 
 def uninstall() -> None:
@@ -63,9 +77,12 @@ def uninstall() -> None:
     _patches.patcher.uninstall()
 
 
-def disabled() -> AbstractContextManager[None]:
-    """Run a `with` block on stock torch. It holds for all threads."""
-    return _patches.patcher.disabled()
+def disabled(*names: str) -> AbstractContextManager[None]:
+    """Run a `with` block without these layers and patches, or on stock torch if none is named.
+
+    It holds for all threads.
+    """
+    return _patches.patcher.disabled(*names)
 
 
 def status() -> Status:
@@ -85,5 +102,6 @@ if not _typing.TYPE_CHECKING:  # so that a type checker still reports a misspelt
         return getattr(_importlib.import_module(_NEED_TORCH[name], __name__), name)
 
 
-if _os.environ.get("TORCH_EXPORT_SHIM", "").strip().lower() != "off":
-    install()
+_setting = _os.environ.get(_table.VARIABLE, "")
+if _setting.strip().lower() != "off":
+    _patches.patcher.install(_table.Switches.parse(_setting))

@@ -113,9 +113,9 @@ def _link(options: argparse.Namespace) -> None:
     import torch
 
     from ._files.commands import check_paths
-    from ._link.linking import link
-    from ._link.splits import ByPath
     from ._progress import phase, shown
+    from ._ranks.link.linking import link
+    from ._ranks.link.splits import ByPath
 
     check_paths(options.files, [options.output])
     placements = ByPath.parse(options.shard)

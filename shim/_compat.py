@@ -226,3 +226,15 @@ def set_example_inputs(program: ExportedProgram, inputs: Any) -> None:
 def schema_of(operator: Any) -> torch.FunctionSchema:
     schema: torch.FunctionSchema = operator._schema
     return schema
+
+
+def is_dtensor(value: object) -> bool:
+    """Whether it is a DTensor, without importing that class for a user who has none."""
+    return type(value).__name__ == "DTensor" and hasattr(value, "to_local")
+
+
+def nodes_in(root: torch.fx.GraphModule) -> Iterator[torch.fx.Node]:
+    """All nodes, those inside `cond` and its kin too. Nodes may be added and erased meanwhile."""
+    for module in root.modules():
+        if isinstance(module, torch.fx.GraphModule):
+            yield from list(module.graph.nodes)

@@ -5,11 +5,14 @@ from __future__ import annotations
 import difflib
 import functools
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
 _MOST_PROBLEMS = 30
 _MOST_NAMES = 5
 _LONGEST_PATH = 120
+_MADE_BY = "This refusal comes from the shim's patch"
+_TORCH_SAYS = "Torch says:"
 
 
 class StructureError(ValueError):
@@ -85,7 +88,26 @@ class Problems:
 
 def made_by(patch: str) -> str:
     """The last line of a refusal that stock torch would not make."""
-    return f"This refusal comes from the shim's patch {patch!r}."
+    return f"{_MADE_BY} {patch!r}."
+
+
+class refusals_of(AbstractContextManager[None]):
+    """End each refusal from a `with` block with this patch, unless stock refuses the call too."""
+
+    def __init__(self, patch: str) -> None:
+        self._patch = patch
+
+    def __exit__(self, cls: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, StructureError):
+            with_patch(error, self._patch)
+
+
+def with_patch(error: Exception, patch: str) -> Exception:
+    """End a refusal with its patch, unless it names one or quotes a refusal of torch's."""
+    text = str(error)
+    if len(error.args) == 1 and not (_MADE_BY in text or _TORCH_SAYS in text):
+        error.args = (f"{text}\n{made_by(patch)}",)
+    return error
 
 
 def with_torchs_words(ours: Exception, torch_check: Callable[[], object]) -> Exception:
@@ -102,7 +124,8 @@ def joined(ours: Exception, theirs: Exception) -> Exception:
     classes: list[type] = [type(ours), type(theirs)]
     cls = both_classes(*classes)
     error = cls.__new__(cls)
-    error.args = (f"{ours}\nTorch says: {theirs}",)
+    own_words = str(ours).partition(f"\n{_MADE_BY}")[0]
+    error.args = (f"{own_words}\n{_TORCH_SAYS} {theirs}",)
     vars(error).update(vars(theirs))
     return error
 

@@ -1,5 +1,6 @@
 """Where its patch applies, a test marked `mends` runs once more with only that left out."""
 
+import contextlib
 import gc
 import logging
 import re
@@ -8,11 +9,11 @@ import pytest
 import torch._dynamo
 
 import shim
-from shim._patches import PATCHES, patcher
+from shim._patches import TABLE
 
 from .support import IREE, RELEASE
 
-BY_ID = {patch.id: patch for patch in PATCHES}
+BY_ID = TABLE.patches
 
 # Tracing makes so many objects that collecting them at the default rate takes much of a run.
 gc.set_threshold(100_000)
@@ -48,13 +49,8 @@ def left_out(request):
     torch._dynamo.reset()
     torch.manual_seed(0)
     patch = getattr(request, "param", None)
-    if patch:
-        with shim.disabled():
-            patcher.failures[patch.id] = "left out"
-    yield patch
-    if patch:
-        with shim.disabled():
-            del patcher.failures[patch.id]
+    with shim.disabled(patch.id) if patch else contextlib.nullcontext():
+        yield patch
 
 
 @pytest.fixture(params=[True, False], ids=["strict", "nonstrict"])

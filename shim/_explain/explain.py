@@ -13,14 +13,14 @@ from typing import IO, overload
 import torch
 from torch.export import ExportedProgram
 
-from .._arguments.call import Call, bind
-from .._arguments.tree import Kind, TreeNode
+from .._calls.program.calls import CallCheck
+from .._calls.program.modules import check_of
 from .._errors import StructureError, with_article
-from .._program.calls import CallCheck
-from .._program.modules import check_of
-from .._spec.align import Alignment, align, is_container
-from .._spec.dims import Specs, as_hint, axes_of, is_dynamic, must_be_dynamic
-from .._spec.normalize import resolve
+from .._specs.arguments.call import Call, bind
+from .._specs.arguments.tree import Kind, TreeNode
+from .._specs.dynamic_shapes.align import Alignment, align, is_container
+from .._specs.dynamic_shapes.dims import Specs, as_hint, axes_of, is_dynamic, must_be_dynamic
+from .._specs.dynamic_shapes.normalize import resolve
 from . import file_report, interface
 from .source import as_source
 

@@ -13,14 +13,14 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from .._arguments.call import argument_paths
+from .._calls.program import record
 from .._compat import Json
 from .._errors import LoadError
 from .._files import container, migration, structures
 from .._files.container import Archive, File
 from .._patching.changes import release_of
-from .._program import record
-from .._program.inputs import stored_signature
+from .._specs.arguments.call import argument_paths
+from .._specs.programs.inputs import stored_signature
 from .interface import Interface, Range, Value, in_users_names, table
 
 MOST_BYTES = 2**29  # of a graph

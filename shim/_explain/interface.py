@@ -12,15 +12,15 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, OutputKind
 
-from .._arguments.tree import leaf_paths
+from .._calls.program.rank import Rank
+from .._calls.program.record import Record
+from .._calls.sizes.contract import Finding, Guard
+from .._calls.sizes.expressions import Expr
+from .._calls.sizes.wording import Wording, root_of_name
 from .._compat import Json
-from .._program.inputs import exported_call
-from .._program.rank import Rank
-from .._program.record import Record
-from .._sizes.contract import Finding, Guard
-from .._sizes.expressions import Expr
-from .._sizes.shape_env import settled_size, sizes_of
-from .._sizes.wording import Wording, root_of_name
+from .._specs.arguments.tree import leaf_paths
+from .._specs.programs.inputs import exported_call
+from .._specs.programs.symbols import settled_size, sizes_of
 
 _SYMBOL = re.compile(r"\b[suz]f?\d+\b")
 Range = tuple[int | None, int | None]
@@ -95,7 +95,7 @@ def in_users_names(
 ) -> Interface:
     """Restate shapes and ranges that have torch's symbols in the user's names for the dims."""
     contract = record.contract
-    notes = []
+    notes = [f"exported without the patches {', '.join(record.left_out)}"] * bool(record.left_out)
     ints = {leaf for leaf, each in enumerate(inputs) if each.dtype == "int"}
     wording = Wording(contract, [each.path for each in inputs], ints) if contract else None
     names = _names_of_sizes(inputs, wording)

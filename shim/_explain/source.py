@@ -11,9 +11,9 @@ from collections import deque
 from typing import Any
 
 from .. import _compat
-from .._arguments.call import Call
-from .._arguments.tree import Key, Kind, TreeNode
-from .._spec.dims import (
+from .._specs.arguments.call import Call
+from .._specs.arguments.tree import Key, Kind, TreeNode
+from .._specs.dynamic_shapes.dims import (
     Specs,
     as_hint,
     axes_of,
@@ -23,7 +23,7 @@ from .._spec.dims import (
     is_torch_hint,
     root_of,
 )
-from .._spec.emit import spec_container
+from .._specs.dynamic_shapes.emit import spec_container
 
 _FEWEST_TO_FOLD = 3
 

@@ -15,11 +15,11 @@ import torch
 from torch.export import ExportedProgram
 
 from .. import _compat
+from .._calls.program import record
 from .._errors import LoadError, StructureError, joined
 from .._patches import VERSION, is_in_force, patcher
 from .._patches.steps import no_context, step
 from .._patching.changes import release_of
-from .._program import record
 from . import (
     arithmetic,
     container,

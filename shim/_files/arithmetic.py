@@ -15,11 +15,11 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from .. import _compat
+from .._calls.graph import arithmetic
+from .._calls.graph.editing import Emitter
+from .._calls.graph.nodes import NodeInfo
+from .._calls.graph.programs import Graphs, editable
 from .._errors import Problems
-from .._graph import arithmetic
-from .._graph.editing import Emitter
-from .._graph.nodes import NodeInfo
-from .._graph.programs import Graphs, editable
 from .._patches.steps import step, unchanged
 
 _NEVER_SAVED = (math.ceil, math.floor, round, operator.abs, getattr(torch, "sym_sum", ...))

@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any
 
+from .._calls.program import record
 from .._errors import LoadError, with_article
-from .._program import record
 
 File = str | os.PathLike[str] | IO[bytes]
 

@@ -14,12 +14,12 @@ from typing import IO, Any
 import torch
 from torch.export import ExportedProgram
 
-from .._graph.nodes import NodeInfo
-from .._graph.programs import Graphs, editable
+from .._calls.graph.nodes import NodeInfo
+from .._calls.graph.programs import Graphs, editable
+from .._calls.program.moving import moved_to_cpu
+from .._calls.program.weights import Weights
 from .._patches import patcher
 from .._patches.steps import step, unchanged
-from .._program.moving import moved_to_cpu
-from .._program.weights import Weights
 from . import weights
 from .container import Archive
 

@@ -13,15 +13,14 @@ from torch.export.graph_signature import ConstantArgument, OutputKind, TensorArg
 from torch.utils import _pytree as pytree
 
 from .. import _compat
-from .._arguments.tree import leaf_paths
+from .._calls.graph.nodes import NodeInfo, value_of
+from .._calls.graph.programs import Graphs
+from .._calls.program.record import Record
+from .._calls.program.weights import Weights
 from .._errors import Problems, StructureError, joined, with_article
-from .._graph.nodes import NodeInfo, value_of
-from .._graph.programs import Graphs
-from .._program.inputs import exported_call, has_call
-from .._program.record import Record
-from .._program.weights import Weights
-from .._sizes.internals import own_expr
-from .._sizes.shape_env import sizes_of
+from .._specs.arguments.tree import leaf_paths
+from .._specs.programs.inputs import exported_call, has_call
+from .._specs.programs.symbols import own_expr, sizes_of
 from . import internals
 
 if TYPE_CHECKING:

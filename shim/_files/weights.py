@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
+from .._calls.program.weights import Weights
 from .._compat import Json
 from .._patches.steps import step, unchanged
-from .._program.weights import Weights
 
 Described = Json  # the record's JSON under `weights`
 Shared = Mapping[str, tuple[str, str]]  # by a tensor's name: another program, and its name there

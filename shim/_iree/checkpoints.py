@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
+from .._calls.program.rank import Shard
 from .._errors import Problems, StructureError
-from .._program.rank import Shard
 from .run.archives import File
 
 _INDEX = "*.safetensors.index.json"

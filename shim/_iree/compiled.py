@@ -14,9 +14,9 @@ import torch
 from iree.turbine import aot
 from torch.utils import _pytree as pytree
 
+from .._calls.program.weights import Weights
+from .._calls.trials.running import Copies
 from .._errors import SizeError, StructureError
-from .._program.weights import Weights
-from .._trials.running import Copies
 from .._verify.comparing import CompiledFunction
 from .._verify.verdict import Verdict
 from . import externals, pipeline, programs, targets

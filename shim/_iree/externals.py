@@ -12,11 +12,11 @@ from iree.turbine import aot
 from torch.export import ExportedProgram
 
 from .. import _compat
+from .._calls.program.rank import Shard
+from .._calls.program.record import Record
+from .._calls.program.weights import Weights
 from .._errors import Problems, StructureError
 from .._files.targets import raise_if_full
-from .._program.rank import Shard
-from .._program.record import Record
-from .._program.weights import Weights
 from .._progress import phase
 from .._verify.identical import same_values
 from .checkpoints import Checkpoint

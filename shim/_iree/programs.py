@@ -10,11 +10,11 @@ from iree.turbine import aot
 from iree.turbine.aot.compiled_module import ExportTargetDef
 from torch.export import ExportedProgram
 
+from .._calls.program.weights import Weights
+from .._calls.trials.tolerance import outline
 from .._errors import Problems, with_article
 from .._files.devices import portable
-from .._program.weights import Weights
 from .._progress import phase
-from .._trials.tolerance import outline
 from .._verify.identical import same_values
 from .run.archives import File
 from .run.module import Module

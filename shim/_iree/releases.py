@@ -7,7 +7,7 @@ FUSES_MASKS = Releases("3.9")  # before, lowering spells out attention that has 
 HAS_LOCAL_DEVICE = Releases("3.2")
 HAS_AFFINITY_SOLVER = Releases("3.5")
 IMPORTS_CONSTANTS = Releases("3.9")
-MASKS_ACROSS_DEVICES = Releases("3.9")  # before, spelt-out attention can be wrong in every row
+
 NAMES_ROCM = Releases("3.11")  # in its flags, where it said `hip`
 RAISES_LARGE_NUMBERS = Releases("3.9")  # before, a power may square its base, which overflows
 TAKES_LONG_INTS = Releases("3.13")

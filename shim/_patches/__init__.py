@@ -1,4 +1,4 @@
-"""The table of patches. Gating, `status`, the manual and the tests all read it.
+"""The table of patches, in a file for each layer. Gating, `status`, the manual and tests read it.
 
 A patch names the changes that it needs as strings, so reading the table imports no torch. Patches
 may share a change, such as the one wrapper of export, whose steps each name their own patch.
@@ -6,7 +6,7 @@ may share a change, such as the one wrapper of export, whose steps each name the
 
 from .._patching.changes import Releases
 from .._patching.patcher import Patcher
-from . import adapters, calls, export, files, iree
+from .._patching.table import Layer, Table
 from .shared import SUPPORTED
 
 VERSION = "0.4.0"  # the shim's own
@@ -17,7 +17,14 @@ NOTES = {
     Releases("2.8"): "export is not strict by default here and was up to 2.7: pass `strict`",
 }
 
-PATCHES = export.PATCHES + calls.PATCHES + files.PATCHES + iree.PATCHES + adapters.PATCHES
+LAYERS = (
+    Layer("specs"),
+    Layer("calls", needs=("specs",), export="_calls.export.joining:RecordedExport"),
+    Layer("files", needs=("specs",)),
+    Layer("ranks", needs=("specs", "calls"), export="_ranks.trace.sharded:RankExport"),
+    Layer("iree", needs=("specs", "calls")),
+)
 
-patcher = Patcher(PATCHES, SUPPORTED, __name__.rpartition(".")[0], NEWEST_TESTED)
+TABLE = Table(LAYERS, __name__)
+patcher = Patcher(TABLE, SUPPORTED, __name__.rpartition(".")[0], NEWEST_TESTED)
 is_in_force = patcher.is_in_force

@@ -1,6 +1,6 @@
-"""The patches for saving and loading."""
+"""The patches of the layer `files`, for saving and loading programs and packages."""
 
-from .._patching.changes import Hook, Patch, Redirect, Releases, Wrap
+from .._patching.changes import Hook, Patch, Read, Redirect, Releases, Wrap
 from .shared import SUPPORTED
 
 _SERDE = "torch._export.serde.serialize"
@@ -12,6 +12,17 @@ _READER = f"{_SERDE}:GraphModuleDeserializer"
 _SAVE = Redirect("torch.export:save", "_files.archive:save")
 _LOAD = Redirect("torch.export:load", "_files.archive:load")
 _READ_GRAPH = Wrap(f"{_READER}.deserialize", "_files.graphs:read_graph")
+_MAKE_PACKAGE = Wrap(
+    "torch._inductor.compile_fx:_aoti_flatten_inputs", "_files.inductor:write_settings"
+)
+_CALL_PACKAGE = tuple(
+    Wrap(f"{module}:AOTICompiledModel.__call__", "_files.inductor:call_package", releases)
+    for module, releases in [
+        ("torch._inductor.package.package", Releases("2.6", "2.7")),
+        ("torch.export.pt2_archive._package", Releases("2.8")),
+    ]
+)
+
 
 PATCHES = (
     Patch(
@@ -38,8 +49,16 @@ PATCHES = (
     Patch(
         "loaded-weights",
         SUPPORTED,
-        "Tied weights load as two, and a frozen one may load as trainable.",
-        (_SAVE, _LOAD),
+        "Tied weights load as two, a frozen one as trainable, and a meta one not at all.",
+        (
+            _SAVE,
+            _LOAD,
+            Wrap(
+                f"{_PACKAGE}:_create_flat_tensor_from_bytes",
+                "_files.weights:read_flat",
+                Releases("2.9", "2.12"),
+            ),
+        ),
     ),
     Patch(
         "frozen-parameters",
@@ -222,6 +241,8 @@ PATCHES = (
                 Releases("2.8"),
             ),
         ),
+        probe=f"{_VET}.probe:probe",
+        if_applied="`load` checks each file before torch builds anything from it",
         if_skipped="`load` refuses every file, unless TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1",
     ),
     Patch(
@@ -230,4 +251,38 @@ PATCHES = (
         "A string or a key with a quote in it becomes code in the guards of `module()`.",
         (Wrap("torch.export._unlift:_get_input_guards_for_graph", f"{_VET}.guards:without_code"),),
     ),
+    Patch(
+        "inductor-calls",
+        Releases("2.6"),
+        "A package from AOTInductor swaps the entries of a dict that is passed in another order.",
+        _CALL_PACKAGE,
+    ),
+    Patch(
+        "inductor-sizes",
+        Releases("2.6"),
+        "A package from AOTInductor runs at any size, also where the model would branch.",
+        (_MAKE_PACKAGE,),
+        requires=("inductor-calls",),
+    ),
+    Patch(
+        "inductor-types",
+        Releases("2.6"),
+        "AOTInductor refuses a class with no serialised name.",
+        (_MAKE_PACKAGE,),
+        upstream="https://github.com/pytorch/pytorch/issues/197104",
+    ),
+)
+
+READS = (
+    Read("torch._export.serde.schema:SCHEMA_VERSION"),
+    Read("torch._export.serde.serialize:SerializedArtifact"),
+    Read("torch._export.serde.serialize:_TORCH_TO_SERIALIZE_DTYPE"),
+    Read("torch._export.serde.serialize:_reconstruct_fake_tensor"),
+    Read("torch._export.serde.serialize:deserialize_scalar_type", releases=Releases("2.9")),
+    Read("torch._export.serde.serialize:deserialize_size", releases=Releases("2.9")),
+    Read("torch._utils:_rebuild_parameter_with_state"),
+    Read("torch._utils:_rebuild_qtensor"),
+    Read("torch._utils:_rebuild_wrapper_subclass"),
+    Read("torch.utils._pytree:SUPPORTED_SERIALIZED_TYPES"),
+    Read("torch.utils._sympy.numbers:int_oo", releases=Releases("2.5")),
 )

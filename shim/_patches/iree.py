@@ -1,57 +1,44 @@
-"""The patches for turbine and IREE."""
+"""The patches of the layer `iree`, which lower a program so that IREE computes it rightly."""
 
-from .._patching.changes import Add, Patch, Releases, Wrap
-from .shared import SUPPORTED
+from .._patching.changes import Patch, Read, Releases, Wrap
+from .shared import AOT, SUPPORTED
 
-_AOT = "iree.turbine.aot"
 _IMPORT_PROGRAM = Wrap(
-    f"{_AOT}.support.procedural.exported_program:import_exported_program",
+    f"{AOT}.support.procedural.exported_program:import_exported_program",
     "_iree.lower.lowering:import_program",
 )
 _CREATE_GLOBAL = Wrap(
-    f"{_AOT}.support.ir_utils:ModuleBuilder.create_tensor_global",
+    f"{AOT}.support.ir_utils:ModuleBuilder.create_tensor_global",
     "_iree.lower.weights:create_global",
 )
 
 
 def _in_lowering(
-    id: str, reason: str, iree: Releases | None = None, upstream: str | None = None
+    id: str,
+    reason: str,
+    iree: Releases | None = None,
+    upstream: str | None = None,
+    requires: tuple[str, ...] = (),
 ) -> Patch:
     """A patch whose fix is a rule or a step of lowering, on every release of torch."""
-    return Patch(id, SUPPORTED, reason, (_IMPORT_PROGRAM,), upstream, iree)
+    return Patch(id, SUPPORTED, reason, (_IMPORT_PROGRAM,), upstream, iree, requires)
 
 
 PATCHES = (
-    Patch(
-        "mlir-isinstance",
-        SUPPORTED,
-        "Turbine calls the `isinstance` of MLIR's classes, which IREE has removed.",
-        (
-            Add("iree.compiler.ir:Type.isinstance", "_iree.bindings:is_instance"),
-            Add("iree.compiler.ir:Value.isinstance", "_iree.bindings:is_instance"),
-        ),
-        iree=Releases("3.11"),
-        upstream="https://github.com/iree-org/iree-turbine/issues/1267",
-    ),
-    Patch(
-        "importer-dtype",
-        Releases("2.3", "2.6"),
-        "IREE's importer reads `torch.float8_e8m0fnu`, so turbine cannot be imported.",
-        (Wrap("torch:__getattr__", "_iree.bindings:lend_dtype"),),
-        iree=Releases("3.12"),
-    ),
-    Patch(
-        "mlir-exit",
-        SUPPORTED,
-        "Python hangs or crashes on exit, once turbine has exported a model with weights.",
-        (Wrap(f"{_AOT}.support.ir_utils:ModuleBuilder.__init__", "_iree.bindings:note_context"),),
-        upstream="https://github.com/iree-org/iree/issues/21157",
-        iree=Releases("3.3", "3.6"),
-    ),
     _in_lowering(
         "iree-operators",
         "An operator reaches IREE whole, although IREE cannot take it or computes it wrongly.",
         upstream="https://github.com/llvm/torch-mlir/pull/4099",
+    ),
+    _in_lowering(
+        "wrong-operators",
+        "An operator that IREE computes wrongly, and that has no other spelling, is compiled.",
+        requires=("iree-operators",),
+    ),
+    _in_lowering(
+        "masks-across-devices",
+        "Attention with a mask may be wrong in a program for several devices.",
+        iree=Releases("3.1", "3.8"),
     ),
     _in_lowering(
         "iree-spellings",
@@ -95,7 +82,7 @@ PATCHES = (
         "kept-doubles",
         SUPPORTED,
         "`ExportOutput.compile` computes doubles as floats.",
-        (Wrap(f"{_AOT}.exporter:ExportOutput.compile", "_iree.lower.doubles:compile_output"),),
+        (Wrap(f"{AOT}.exporter:ExportOutput.compile", "_iree.lower.doubles:compile_output"),),
     ),
     _in_lowering(
         "iree-branches",
@@ -158,7 +145,7 @@ PATCHES = (
         (
             _IMPORT_PROGRAM,
             Wrap(
-                f"{_AOT}.decompositions:current_aot_decompositions",
+                f"{AOT}.decompositions:current_aot_decompositions",
                 "_iree.lower.operators:with_splits_as_slices",
             ),
         ),
@@ -235,21 +222,13 @@ PATCHES = (
         (_CREATE_GLOBAL,),
         upstream="https://github.com/iree-org/iree-turbine/issues/1127",
     ),
-    Patch(
-        "named-devices",
-        SUPPORTED,
-        "Turbine's `arg_device` takes only flat indices, and ignores any other key.",
-        (
-            Wrap(f"{_AOT}.compiled_module:ExportTargetDef.__init__", "_adapters.turbine:by_name"),
-            Wrap(f"{_AOT}.exporter:export", "_adapters.turbine:check_export"),
-            Wrap(
-                f"{_AOT}.fx_programs:FxProgramsBuilder.export_program",
-                "_adapters.turbine:check_program",
-            ),
-            Wrap(
-                f"{_AOT}.support.ir_utils:attributes_from_argument_device_affinities",
-                "_adapters.turbine:check_numbers",
-            ),
-        ),
-    ),
+)
+
+READS = (
+    Read("torch:_C._get_mkldnn_enabled"),
+    Read("torch:_C._set_mkldnn_enabled"),
+    Read("torch._decomp:decomposition_table"),
+    Read("torch._higher_order_ops.cond:cond_op"),
+    Read("torch._higher_order_ops.while_loop:while_loop_op"),
+    Read("torch.fx.experimental.symbolic_shapes:free_unbacked_symbols"),
 )

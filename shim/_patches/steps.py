@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Generic, ParamSpec, TypeVar
 
+from .._errors import refusals_of
 from . import patcher
 
 _Arguments = ParamSpec("_Arguments")
@@ -26,7 +27,8 @@ class Step(Generic[_Arguments, _Result]):
 
     def __call__(self, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
         function = self.run if patcher.is_in_force(self.patch) else self.otherwise
-        return function(*args, **kwargs)
+        with refusals_of(self.patch):
+            return function(*args, **kwargs)
 
 
 def nothing(*args: object, **kwargs: object) -> None:
@@ -47,6 +49,4 @@ def step(
     patch: str, otherwise: Callable[..., Any] = nothing
 ) -> Callable[[Callable[_Arguments, _Result]], Step[_Arguments, _Result]]:
     """Make a function a step of the patch with this id."""
-    if patch not in patcher.patches:
-        raise KeyError(f"there is no patch {patch!r}")
     return lambda run: Step(patch, run, otherwise)

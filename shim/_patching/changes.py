@@ -64,6 +64,9 @@ class Change:
     def module(self) -> str:
         return self.target.partition(":")[0]
 
+    def is_on(self, release: Release) -> bool:
+        return self.releases is None or release in self.releases
+
 
 class Wrap(Change):
     """Route the calls of `target` through `mend(original, *args, **kwargs)`."""
@@ -83,6 +86,13 @@ class HookInPlace(Hook, Redirect):
 
 class Add(Change):
     """Set `target` to `mend`, unless it exists."""
+
+
+@dataclass(frozen=True)
+class Read(Change):
+    """A private name that a layer only uses. If torch lacks it, the layer is skipped."""
+
+    mend: str = ""
 
 
 @dataclass(frozen=True)
@@ -109,4 +119,4 @@ class Patch:
         """The changes that these releases of torch and IREE need."""
         if not self.is_for(release, iree):
             return []
-        return [each for each in self.changes if each.releases is None or release in each.releases]
+        return [each for each in self.changes if each.is_on(release)]

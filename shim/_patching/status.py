@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import platform
 import sys
 from collections.abc import Mapping
@@ -19,10 +20,16 @@ class PatchStatus:
     """The state of one patch in this process."""
 
     id: str
-    state: str  # "applied", "waiting", "not needed" or "failed"
+    state: str  # "applied", "waiting", "not needed", "left out" or "failed"
     releases: str
     detail: str  # why it failed, or else what it is for
     iree_releases: str = ""  # where only some of IREE's releases need it
+    layer: str = ""
+
+    def __str__(self) -> str:
+        iree = f"IREE {self.iree_releases}  " if self.iree_releases else ""
+        line = f"{self.id:<22}{self.state:<12}{self.releases:<14}{iree}"
+        return (line + self.detail if self.state == "failed" else line).rstrip()
 
 
 @dataclass(frozen=True, repr=False)
@@ -42,11 +49,9 @@ class Status:
             found["torch"] += f" ({self.support})"
         lines = [f"shim is {'active' if self.active else 'off'}"]
         lines += [f"{name:<20}{version}" for name, version in found.items()]
-        lines += [*self.notes, ""]
-        for patch in self.patches:
-            iree = f"IREE {patch.iree_releases}  " if patch.iree_releases else ""
-            line = f"{patch.id:<20}{patch.state:<12}{patch.releases:<14}{iree}"
-            lines.append((line + patch.detail if patch.state == "failed" else line).rstrip())
+        lines += self.notes
+        for layer, patches in itertools.groupby(self.patches, lambda patch: patch.layer):
+            lines += ["", f"layer {layer}", *map(str, patches)]
         return "\n".join(lines)
 
 
@@ -60,13 +65,14 @@ def report(patcher: Patcher, notes: Mapping[Releases, str], own_version: str) ->
     noted = [note for releases, note in notes.items() if release in releases]
     patches = []
     iree = iree_release()
-    for patch in patcher.patches.values():
+    table = patcher.table
+    for layer, patch in ((x, each) for x in table.layers for each in table.patches_of(x)):
         state = _state(patcher, patch, release, iree)
         detail = patcher.why_skipped(patch.id) or patch.reason
         patches.append(
-            PatchStatus(patch.id, state, str(patch.releases), detail, str(patch.iree or ""))
+            PatchStatus(patch.id, state, str(patch.releases), detail, str(patch.iree or ""), layer)
         )
-        if patch.if_skipped and patcher.active and state != "not needed":
+        if patch.if_skipped and patcher.active and state not in ("not needed", "left out"):
             if state == "waiting" and support == "untested":
                 noted.append(f"{patch.if_skipped} until a probe passes, at first use")
             else:
@@ -93,6 +99,8 @@ def _version(distribution: str) -> str | None:
 
 
 def _state(patcher: Patcher, patch: Patch, release: Release, iree: Release | None) -> str:
+    if patcher.is_left_out(patch):
+        return "left out"
     if patcher.why_skipped(patch.id):
         return "failed"
     if patcher.is_applied(patch.id):

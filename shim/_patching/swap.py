@@ -9,7 +9,7 @@ from collections.abc import Callable
 from types import FunctionType, ModuleType
 from typing import Any
 
-from .changes import Add, Change, Redirect
+from .changes import Add, Change, Read, Redirect
 
 Undo = Callable[[], None]
 
@@ -20,7 +20,7 @@ _RETIRED = "__shim_retired__"
 def find(change: Change) -> Callable[..., object]:
     """The function that a change wraps."""
     original: Callable[..., object] = getattr(*_place_of(change))
-    if not callable(original):
+    if not (callable(original) or isinstance(change, Read)):
         raise TypeError(f"{change.target} is not callable")
     return original
 

@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 
-from .._arguments.call import Call
-from .._arguments.tree import TreeNode
-from .._program.calls import CallCheck
-from .._trials import running, subjects
-from .._trials.running import Copies, Outcome, Subject
+from .._calls.fields import copied_arguments
+from .._calls.program.calls import CallCheck
+from .._calls.trials import running, subjects
+from .._calls.trials.running import Copies, Outcome, Subject
+from .._specs.arguments.call import Call
+from .._specs.arguments.tree import TreeNode
 from .verdict import Verdict
 
 
@@ -63,7 +64,7 @@ def _run(subject: Subject, call: Call, inputs: dict[TreeNode, Any]) -> Outcome:
     by_path = {node.path: inputs[node] for node in call.tensors()}
     # What flattening drops from a node, such as a cache's length, suits only its own sizes.
     is_resized = any(inputs[node].shape != node.value.shape for node in call.tensors())
-    arguments = call.rebuilt(inputs) if is_resized else call.split(call.copied(inputs))
+    arguments = call.rebuilt(inputs) if is_resized else call.split(copied_arguments(call, inputs))
     outcome = running.run(subject, arguments, by_path)
     # A builder's program has the model under the name `root`.
     state = {name.removeprefix("root."): each for name, each in outcome.state.items()}

@@ -11,12 +11,12 @@ from typing import Any
 import sympy
 import torch
 
-from .._arguments.tensors import resized
-from .._arguments.tree import TreeNode
+from .._calls.program.calls import CallCheck
+from .._calls.program.record import Record
+from .._calls.sizes.expressions import Place
 from .._errors import Problems
-from .._program.calls import CallCheck
-from .._program.record import Record
-from .._sizes.expressions import Place
+from .._specs.arguments.tensors import resized
+from .._specs.arguments.tree import TreeNode
 
 Trial = dict[sympy.Symbol, int]
 

@@ -9,14 +9,14 @@ from typing import Any
 
 from torch.export import ExportedProgram
 
-from .._arguments.call import Call, bind
-from .._arguments.conform import conform_or_raise
-from .._arguments.tree import TreeNode
+from .._calls.program.calls import CallCheck
+from .._calls.program.modules import check_of
+from .._calls.trials.running import Outcome
+from .._calls.trials.tolerance import Tolerance, widened
 from .._errors import CallError, SizeError
-from .._program.calls import CallCheck
-from .._program.modules import check_of
-from .._trials.running import Outcome
-from .._trials.tolerance import Tolerance, widened
+from .._specs.arguments.call import Call, bind
+from .._specs.arguments.conform import conform_or_raise
+from .._specs.arguments.tree import TreeNode
 from .comparing import CompiledFunction, run, run_in_a_row
 from .trials import Trial, Trials
 from .verdict import Right, Verdict, Wrong

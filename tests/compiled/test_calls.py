@@ -110,10 +110,9 @@ def test_a_large_int_is_not_cut():
 
 
 @pytest.mark.skipif(IREE != (3, 9), reason="IREE 3.9 only: it warns of this stack frame")
-def test_a_stack_frame_that_is_too_large_is_a_failure(monkeypatch):
-    monkeypatch.setitem(shim._patches.patcher.failures, "fused-scans", "left out")
+def test_a_stack_frame_that_is_too_large_is_a_failure():
     model, shapes = module(lambda self, x: x.ne(0).cumsum(1)), {0: "batch", 1: "seq"}
-    with pytest.raises(RuntimeError, match="stack frame"):
+    with shim.disabled("fused-scans"), pytest.raises(RuntimeError, match="stack frame"):
         shim.compile_iree(export(model, (t(3, 6),), dynamic_shapes=shapes), check=False)
 
 

@@ -16,8 +16,8 @@ from torch.export import export
 import shim
 from shim import _memory
 from shim.__main__ import main
+from shim._calls.program.rank import Cut, Shard
 from shim._iree import checkpoints, compiled
-from shim._program.rank import Cut, Shard
 
 from ..parallel.ranks import on_each_rank
 from ..support import IREE, assert_same, module, only_on, slow, t

@@ -19,8 +19,8 @@ from torch import nn
 from torch.export import export
 
 import shim
-from shim._trials import sandbox
-from shim._trials.kernels import WithSafeKernels
+from shim._calls.trials import sandbox
+from shim._calls.trials.kernels import WithSafeKernels
 
 from ..support import ROOT, assert_same, module, only_on, slow, t
 

@@ -171,7 +171,7 @@ def test_a_new_process_loads_a_block_and_a_loop(tmp_path, left_out):
     code = f"""
         import shim, torch
         if {left_out is not None}:
-            shim._patches.patcher.failures["loaded-blocks"] = "left out"
+            shim.install(without="loaded-blocks")
         print(torch.export.load({str(path)!r}).graph)
     """
     assert "while_loop" in output_of(code)

@@ -376,7 +376,7 @@ def test_turbine_can_be_imported(left_out):
     code = f"""
         import shim
         if {left_out is not None}:
-            shim._patches.patcher.failures["importer-dtype"] = "left out"
+            shim.install(without="importer-dtype")
         import iree.turbine.aot, torch, warnings
         warnings.simplefilter("error")
         torch.overrides.get_overridable_functions()  # which reads torch's deprecated names
@@ -391,7 +391,7 @@ def test_python_exits_after_an_export(left_out):
     code = f"""
         import shim
         if {left_out is not None}:
-            shim._patches.patcher.failures["mlir-exit"] = "left out"
+            shim.install(without="mlir-exit")
         import signal, torch
         from iree.turbine import aot
         aot.export(torch.nn.Linear(8, 8), args=(torch.ones(2, 8),))

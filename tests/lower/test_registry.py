@@ -187,7 +187,7 @@ def test_each_rule_is_named_here():
 def test_the_rule_rewrites_its_call(name, monkeypatch):
     rule = rule_named(name)
     if not shim._patches.is_in_force(rule.patch):
-        pytest.skip(f"{rule.patch} is for IREE {shim._patches.patcher.patches[rule.patch].iree}")
+        pytest.skip(f"{rule.patch} is for IREE {shim._patches.TABLE.patches[rule.patch].iree}")
     if rule is registry.indexing.split_with_sizes and shim._patches.is_in_force("split-tensors"):
         pytest.skip("up to IREE 3.8 the same function comes first, from turbine's table")
     rewrote = set()

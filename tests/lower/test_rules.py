@@ -206,6 +206,7 @@ def test_a_loop_is_refused_with_its_line():
         aot.export(export(model, (t(3),)))
 
 
+@pytest.mark.mends("wrong-operators", fails="DID NOT RAISE")
 def test_what_the_sweep_found_decides(monkeypatch):
     def mlir(*outcomes):
         for name in "aten.erf.default", "aten.silu.default":

@@ -61,7 +61,7 @@ def on_two_ranks(function, folder="", *, without=""):
 if __name__ == "__main__":
     rank, module, name, store, folder, without = sys.argv[1:]
     if without:
-        shim._patches.patcher.failures[without] = "left out"
+        shim.install(without=without)
     os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="2")  # as torchrun does
     warnings.simplefilter("error", shim.SizeWarning)
     dist.init_process_group("gloo", rank=int(rank), world_size=2, store=dist.FileStore(store, 2))

@@ -13,7 +13,7 @@ from torch.distributed.tensor import parallel
 from torch.export import Dim, export, unflatten
 
 import shim
-from shim._parallel import peers
+from shim._ranks.trace import peers
 
 from ..support import RELEASE, assert_same, module, only_on, python, reloaded, slow, t
 from .ranks import on_two_ranks

@@ -12,7 +12,7 @@ from torch.distributed.tensor import parallel
 from torch.export import export
 
 import shim
-from shim._program import record
+from shim._calls.program import record
 
 from ..support import RELEASE, module, only_on, reloaded, saved, t
 from .ranks import as_rank

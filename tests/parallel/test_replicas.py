@@ -13,8 +13,8 @@ from torch.export import export
 
 import shim
 from shim.__main__ import main
-from shim._program import groups
-from shim._program.rank import Rank
+from shim._calls.program import groups
+from shim._calls.program.rank import Rank
 
 from ..support import RELEASE, assert_same, module, only_on, saved, t
 from .ranks import as_rank, on_each_rank

@@ -5,6 +5,7 @@ import importlib
 import itertools
 import sys
 import threading
+import types
 
 import pytest
 
@@ -12,6 +13,7 @@ from shim._patching.changes import Add, Patch, Redirect, Releases, Wrap, release
 from shim._patching.patcher import Patcher
 from shim._patching.status import report, support_of
 from shim._patching.swap import swap
+from shim._patching.table import Layer, Table
 
 EVERY = Releases("2.3")
 NUMBERS = itertools.count()
@@ -32,6 +34,12 @@ FILES = {
 }
 
 
+class OneLayer(Table):
+    def __init__(self, patches):
+        super().__init__([Layer("all")], "")
+        self._module = lambda _: types.SimpleNamespace(PATCHES=patches, READS=())
+
+
 class Library:
     def __init__(self, name):
         self.name = name
@@ -44,7 +52,7 @@ class Library:
         return Patch("+".join(targets), releases, "a reason", changes)
 
     def install(self, *patches, supported=EVERY):
-        patcher = Patcher(patches or [self.patch("greet")], supported, self.name, "2.16")
+        patcher = Patcher(OneLayer(patches or [self.patch("greet")]), supported, self.name, "2.16")
         patcher.install()
         return patcher
 
@@ -213,7 +221,7 @@ def test_nightly_and_vendor_versions(version):
     ],
 )
 def test_support(version, support):
-    assert support_of(version, Patcher([], EVERY, "", "2.16")) == support
+    assert support_of(version, Patcher(OneLayer([]), EVERY, "", "2.16")) == support
 
 
 def test_a_module_that_takes_the_place_of_an_unloaded_one_is_patched(library):

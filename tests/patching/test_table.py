@@ -15,11 +15,12 @@ from torch.utils import _pytree as pytree
 
 import shim
 from matrix.releases import RELEASES
-from shim._patches import NEWEST_TESTED, PATCHES
+from shim._patches import NEWEST_TESTED, TABLE
 from shim._patching.changes import Add, Hook, release_of
 
 from ..support import IREE, RELEASE, ROOT, module, slow, t
 
+PATCHES = list(TABLE.patches.values())
 CHANGES = {change for patch in PATCHES for change in patch.changes_on(RELEASE, IREE)}
 
 
@@ -107,18 +108,30 @@ def test_every_patch_has_a_quick_test_unless_it_needs_a_new_process_or_a_cxx_com
 
 
 def test_each_folder_imports_only_from_those_above_it():
-    order = re.findall(
-        r"^\| `(_\w+)(?:/|\.py)` \|", (ROOT / "docs/architecture.md").read_text(), re.M
-    )
-    files = [path.relative_to(ROOT / "shim") for path in (ROOT / "shim").rglob("*.py")]
-    rooms = {path: path.parts[0].removesuffix(".py") for path in files if path.name[:2] != "__"}
-    assert set(rooms.values()) == set(order)
-    for path, room in rooms.items():
-        for node in ast.walk(ast.parse((ROOT / "shim" / path).read_text())):
-            if isinstance(node, ast.ImportFrom) and node.level == len(path.parts):
-                names = [node.module] if node.module else [each.name for each in node.names]
-                for name in names:
-                    assert name.partition(".")[0] in order[: order.index(room)], f"{path}: {name}"
+    manual = (ROOT / "docs/architecture.md").read_text()
+    order = re.findall(r"^\| `(_[\w/]+?)(?:/|\.py)` \|", manual, re.M)
+
+    def place(module):
+        return max(at for at, room in enumerate(order) if f"{module}/".startswith(f"{room}/"))
+
+    for path in (ROOT / "shim").rglob("*.py"):
+        own = path.relative_to(ROOT / "shim").with_suffix("").as_posix()
+        for _, module in names_imported_by(path) if own[:2] != "__" else ():
+            assert module == "." or place(module) <= place(own), f"{own}: {module}"
+
+
+def test_a_layer_names_no_higher_one():
+    for at, layer in enumerate(TABLE.layers):
+        higher = "|".join(list(TABLE.layers)[at + 1 :]) or "$^"
+        files = [*(ROOT / f"shim/_{layer}").rglob("*.py"), ROOT / f"shim/_patches/{layer}.py"]
+        for path in files:
+            assert not re.search(rf"""[."']_({higher})\b[.:]""", path.read_text()), path
+
+
+def test_each_patch_that_the_source_names_is_in_the_table():
+    source = "".join(path.read_text() for path in (ROOT / "shim").rglob("*.py"))
+    calls = r"(?:step|rule|spelling|is_in_force|hooked|made_by)\(\s*|patch="
+    assert set(re.findall(rf'(?:{calls})"([a-z-]+)"', source)) <= TABLE.patches.keys()
 
 
 def names_imported_by(path):
@@ -140,7 +153,7 @@ def names_imported_by(path):
 def test_the_tools_take_from_the_core_just_what_the_manual_lists():
     table = (ROOT / "docs/architecture.md").read_text().partition("| The tools take")[2]
     listed = set(re.findall(r"`(\w+)`", table.partition("\n\n")[0]))
-    tools = "_verify", "_link", "_iree"
+    tools = "_verify", "_ranks/link", "_iree"
     for_all = "_errors", "_progress", "_memory", "_patches", "_patching/changes", "_compat"
     files = [path for tool in tools for path in (ROOT / "shim" / tool).rglob("*.py")]
     taken = (each for path in files for each in names_imported_by(path))

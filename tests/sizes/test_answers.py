@@ -8,7 +8,7 @@ from torch import nn
 from torch.export import Dim, export
 
 import shim
-from shim._export.probe import probe
+from shim._calls.export.probe import probe
 from shim._patches import patcher
 
 from ..support import BOTH_MODES, ROUTES, assert_same, module, only_on, t
@@ -214,7 +214,7 @@ def test_torchs_guards_stay_on_if_the_probe_fails(monkeypatch, caplog):
         lambda self, x: x * self.table[:, : x.shape[1]].contiguous(), False, table=t(3, 24)
     )
     program.module()(t(3, 24))
-    monkeypatch.setattr("shim._export.probe.probe", lambda: 1 / 0)
+    monkeypatch.setattr("shim._calls.export.probe.probe", lambda: 1 / 0)
     monkeypatch.setattr(patcher, "_unprobed", {"size-contract"})
     monkeypatch.setattr(patcher, "failures", {})
     patcher.run_probes()

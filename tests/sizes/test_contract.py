@@ -9,7 +9,7 @@ from torch import nn
 from torch.export import Dim, export
 
 import shim
-from shim._sizes.replay import Replay
+from shim._calls.sizes.replay import Replay
 
 from ..support import (
     BOTH_MODES,

@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from ..._errors import StructureError
-from ..._patches import patcher
+from ..._patches import TABLE, patcher
 
 TRUST = "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"
 
@@ -41,11 +41,12 @@ def is_trusted() -> bool:
 @contextmanager
 def vetted(loading: Loading) -> Iterator[None]:
     """Check what torch reads within the block, in this thread."""
-    token = current.set(None if is_trusted() else loading)
+    is_off = is_trusted() or patcher.is_left_out(TABLE.patches["inert-files"])
+    token = current.set(None if is_off else loading)
     try:
         with patcher.hooked("inert-files"):
             reason = patcher.why_skipped("inert-files")
-            if reason and not is_trusted():
+            if reason and not is_off:
                 raise Unsafe(f"the shim cannot check files on this torch ({reason})")
             yield
     finally:

@@ -16,8 +16,8 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
-from ..._graph.nodes import NodeInfo, value_of
-from ..._trials import tolerance
+from ..._calls.graph.nodes import NodeInfo, value_of
+from ..._calls.trials import tolerance
 from ..._verify.identical import same_values
 from ..lower.rules import overloads_of
 from ..lower.spellings.ordering import POOLS

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 import torch
 from torch.utils import _pytree as pytree
 
-from ..._graph.nodes import NodeInfo, value_of
-from ..._graph.programs import Graphs
-from ..._program.calls import CallCheck
-from ..._sizes.expressions import Expr
+from ..._calls.graph.nodes import NodeInfo, value_of
+from ..._calls.graph.programs import Graphs
+from ..._calls.program.calls import CallCheck
+from ..._calls.sizes.expressions import Expr
 
 # These arguments are the shape of a result, which the second call varies anyway.
 _SHAPES = frozenset({"size", "sizes", "shape", "output_size", "stride"})

@@ -12,10 +12,10 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from ... import _compat
+from ..._calls.program.weights import Weights
+from ..._calls.trials.tolerance import outline
 from ..._errors import StructureError
-from ..._program.weights import Weights
 from ..._progress import log, phase
-from ..._trials.tolerance import outline
 from ..._verify.verdict import Right, Unchecked, Verdict, Wrong
 from ..run.archives import Archives
 from ..run.compiler import Compiler

@@ -11,10 +11,10 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Interpreter, Node
 
 from ... import _compat
-from ..._graph.nodes import value_of
-from ..._graph.programs import Graphs
+from ..._calls.graph.nodes import value_of
+from ..._calls.graph.programs import Graphs
+from ..._calls.trials.tolerance import Tolerance, largest_error, run_noting_chance, widened
 from ..._progress import log
-from ..._trials.tolerance import Tolerance, largest_error, run_noting_chance, widened
 from ..run.entry import Entry
 
 # This is wide, since IREE's faults give large errors and the search for a culprit is slow.

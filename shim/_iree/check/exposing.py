@@ -9,9 +9,9 @@ from torch.export import ExportedProgram
 from torch.export import graph_signature as signatures
 from torch.fx import Node
 
-from ..._graph.editing import Emitter
-from ..._graph.nodes import value_of
-from ..._graph.programs import Graphs, editable
+from ..._calls.graph.editing import Emitter
+from ..._calls.graph.nodes import value_of
+from ..._calls.graph.programs import Graphs, editable
 from ..devices import names_a_device
 from ..lower.rules import aten
 

@@ -13,8 +13,8 @@ from iree.turbine import aot
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from ..._graph.nodes import NodeInfo
-from ..._graph.programs import Graphs
+from ..._calls.graph.nodes import NodeInfo
+from ..._calls.graph.programs import Graphs
 from ..run.compiler import CompileError, Compiler
 from ..targets import Target
 from . import exposing

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from ..._sizes.expressions import Expr, Place, Shapes, holds_at, size
-from ..._sizes.search import SizeSearch
-from ..._trials.subjects import resized_to
+from ..._calls.sizes.expressions import Expr, Place, Shapes, holds_at, size
+from ..._calls.sizes.search import SizeSearch
+from ..._calls.trials.subjects import resized_to
 from ..run.entry import Entry
 from . import boundaries
 

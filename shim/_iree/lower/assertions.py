@@ -8,11 +8,11 @@ from collections.abc import Callable, Mapping
 from iree.compiler import ir
 from torch.export import ExportedProgram
 
+from ..._calls.program.calls import CallCheck
+from ..._calls.sizes.assertions import Assertions
+from ..._calls.sizes.expressions import Expr
 from ..._patches.steps import step
-from ..._program.calls import CallCheck
-from ..._program.inputs import has_call
-from ..._sizes.assertions import Assertions
-from ..._sizes.expressions import Expr
+from ..._specs.programs.inputs import has_call
 from .mlir import create, integer, operations_in, require
 
 _INT = "!torch.int"

@@ -8,9 +8,9 @@ from collections.abc import Callable
 import torch
 from torch.fx import Node
 
-from ..._graph.editing import Emitter, Replacement
-from ..._graph.nodes import NamedArguments, NodeInfo, value_of
-from ..._sizes.hooks import discarding_guards
+from ..._calls.graph.editing import Emitter, Replacement
+from ..._calls.graph.nodes import NamedArguments, NodeInfo, value_of
+from ..._calls.sizes.hooks import discarding_guards
 from ..releases import FUSES_MASKS
 from .rules import aten, rule
 

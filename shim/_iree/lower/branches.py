@@ -7,8 +7,8 @@ from torch._higher_order_ops.cond import cond_op
 from torch._higher_order_ops.while_loop import while_loop_op
 from torch.fx import GraphModule, Node
 
-from ..._graph.editing import Emitter, Replacement
-from ..._graph.nodes import NodeInfo, value_of
+from ..._calls.graph.editing import Emitter, Replacement
+from ..._calls.graph.nodes import NodeInfo, value_of
 from ..errors import LoweringError
 from .rules import aten, rule
 from .value_checks import CHECK, only_if

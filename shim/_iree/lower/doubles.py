@@ -11,8 +11,8 @@ from iree.compiler import ir
 from iree.turbine import aot
 from torch.export import ExportedProgram
 
-from ..._graph.nodes import value_of
-from ..._graph.programs import Graphs
+from ..._calls.graph.nodes import value_of
+from ..._calls.graph.programs import Graphs
 
 FLAG = "--iree-input-demote-f64-to-f32=false"
 _DOUBLES = (torch.float64, torch.complex128)

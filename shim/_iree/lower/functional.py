@@ -6,8 +6,8 @@ from iree.turbine import aot
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from ..._graph.nodes import NodeInfo
-from ..._graph.programs import Graphs, editable
+from ..._calls.graph.nodes import NodeInfo
+from ..._calls.graph.programs import Graphs, editable
 from .rules import aten
 
 

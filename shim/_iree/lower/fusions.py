@@ -8,8 +8,8 @@ import torch
 from iree.compiler import ir
 from torch.fx import Node
 
-from ..._graph.editing import Emitter
-from ..._graph.nodes import NodeInfo, value_of
+from ..._calls.graph.editing import Emitter
+from ..._calls.graph.nodes import NodeInfo, value_of
 from ..._patches.steps import step
 from . import mlir
 from .measured import sizes_of

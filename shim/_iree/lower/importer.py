@@ -13,12 +13,12 @@ from torch.export.graph_signature import ConstantArgument
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
-from ..._graph import arithmetic
-from ..._graph.editing import Emitter, restrided
-from ..._graph.nodes import NodeInfo, value_of
-from ..._graph.programs import Graphs
+from ..._calls.graph import arithmetic
+from ..._calls.graph.editing import Emitter, restrided
+from ..._calls.graph.nodes import NodeInfo, value_of
+from ..._calls.graph.programs import Graphs
 from ..._patches.steps import step
-from ..._sizes.shape_env import static_size
+from ..._specs.programs.symbols import static_size
 from ..releases import IMPORTS_CONSTANTS
 from .operators import is_known
 from .rules import aten, rule

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from ..._graph.nodes import NodeInfo, value_of
+from ..._calls.graph.nodes import NodeInfo, value_of
 from .rules import overloads_of
 
 _INTO_ROWS = overloads_of("embedding embedding_bag _embedding_bag _embedding_bag_forward_only")

@@ -17,17 +17,16 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
+from ..._calls.export.decomposing import with_further_guards
+from ..._calls.graph.nodes import NodeInfo
+from ..._calls.graph.programs import Graphs, editable
+from ..._calls.program.calls import CallCheck
 from ..._errors import Problems, StructureError, joined
-from ..._export.decomposing import with_further_guards
 from ..._files.devices import portable
-from ..._graph.nodes import NodeInfo
-from ..._graph.programs import Graphs, editable
 from ..._patches.steps import step, unchanged
-from ..._program.calls import CallCheck
-from ..._program.inputs import has_call
+from ..._specs.programs.inputs import has_call
 from ..devices import spans_devices
 from ..errors import LoweringError
-from ..releases import MASKS_ACROSS_DEVICES
 from . import (
     arguments,
     assertions,
@@ -93,9 +92,10 @@ def _refuse_lost_transfers(program: ExportedProgram) -> None:
         )
 
 
+@step("masks-across-devices")
 def _refuse_masks_across_devices(program: ExportedProgram) -> None:
     masked = next(filter(attention.is_masked, Graphs(program).nodes()), None)
-    if masked and spans_devices(program) and not MASKS_ACROSS_DEVICES.has_installed_iree():
+    if masked and spans_devices(program):
         raise LoweringError.of(
             f"across devices, this IREE may get the mask wrong in {NodeInfo(masked)}. "
             "Use IREE 3.9 or later"

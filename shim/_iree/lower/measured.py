@@ -11,7 +11,7 @@ import torch
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
-from ..._graph.nodes import NodeInfo, value_of
+from ..._calls.graph.nodes import NodeInfo, value_of
 from ..._patching.changes import Releases
 from ..releases import SWEPT
 

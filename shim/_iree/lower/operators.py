@@ -13,11 +13,11 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from ... import _compat
+from ..._calls.graph.editing import Emitter, Replacement
+from ..._calls.graph.nodes import NodeInfo, value_of
+from ..._calls.graph.programs import Graphs
 from ..._compat import Operator
 from ..._errors import CompileWarning
-from ..._graph.editing import Emitter, Replacement
-from ..._graph.nodes import NodeInfo, value_of
-from ..._graph.programs import Graphs
 from ..._patches import is_in_force
 from ..._patches.steps import step
 from ..._progress import log
@@ -89,7 +89,7 @@ def goes_as_it_is(node: Node) -> bool:
     return is_known(node) and measured.of(node).is_right_for(measured.use_of(node))
 
 
-@step("iree-operators")
+@step("wrong-operators")
 def judge(program: ExportedProgram) -> None:
     """Refuse or warn of each operator that is still there, and has not been measured right."""
     doubtful: dict[object, str] = {}

@@ -6,15 +6,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import flow
 
 from ..._patches.steps import step
-from .mlir import (
-    awaited,
-    builtin_type,
-    create,
-    dynamic_sizes,
-    integer,
-    opaque_true,
-    operations_in,
-)
+from .mlir import awaited, builtin_type, create, dynamic_sizes, integer, opaque_true, operations_in
 
 
 @step("written-integers")

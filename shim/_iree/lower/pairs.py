@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch.fx import Node
 
-from ..._graph.editing import Emitter
-from ..._graph.nodes import NodeInfo, value_of
+from ..._calls.graph.editing import Emitter
+from ..._calls.graph.nodes import NodeInfo, value_of
 from .rules import aten, overloads_of, rule
 
 _PARTS = {aten.real.default: 0, aten.imag.default: 1}

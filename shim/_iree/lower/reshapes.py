@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from torch.fx import Node
 
-from ..._graph.editing import Emitter, Size, restrided
-from ..._graph.nodes import NodeInfo, value_of
+from ..._calls.graph.editing import Emitter, Size, restrided
+from ..._calls.graph.nodes import NodeInfo, value_of
 from .rules import aten, rule
 
 _TAKE_A_SHAPE = (aten.view.default, aten._unsafe_view.default, aten.reshape.default)

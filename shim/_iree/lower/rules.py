@@ -11,9 +11,10 @@ import torch
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
+from ..._calls.graph.editing import Emitter, Replacement
+from ..._calls.graph.nodes import NodeInfo, value_of
 from ..._compat import Operator
-from ..._graph.editing import Emitter, Replacement
-from ..._graph.nodes import NodeInfo, value_of
+from ..._errors import refusals_of
 from ..._patches import is_in_force
 
 aten = torch.ops.aten
@@ -110,7 +111,8 @@ def _rewrite(table: Table, node: Node, lineage: frozenset[object]) -> None:
         if step in lineage:
             continue
         previous = node.prev
-        replacement = each.rewrite(Emitter(node), node)
+        with refusals_of(each.patch):
+            replacement = each.rewrite(Emitter(node), node)
         if replacement is not None:
             added = list(itertools.takewhile(lambda x: x is not node, _nodes_after(previous)))
             Emitter(node).replace(replacement)

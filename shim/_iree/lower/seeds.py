@@ -7,8 +7,8 @@ from iree.compiler import ir
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from ..._graph.nodes import NodeInfo
-from ..._graph.programs import Graphs
+from ..._calls.graph.nodes import NodeInfo
+from ..._calls.graph.programs import Graphs
 from ..._patches.steps import step
 from ..errors import LoweringError
 

@@ -11,8 +11,8 @@ from iree.compiler import ir
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
-from ..._graph.editing import Emitter, Replacement
-from ..._graph.nodes import NodeInfo, value_of
+from ..._calls.graph.editing import Emitter, Replacement
+from ..._calls.graph.nodes import NodeInfo, value_of
 from ..._patches.steps import step
 from . import mlir
 from .measured import sizes_of

@@ -15,11 +15,11 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 
-from ..._graph.editing import Emitter
-from ..._graph.nodes import value_of
-from ..._graph.programs import Graphs
+from ..._calls.graph.editing import Emitter
+from ..._calls.graph.nodes import value_of
+from ..._calls.graph.programs import Graphs
+from ..._calls.program.weights import Weights
 from ..._patches.steps import step, unchanged
-from ..._program.weights import Weights
 from ..errors import LoweringError
 from .rules import aten
 from .weights import is_small_bfloat16

@@ -15,9 +15,9 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.fx.node import map_arg
 
-from ..._graph.editing import Emitter
-from ..._graph.nodes import NodeInfo, value_of
-from ..._graph.programs import Graphs
+from ..._calls.graph.editing import Emitter
+from ..._calls.graph.nodes import NodeInfo, value_of
+from ..._calls.graph.programs import Graphs
 from ..._patches.steps import step
 from . import mlir
 from .indices import Use, uses_in

@@ -9,8 +9,8 @@ import torch
 from iree.compiler import ir
 from torch.fx import Node
 
-from ..._graph.editing import Emitter, Replacement
-from ..._graph.nodes import NodeInfo, value_of
+from ..._calls.graph.editing import Emitter, Replacement
+from ..._calls.graph.nodes import NodeInfo, value_of
 from ..._patches import is_in_force
 from .rules import aten, rule
 

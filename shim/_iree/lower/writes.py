@@ -13,9 +13,9 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 from torch.fx import Node
 
-from ..._graph.editing import Emitter
-from ..._graph.nodes import NodeInfo, value_of
-from ..._graph.programs import Graphs
+from ..._calls.graph.editing import Emitter
+from ..._calls.graph.nodes import NodeInfo, value_of
+from ..._calls.graph.programs import Graphs
 from ..._patches.steps import step
 from .rules import aten, overloads_of, rule
 

@@ -11,8 +11,8 @@ import torch
 from iree.turbine import aot
 from iree.turbine.aot.params import ParameterArchiveEntry
 
+from ..._calls.trials.tolerance import outline
 from ..._errors import Problems, StructureError
-from ..._trials.tolerance import outline
 from .module import Global
 
 File = str | os.PathLike[str]

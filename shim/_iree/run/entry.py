@@ -10,8 +10,8 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, OutputKind
 
+from ..._calls.program.calls import CallCheck
 from ..._errors import CallError, Problems
-from ..._program.calls import CallCheck
 from ..lower import seeds
 from ..releases import TAKES_LONG_INTS
 from .indices import Indices

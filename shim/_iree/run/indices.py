@@ -9,10 +9,10 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from ..._calls.graph.nodes import NodeInfo, value_of
+from ..._calls.program.calls import CallCheck
+from ..._calls.sizes.expressions import Shapes
 from ..._errors import Problems
-from ..._graph.nodes import NodeInfo, value_of
-from ..._program.calls import CallCheck
-from ..._sizes.expressions import Shapes
 from ..devices import names_a_device
 from ..lower.indices import uses_in
 from ..lower.rules import aten, overloads_of

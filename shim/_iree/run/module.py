@@ -15,7 +15,7 @@ from iree.turbine.aot.support.ir_utils import ModuleBuilder
 from iree.turbine.support.conversions import TORCH_DTYPE_TO_IREE_TYPE_ASM as _ASM
 from torch.export import ExportedProgram
 
-from ..._program.weights import Weights
+from ..._calls.program.weights import Weights
 from ..lower.lowering import lowered_in
 from .entry import Entry, as_array, as_tensor
 from .machine import Array, Invocation

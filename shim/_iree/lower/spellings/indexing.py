@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.fx import Node
 from torch.nn import functional
 
-from ...._graph.editing import Emitter, Replacement
-from ...._graph.nodes import NodeInfo, value_of
-from ...._sizes.shape_env import static_size
+from ...._calls.graph.editing import Emitter, Replacement
+from ...._calls.graph.nodes import NodeInfo, value_of
+from ...._specs.programs.symbols import static_size
 from ..rules import aten, overloads_of, rule, spelling
 from ..writes import forbid_broadcasting
 

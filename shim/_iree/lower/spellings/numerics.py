@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from ...._graph.editing import Emitter, Replacement
-from ...._graph.nodes import NodeInfo, value_of
+from ...._calls.graph.editing import Emitter, Replacement
+from ...._calls.graph.nodes import NodeInfo, value_of
 from ...releases import RAISES_LARGE_NUMBERS
 from ..rules import aten, overloads_of, rule, spelling
 

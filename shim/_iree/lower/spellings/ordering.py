@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
-from ...._graph.editing import Emitter, Replacement
-from ...._graph.nodes import NodeInfo, value_of
+from ...._calls.graph.editing import Emitter, Replacement
+from ...._calls.graph.nodes import NodeInfo, value_of
 from ..internals import registered_decomposition
 from ..rules import aten, overloads_of, rule, spelling
 

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from ...._export.upsampling import most_by_sizes
-from ...._graph.editing import Emitter, Replacement
-from ...._graph.nodes import NodeInfo, value_of
+from ...._calls.export.upsampling import most_by_sizes
+from ...._calls.graph.editing import Emitter, Replacement
+from ...._calls.graph.nodes import NodeInfo, value_of
 from ..rules import overloads_of, rule
 
 _NEAREST = overloads_of("upsample_nearest1d upsample_nearest2d upsample_nearest3d")

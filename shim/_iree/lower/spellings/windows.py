@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 
-from ...._graph.editing import Emitter
-from ...._graph.nodes import NodeInfo
-from ...._graph.programs import Graphs
+from ...._calls.graph.editing import Emitter
+from ...._calls.graph.nodes import NodeInfo
+from ...._calls.graph.programs import Graphs
 from ...._patches.steps import step
 from ..rules import aten, overloads_of, spelling
 

@@ -1,1 +1,0 @@
-"""What reaches ONNX, AOTInductor and turbine's `arg_device`."""

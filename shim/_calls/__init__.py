@@ -1,0 +1,1 @@
+"""The layer `calls`: which calls a program takes, and whether it then agrees with its model."""

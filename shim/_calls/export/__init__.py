@@ -1,0 +1,1 @@
+"""What this layer adds to an export, and to `run_decompositions`."""

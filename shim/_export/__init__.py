@@ -1,1 +1,0 @@
-"""The pipeline behind `torch.export.export`, its steps, and the mends inside the tracer."""

@@ -1,0 +1,1 @@
+"""The pipeline behind `torch.export.export`, its steps, and the fixes inside the tracer."""

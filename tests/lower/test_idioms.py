@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from iree.turbine import aot, ops
 from torch.export import export
 from torch.nn import functional
 
@@ -152,14 +151,3 @@ def test_an_input_of_a_dtype_that_iree_lacks_is_refused_by_its_path():
     program = export(model, ({"depth": torch.ones(3, dtype=torch.uint16)},), strict=False)
     with pytest.raises(shim.StructureError, match=r"feed\['depth'\]: is torch.uint16"):
         shim.compile_iree(program)
-
-
-@pytest.mark.skipif(IREE >= (3, 9), reason="IREE 3.9 and later get the mask right")
-@pytest.mark.mends("masks-across-devices", fails="DID NOT RAISE")
-def test_a_mask_across_devices_is_refused():
-    def forward(self, x, mask):
-        moved = ops.iree.transfer_to_logical_device("1", x)
-        return functional.scaled_dot_product_attention(moved, moved, moved, mask)
-
-    with pytest.raises(RuntimeError, match="patch 'masks-across-devices'"):
-        aot.export(module(forward), args=(t(1, 2, 4, 8), t(4, 4) > 0))

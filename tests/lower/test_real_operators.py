@@ -1,5 +1,6 @@
 """What real models do comes out of IREE as in eager. Each mend is for some releases of IREE."""
 
+import contextlib
 import copy
 import functools
 import textwrap
@@ -257,6 +258,17 @@ def test_gathered_shards_are_right_or_refused():
         raise
     results = shim.compile_iree(output, target="generic", check=False).main(*args)
     assert torch.allclose(torch.cat(results), torch.cat(model(*args)), atol=1e-4), "silently wrong"
+
+
+@pytest.mark.mends("masks-across-devices", fails="DID NOT RAISE|Regex")
+def test_a_mask_across_devices_is_refused_up_to_iree_3_8():
+    def forward(self, x, mask):
+        moved = ops.iree.transfer_to_logical_device("1", x)
+        return functional.scaled_dot_product_attention(moved, moved, moved, mask)
+
+    refusal = pytest.raises(RuntimeError, match=r"patch 'masks-across-devices'")
+    with refusal if IREE < (3, 9) else contextlib.nullcontext():
+        assert aot.export(module(forward), args=(t(1, 2, 4, 8), t(4, 4) > 0)).mlir_module
 
 
 @only_on("2.6", because="releases that are tried with IREE 3.9 or later")

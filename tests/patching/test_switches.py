@@ -96,7 +96,7 @@ def test_leaving_out_one_breaks_no_other(id, tmp_path):
 
 
 def test_a_refusal_ends_with_its_patch_unless_stock_makes_it_too():
-    model = module(lambda self, x: x + (1 if x.shape[0] > 0 else 2))
+    model = module(lambda self, x: x.sum() + (1 if x.shape[0] > 0 else 2))
     run = export(model, (t(4, 2),), dynamic_shapes={0: "rows"}, strict=False).module()
     with pytest.raises(shim.StructureError, match=r"patch 'size-contract'\.$"):
         run(t(0, 2))

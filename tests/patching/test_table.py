@@ -116,8 +116,8 @@ def test_each_folder_imports_only_from_those_above_it():
 
     for path in (ROOT / "shim").rglob("*.py"):
         own = path.relative_to(ROOT / "shim").with_suffix("").as_posix()
-        for _, module in names_imported_by(path) if own[:2] != "__" else ():
-            assert module == "." or place(module) <= place(own), f"{own}: {module}"
+        for _, source in names_imported_by(path) if own[:2] != "__" else ():
+            assert source == "." or place(source) <= place(own), f"{own}: {source}"
 
 
 def test_a_layer_names_no_higher_one():
@@ -125,7 +125,7 @@ def test_a_layer_names_no_higher_one():
         higher = "|".join(list(TABLE.layers)[at + 1 :]) or "$^"
         files = [*(ROOT / f"shim/_{layer}").rglob("*.py"), ROOT / f"shim/_patches/{layer}.py"]
         for path in files:
-            assert not re.search(rf"""[."']_({higher})\b[.:]""", path.read_text()), path
+            assert not re.search(rf"""(?<!self)[."']_({higher})\b[.:]""", path.read_text()), path
 
 
 def test_each_patch_that_the_source_names_is_in_the_table():

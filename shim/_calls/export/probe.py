@@ -47,6 +47,10 @@ class _Reading(torch.nn.Module):
         return total + typed.sum() * (2 if typed.dtype == torch.float32 else 3)
 
 
+# The hooks would take code in the shim's folder for a library's, and not for a model's.
+_Reading.forward.__code__ = _Reading.forward.__code__.replace(co_filename="<probe>")
+
+
 def of_empty_sizes() -> None:
     _raise_if_wrong(torch.ones(0), torch.ones(4), torch.ones(4))
 

@@ -105,8 +105,8 @@ def _refuse_masks_across_devices(program: ExportedProgram) -> None:
 # The steps of lowering, in order. Each changes a whole program in place, or refuses it.
 PASSES: Sequence[Callable[[ExportedProgram], None]] = (
     _refuse_unknown_dtypes,
-    _refuse_lost_transfers,
     _refuse_masks_across_devices,
+    _refuse_lost_transfers,
     importer.settle_sizes,
     value_checks.add,
     apply_rules,

@@ -21,7 +21,6 @@ _VIEWS = _operations(
     """view _unsafe_view reshape flatten.using_ints unflatten.int unsqueeze squeeze squeeze.dim
     transpose.int permute t mT expand clone contiguous alias detach to.dtype _to_copy type_as"""
 ) | {"torch.prims.convert_element_type", "torch.tensor_static_info_cast"}
-_SOFTMAXES = _operations("softmax.int _softmax div.Tensor")
 _MOST_INLINED = 128  # the elements of a constant that IREE may copy into a kernel
 _MOST_FUSED = 8  # how many operators after a product are looked at
 
@@ -50,7 +49,8 @@ def _must_be_whole(operand: ir.Value) -> bool:
         return math.prod(each or 1 for each in shape) <= _MOST_INLINED
     # Where packing moves nothing, a microkernel reads a slice in place, and ignores its stride.
     is_a_slice = any(_name_of(each) in _SLICES for each in views)
-    return is_a_slice or (_name_of(source) in _SOFTMAXES and shape[-2:] == [None, None])
+    # IREE cannot fuse a softmax over two dynamic axes with its packing.
+    return is_a_slice or shape[-2:] == [None, None]
 
 
 def _meets_a_mask(result: ir.Value) -> bool:

@@ -9,7 +9,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from . import grid, source
+from . import differences, grid, source
 from .releases import RELEASES, UNSUPPORTED, choose, iree_requirements
 from .runner import Plan, Runner
 
@@ -44,7 +44,13 @@ def main(argv: list[str], command: str = "python -m matrix") -> int:
         pool.submit(runner.save_newest_files)
         results = dict(zip(environments, pool.map(run, environments), strict=True))
 
-    print(f"\n{grid.as_markdown(results)}")
+    first, *later = releases
+    changed = {each: differences.read(runner.kept(each)) for each in later if plan.tests}
+    report = grid.as_markdown(results) + (
+        f"\n{differences.as_text(first, changed)}\n" * bool(changed)
+    )
+    print(f"\n{report}")
+    differences.add_to_summary(report)
     json = options.json or runner.work / "grid.json"
     grid.dump(results, json)
     print(f"As JSON: {json}")
@@ -54,7 +60,10 @@ def main(argv: list[str], command: str = "python -m matrix") -> int:
         pages.record(results)
     passed = sum(result.outcome == "passed" for result in results.values())
     print(f"{passed} passed, {len(results) - passed} failed")
-    return int(passed < len(results))
+    noticed = sum(each.is_noticeable for found in changed.values() for each in found)
+    if noticed:
+        print(f"A caller could notice {noticed} of the differences")
+    return int(passed < len(results) or (noticed > 0 and not options.allow_differences))
 
 
 def _parse(argv: list[str], command: str) -> argparse.Namespace:
@@ -74,6 +83,11 @@ def _parse(argv: list[str], command: str) -> argparse.Namespace:
     )
     parser.add_argument(
         "--keep", action="store_true", help="keep the environments, up to 8 GB each"
+    )
+    parser.add_argument(
+        "--allow-differences",
+        action="store_true",
+        help="only show what a caller could notice in your programs, and do not fail for it",
     )
     parser.add_argument("--jobs", type=int, default=1, help="environments at a time (default: 1)")
     parser.add_argument(

@@ -33,6 +33,7 @@ class Runner:
         self._saved = {release: threading.Event() for release in plan.releases if not plan.tests}
         shutil.rmtree(self._files, ignore_errors=True)
         self._files.mkdir(parents=True)
+        self._first_has_run = threading.Event()
         (self.work / ".gitignore").write_text("*\n")
         for log in self.work.glob("*.log"):
             log.unlink()
@@ -40,6 +41,12 @@ class Runner:
 
     def log_of(self, environment: str) -> Path:
         return self.work / f"{environment}.log"
+
+    def kept(self, release: str) -> Path:
+        """The folder for the programs that another repository's tests export on a release."""
+        folder = self._files / f"kept-{release}"
+        folder.mkdir(exist_ok=True)
+        return folder
 
     def save_newest_files(self) -> None:
         """Ahead of all runs, so that the earlier releases can try the files of a later one."""
@@ -57,9 +64,12 @@ class Runner:
             if environment in self.plan.releases:
                 selection = "--continue-on-collection-errors", *(tests or _ROWS_OF_THE_GRID)
                 _, stock = self._pytest(environment, "off", *selection)
-            passed, shim = self._pytest(
-                environment, "on", *(("-p", "shim", *tests) if tests else ())
-            )
+            plugins = ["-p", "shim"] if tests else []
+            if tests and len(self.plan.releases) > 1:
+                plugins += ["-p", "shim._upgrades.keeping"]
+                if environment != self.plan.releases[0]:
+                    self._first_has_run.wait()
+            passed, shim = self._pytest(environment, "on", *plugins, *tests)
             behaviours = {
                 row: {"stock": stock.get(row, "fail"), "shim": shim.get(row, "fail")}
                 for row in (stock | shim if tests else stock)
@@ -67,6 +77,8 @@ class Runner:
             is_quick = os.environ.get("SHIM_TEST_SLOW", "1") != "1"
             return Result("passed" if passed and has_saved else "failed", behaviours, is_quick)
         finally:
+            if environment == self.plan.releases[0]:
+                self._first_has_run.set()
             folder = self.work / environment
             shutil.rmtree(folder / "cache" if self.plan.keep else folder, ignore_errors=True)
 
@@ -124,11 +136,16 @@ class Runner:
             "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1"),
             "MATRIX_WITH": "\n".join(self.plan.requirements),
             "SHIM_TEST_FILES": str(self._files),
+            **(self._where_to_keep(environment) if self.plan.tests else {}),
             # A shared cache would keep each release's 5 GB after its environment has gone.
             "UV_CACHE_DIR": str(folder / "cache"),
             "UV_PYTHON_INSTALL_DIR": str(self.work / "pythons"),
             **({"UV_OVERRIDE": overrides.as_uri()} if is_overridden else {}),
         }
+
+    def _where_to_keep(self, release: str) -> dict[str, str]:
+        first = self.kept(self.plan.releases[0])
+        return {"SHIM_TEST_KEPT": str(self.kept(release)), "SHIM_TEST_KEPT_FIRST": str(first)}
 
 
 _ROWS_OF_THE_GRID = ("-m", "mends or behaviour")

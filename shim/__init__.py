@@ -19,20 +19,31 @@ if _typing.TYPE_CHECKING:
     from contextlib import AbstractContextManager
 
     from ._calls.program.vouching import vouch
-    from ._explain.explain import explain
-    from ._iree.compiled import compile_iree
+    from ._explain.explain import Report, explain
+    from ._explain.file_report import FileReport
+    from ._explain.interface import Interface
+    from ._iree.compiled import Compiled, compile_iree
     from ._patching.status import Status
     from ._ranks.link.linking import link
     from ._specs.dynamic_shapes.infer import infer_shapes
     from ._specs.dynamic_shapes.normalize import normalize
-    from ._verify.verify import verify
+    from ._upgrades.diff import Diff, diff
+    from ._verify.verify import Verified, verify
 
 __version__ = _patches.VERSION
 __all__ = [
     "CompileWarning",
+    "Compiled",
+    "Diff",
+    "FileReport",
+    "Interface",
+    "Report",
     "SizeWarning",
+    "Status",
     "StructureError",
+    "Verified",
     "compile_iree",
+    "diff",
     "disabled",
     "explain",
     "infer_shapes",
@@ -46,6 +57,13 @@ __all__ = [
 ]
 
 _NEED_TORCH = {
+    "Compiled": "._iree.compiled",
+    "Diff": "._upgrades.diff",
+    "diff": "._upgrades.diff",
+    "FileReport": "._explain.file_report",
+    "Interface": "._explain.interface",
+    "Report": "._explain.explain",
+    "Verified": "._verify.verify",
     "compile_iree": "._iree.compiled",
     "link": "._ranks.link.linking",
     "normalize": "._specs.dynamic_shapes.normalize",
@@ -95,6 +113,8 @@ def status() -> Status:
 if not _typing.TYPE_CHECKING:  # so that a type checker still reports a misspelt name
 
     def __getattr__(name: str) -> _typing.Any:
+        if name == "Status":
+            return _importlib.import_module("._patching.status", __name__).Status
         if name not in _NEED_TORCH:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         # Torch comes first, since our hook on its import loads some of the modules below.

@@ -1,4 +1,4 @@
-"""The command line: `python -m shim status`, `explain`, `link`, `compile`, `run` and `matrix`."""
+"""The command line: `python -m shim --help` lists its commands."""
 
 from __future__ import annotations
 
@@ -7,10 +7,13 @@ import importlib
 import json
 import os
 import runpy
+import signal
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 
-from . import StructureError, _patches, status
+from . import StructureError, __version__, _patches, status
+from ._upgrades import bisecting
 
 
 def main(argv: list[str]) -> int:
@@ -29,22 +32,28 @@ def main(argv: list[str]) -> int:
             runpy.run_path(script, run_name="__main__")
             return 0
     options = _parse(argv)
-    commands = {"explain": _explain, "link": _link, "compile": _compile}
-    if options.command not in commands:
+    if options.command == "status":
         return _show_status()
-    # Torch comes first, since our hook on its import loads some of the modules below.
-    importlib.import_module("torch")
+    commands: dict[str, Callable[[argparse.Namespace], int | None]]
+    commands = {"explain": _explain, "link": _link, "compile": _compile, "diff": _diff}
+    # So that no compiler is left running, and no draft of a file stays behind.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        commands[options.command](options)
+        if options.command == "bisect":
+            return bisecting.run(options.words)
+        # Torch comes first, since our hook on its import loads some of the modules below.
+        for module in "torch", *options.modules:
+            importlib.import_module(module)
+        return commands[options.command](options) or 0
     except (StructureError, RuntimeError, OSError, ImportError) as error:
         print(error, file=sys.stderr)
-        return 1
-    return 0
+        return 2 if options.command == "diff" else 1
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:
     """Read the command line, or exit with its usage. A `run` that gets here is a wrong one."""
     parser = argparse.ArgumentParser(prog="python -m shim")
+    parser.add_argument("--version", action="version", version=f"torch-export-shim {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("status", help="show the versions found and the state of each patch")
     explain = commands.add_parser("explain", help="show what a saved program takes and gives")
@@ -64,11 +73,23 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     )
     text = "the whole model's safetensors file or folder, which fills the archive"
     compile.add_argument("--checkpoint", metavar="PATH", help=text)
-    text = "host, generic, a CPU such as x86-64-v3, hip:gfx942, cuda:sm_80, vulkan or metal"
+    text = "host, generic, a CPU such as x86-64-v3, hip:gfx942, cuda:sm_80, vulkan:rdna3 or metal"
     compile.add_argument("--target", help=text)
     text = "check the code even if the free memory seems too little, or ship it unchecked"
     compile.add_argument("--check", action=argparse.BooleanOptionalAction, help=text)
     compile.add_argument("--flag", action="append", default=[], help="one for iree-compile")
+    compile.add_argument("--cache", metavar="FOLDER", help="keep what is compiled and checked")
+    diff = commands.add_parser("diff", help="compare two saved programs; exit 1 if it matters")
+    diff.add_argument("old")
+    diff.add_argument("new")
+    diff.add_argument("--json", action="store_true", help="the same as data")
+    for each in explain, link, compile, diff:
+        text = "import this first, for the classes or operators that a file has, such as torchao"
+        each.add_argument(
+            "--import", dest="modules", action="append", default=[], metavar="MODULE", help=text
+        )
+    bisect = commands.add_parser("bisect", help="find the patches that a command needs")
+    bisect.add_argument("words", nargs="+", metavar="COMMAND", help="after --")
     run = commands.add_parser(
         "run",
         help="run a script or a module with the shim active",
@@ -87,6 +108,8 @@ def _parse(argv: list[str]) -> argparse.Namespace:
 
 def _with_flags_attached(argv: list[str]) -> list[str]:
     """Write `--flag --x` as `--flag=--x`, since argparse would take `--x` for an option of ours."""
+    if argv[:1] != ["compile"]:
+        return argv
     rest = iter(argv)
     return [f"--flag={next(rest, '')}" if each == "--flag" else each for each in rest]
 
@@ -107,6 +130,14 @@ def _explain(options: argparse.Namespace) -> None:
 
     report = explain(options.file)
     print(json.dumps(report.as_data(), indent=2) if options.json else report)
+
+
+def _diff(options: argparse.Namespace) -> int:
+    from . import diff
+
+    found = diff(options.old, options.new)
+    print(json.dumps(found.as_data(), indent=2) if options.json else found)
+    return int(found.is_noticeable)
 
 
 def _link(options: argparse.Namespace) -> None:

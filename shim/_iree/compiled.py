@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import functools
-import tempfile
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,18 +16,20 @@ from torch.utils import _pytree as pytree
 from .._calls.program.weights import Weights
 from .._calls.trials.running import Copies
 from .._errors import SizeError, StructureError
+from .._files.targets import drafted
 from .._verify.comparing import CompiledFunction
 from .._verify.verdict import Verdict
 from . import externals, pipeline, programs, targets
 from .check.checking import Checker
-from .checkpoints import Checkpoint
+from .checkpoints.matching import Checkpoint
 from .pipeline import Job
 from .programs import Program
-from .run.archives import Archives, File, Parameters
-from .run.compiler import Compiler, expanded, require_one_release
+from .run.archives import File, Parameters
+from .run.compiler import expanded, require_one_release
 from .run.entry import Entry
 from .run.machine import Array, CannotRun, Invocation, Machine, Refusal, Setup
 from .run.module import Module, State, by_name
+from .sources import Options, Sources
 from .targets import Target
 
 # Bytes of weights that go into the module. Each step to a binary makes another copy of those.
@@ -66,47 +67,34 @@ def compile_iree(
     require_one_release()
     flags = expanded(flags)
     named = targets.chosen(target, flags)
-
-    def job_for(module: Module, parameters: Parameters, are_copies: bool = False) -> Job:
-        module = module.with_accessors()
-        archives = Archives(parameters, module.globals, are_copies=are_copies)
-        return Job(module, Compiler(module.mlir, module.programs, flags), archives, check, cache)
-
     if checkpoint is not None and (parameters or isinstance(output, aot.ExportOutput)):
         raise StructureError("`checkpoint` is for programs or files, and in place of `parameters`")
+    options = Options(flags, check, cache)
     if isinstance(output, aot.ExportOutput):
-        return Compiled(job_for(Module.of(output), parameters), named)
+        return Compiled(options.job(Module.of(output), parameters), named)
     loaded = programs.loaded(output)
     if checkpoint is None:
         externals.refuse_unfilled(loaded)
-        if parameters or externals.are_marked(loaded) or externals.size_of(loaded) < _MOST_INLINED:
-            return Compiled(job_for(programs.imported(loaded), parameters), named)
-
-    folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
-    archive = Path(folder.name, "weights.irpa")
-    source = None if checkpoint is None else Checkpoint(checkpoint)
-    archived = externals.archived(loaded, archive, source)
-    module = programs.imported(archived)
-    job = job_for(module, archive if module.has_externals() else (), are_copies=source is None)
-    job.archives.folder = folder
-    return Compiled(
-        job, named, lambda: job_for(programs.imported(externals.inlined(archived, archive)), ())
-    )
+        if parameters or externals.are_marked(loaded):
+            return Compiled(options.job(programs.imported(loaded), parameters), named)
+    sources = Sources(loaded, None if checkpoint is None else Checkpoint(checkpoint), options)
+    if checkpoint is None and externals.size_of(loaded) < _MOST_INLINED:
+        return Compiled(sources.inside(), named, sources)
+    return Compiled(sources.in_a_temporary_archive(), named, sources)
 
 
 class Compiled:
     """A compiled module. It has each exported function as an attribute."""
 
-    def __init__(
-        self, job: Job, target: Target | None, shipped_job: Callable[[], Job] | None = None
-    ) -> None:
-        """Build the code that calls run. `shipped_job` is for `binary`, if `job` will not do."""
+    def __init__(self, job: Job, target: Target | None, sources: Sources | None = None) -> None:
+        """Build the code that calls run. `sources` can place the same weights in another way."""
         self._job = job
         self._target = target
-        self._shipped_job = shipped_job
+        self._sources = sources
         self._built = pipeline.build(job, target or targets.HOST)
-        machine = _LateMachine(job.setup(self._built.binary), self._built.cannot_run)
-        if shipped_job is None:  # the archives are the user's, who may change them from now on
+        setup = job.setup(self._built.binary, target or targets.HOST)
+        machine = _LateMachine(setup, self._built.cannot_run)
+        if not job.archives.folder:  # the archives are the user's, who may change them from now on
             machine.loaded()
         checker = job.checker(self._built, target or targets.HOST)
         for entry in job.module.entries:
@@ -115,9 +103,26 @@ class Compiled:
     @functools.cached_property
     def binary(self) -> bytes:
         """The code for the named target, or else for the default. It is built when first read."""
-        if self._target and not self._shipped_job:
+        if self._sources and self._job.archives.folder:
+            return self._binary_of(self._sources.inside())
+        return self._binary_of(self._job)
+
+    def save(self, binary: File, weights: File | None = None) -> None:
+        """Write `self.binary` to a file. With `weights`, write those to an archive of their own."""
+        if weights is None:
+            with drafted(binary) as draft:
+                Path(draft).write_bytes(self.binary)
+            return
+        if not self._sources:
+            raise StructureError("`weights` is for programs or files that have no `parameters`")
+        self._sources.check_outputs(binary, weights)
+        with drafted(binary) as draft, drafted(weights) as archive:
+            job = self._sources.in_archive(Path(archive))
+            Path(draft).write_bytes(self._binary_of(job))
+
+    def _binary_of(self, job: Job) -> bytes:
+        if self._target and job.module is self._job.module:
             return self._built.binary
-        job = self._shipped_job() if self._shipped_job else self._job
         return pipeline.build(job, self._target or targets.SHIPPED).binary
 
     def __getattr__(self, name: str) -> Function:

@@ -19,7 +19,7 @@ from .._errors import Problems, StructureError
 from .._files.targets import raise_if_full
 from .._progress import phase
 from .._verify.identical import same_values
-from .checkpoints import Checkpoint
+from .checkpoints.matching import Checkpoint
 from .run.archives import as_tensor
 
 Programs = Mapping[str, ExportedProgram]
@@ -125,14 +125,15 @@ def _weights_of(programs: Programs) -> list[_Weight]:
 
 def _find_in(checkpoint: Checkpoint, weights: list[_Weight]) -> None:
     """Give each weight its key in the checkpoint. Raise for all that are missing or do not fit."""
-    prefix = checkpoint.prefix_of([shard.name for each in weights for shard in each.shards])
+    names = dict.fromkeys(shard.name for each in weights for shard in each.shards)
+    checkpoint.fit_to(names)
     problems = Problems()
     seen = set()
     for weight in weights:
         has_values = _compat.has_values(weight.tensor)
         if has_values and not weight.is_saved:
             continue
-        keys = [checkpoint.key_of(shard.name, prefix) for shard in weight.shards]
+        keys = [checkpoint.key_of(shard.name) for shard in weight.shards]
         weight.key = next(filter(None, keys), None)
         shard = weight.shards[keys.index(weight.key)]
         before = problems.count
@@ -145,14 +146,20 @@ def _find_in(checkpoint: Checkpoint, weights: list[_Weight]) -> None:
                 if not same_values(checkpoint.tensor(twin), checkpoint.tensor(weight.key)):
                     problems.add(twin, f"is tied to {weight.key} in the model, and differs from it")
         elif not (has_values and weight.is_written):  # state may begin with its own values
-            problems.add(shard.name.removeprefix(prefix), "is missing")
+            problems.add(checkpoint.own_name(shard.name), "is missing")
         if problems.count > before:
             seen.add(shard.name)
+    checkpoint.add_surplus(names, problems)
     if problems:
         advice = (
             "A buffer that no checkpoint holds needs values of its own, and persistent=False. "
             "A tied weight must be tied in the exported model."
         )
+        if not checkpoint.is_converted:
+            advice += (
+                " The names may be the published ones, which are converted if transformers is "
+                "installed and the checkpoint has its config.json."
+            )
         raise StructureError(problems.message(f"{checkpoint.path} does not fit the model", advice))
 
 

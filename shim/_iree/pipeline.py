@@ -29,12 +29,15 @@ class Job(NamedTuple):
     check: bool
     cache: File | None = None
 
-    def setup(self, binary: bytes) -> Setup:
-        return Setup(binary, self.compiler.devices, torch.get_num_threads(), self.archives.files)
+    def setup(self, binary: bytes, target: Target) -> Setup:
+        gpu = None if target.is_cpu else (target.driver, target.gpu_here() or 0)
+        return Setup(
+            binary, self.compiler.devices, torch.get_num_threads(), self.archives.files, gpu
+        )
 
     def checker(self, built: Built, target: Target) -> Checker:
         target = target._replace(is_tuned=built.is_tuned)
-        setup = self.setup(built.binary)
+        setup = self.setup(built.binary, target)
         return Checker(self.module, self.archives, setup, target, self.compiler.flags)
 
 
@@ -57,6 +60,8 @@ def build(job: Job, target: Target) -> Built:
             cache.write(path, built)
     if not built.is_tuned:
         log.warning("the code for %s is not tuned, and may be several times slower", target.name)
+    if target.device == "cuda" and job.compiler.devices > 1:
+        log.warning("IREE's runtime will very likely fail on several CUDA devices")
     if job.check and built.cannot_run:
         is_right = target != HOST and _is_right_on_this_cpu(job)
         instead = ". The same module is right on this machine's CPU" if is_right else ""
@@ -93,7 +98,7 @@ def _try(job: Job, target: Target, cached: Built | None) -> Built | _Failure:
         else:
             with phase(f"compiling for {target.name}"):
                 binary = job.compiler.compile(target)
-            built = Built(target.is_tuned, binary, target.why_not_here() or "")
+            built = Built(target.is_tuned, binary, target.why_not_here(job.compiler.devices) or "")
         return _checked(job, built, target) if job.check and not built.cannot_run else built
     except CannotRun as reason:
         return built._replace(cannot_run=str(reason))

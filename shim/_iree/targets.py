@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
+import os
 import platform
 import re
 import subprocess
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -18,13 +20,15 @@ from .releases import HAS_LOCAL_DEVICE, NAMES_ROCM
 
 _CPU = "local" if HAS_LOCAL_DEVICE.has_installed_iree() else "llvm-cpu"
 _CPU_FLAG = "--iree-llvmcpu-target-cpu"
+_TRIPLE_FLAG = "--iree-llvmcpu-target-triple"
+_ARM_CPU = re.compile("(apple|cortex|neoverse|ampere|exynos|thunderx|a64fx|grace|oryon)")
 _DEVICE_FLAG = "--iree-hal-target-device"
 _BACKEND_FLAG = "--iree-hal-local-target-device-backends"
 # For each kind of GPU: the flag for its architecture, and an example if it needs one.
 _GPUS = {
     "hip": (f"--iree-{'rocm' if NAMES_ROCM.has_installed_iree() else 'hip'}-target", "gfx942"),
     "cuda": ("--iree-cuda-target", "sm_80"),
-    "vulkan": ("--iree-vulkan-target", ""),
+    "vulkan": ("--iree-vulkan-target", "rdna3"),
     "metal": ("--iree-metal-target-platform", ""),
 }
 # IREE's words for each kind of device, in the names and values of flags.
@@ -33,7 +37,19 @@ _KINDS = {
     **dict.fromkeys(("hip", "rocm", "amdgpu"), "hip"),
     **{name: kind for kind in ("cuda", "vulkan", "metal") for name in (kind, f"{kind}-spirv")},
 }
-_NAMES = "host, generic, a CPU such as x86-64-v3, hip:gfx942, cuda:sm_80, vulkan or metal"
+# The GPUs that a refusal offers, as far as the installed IREE knows them.
+_EXAMPLES = {
+    "hip": "gfx908 gfx90a gfx942 gfx950 gfx1030 gfx1100 gfx1101 gfx1150 gfx1200 gfx1201",
+    "cuda": "sm_60 sm_70 sm_75 sm_80 sm_86 sm_89 sm_90 sm_100 sm_120",
+    "vulkan": "rdna2 rdna3 rdna4 turing ampere ada adreno valhall4 llvmpipe",
+    "metal": "macos ios",
+}
+_ONE_KERNEL = """func.func @f(%x: tensor<4xf32>) -> tensor<4xf32> {
+  %y = arith.negf %x : tensor<4xf32>
+  return %y : tensor<4xf32>
+}"""
+_SOFTWARE_GPU = "llvmpipe"
+_NAMES = "host, generic, a CPU such as x86-64-v3, hip:gfx942, cuda:sm_80, vulkan:rdna3 or metal"
 
 
 class Target(NamedTuple):
@@ -48,7 +64,9 @@ class Target(NamedTuple):
     def named(cls, name: str) -> Target:
         kind, _, architecture = name.partition(":")
         if kind not in _GPUS and re.fullmatch(r"\w[\w.-]*", name):
-            return cls(name, _CPU, (f"{_CPU_FLAG}={name}",))
+            is_foreign = _ARM_CPU.match(name) and platform.machine() not in ("arm64", "aarch64")
+            triple = [f"{_TRIPLE_FLAG}=aarch64-unknown-linux-gnu"] if is_foreign else []
+            return cls(name, _CPU, (f"{_CPU_FLAG}={name}", *triple))
         if kind not in _GPUS or not re.fullmatch(r"[\w.-]*", architecture):
             raise StructureError(f"there is no target {name!r}; name {_NAMES}")
         flag, example = _GPUS[kind]
@@ -74,10 +92,23 @@ class Target(NamedTuple):
         """The extensions of the instruction set that a CPU's code may use, such as `avx2`."""
         return _features(tuple(self.flags_for(1)))
 
-    def why_not_here(self) -> str | None:
+    def gpu_here(self) -> int | None:
+        """The number of a device of this machine that may run the code, if the runtime has one."""
+        # Mesa's software device takes the code for any GPU, and then computes it wrongly.
+        is_for_software = _SOFTWARE_GPU in self.name
+        names = _devices_of(self.driver)
+        return next(
+            (at for at, x in enumerate(names) if (_SOFTWARE_GPU in x) == is_for_software), None
+        )
+
+    def why_not_here(self, devices: int = 1) -> str | None:
         """Why the code cannot be run from Python on this machine, if that is known beforehand."""
         if not self.is_cpu:
-            return f"it is for {self.name}, and the shim runs code only on CPUs"
+            if devices > 1:
+                return f"it is for {devices} GPUs, and the shim runs code only on one"
+            return None if self.gpu_here() is not None else f"this machine has no {self.name}"
+        if any(_TRIPLE_FLAG in each for each in self.flags) and _ARM_CPU.match(self.name):
+            return f"it is for {self.name}, which is an Arm CPU"
         if self.name in ("host", "generic") and len(self.flags) == 1:
             return None
         missing = sorted(each for each in self.features() if not features_here().get(each, True))
@@ -105,8 +136,13 @@ def chosen(name: str | None, flags: Sequence[str]) -> Target | None:
     problems.raise_any("the flags do not fit the target")
     if target and target.is_cpu:
         further = [x for x in flags if x.startswith("--iree-llvmcpu-target-") and x not in ours]
-        target = target._replace(flags=(*target.flags, *further))
+        own = [
+            x for x in target.flags if not any(y.startswith(x.split("=")[0] + "=") for y in further)
+        ]
+        target = target._replace(flags=(*own, *further))
         target.features()  # raises for a CPU that IREE does not know
+    elif target and name:
+        _require_known_gpu(target)
     return target
 
 
@@ -162,3 +198,30 @@ def features_here() -> dict[str, bool]:
     tool = Path(_runtime_libs.__file__).with_name("iree-cpuinfo")
     lines = subprocess.check_output([tool], encoding="utf-8").splitlines()
     return {line.split()[0]: line.split()[-1] != "0" for line in lines if line.strip()}
+
+
+@functools.cache
+def _devices_of(driver: str) -> list[str]:
+    """The names of a driver's devices. A new process asks, since a driver may crash or linger."""
+    code = "import iree.runtime, sys\n"
+    code += (
+        "for x in iree.runtime.get_driver(sys.argv[1]).query_available_devices(): print(x['name'])"
+    )
+    environment = os.environ | {"PYTHONPATH": str(Path(_runtime_libs.__file__).parents[2])}
+    command = [sys.executable, "-c", code, driver]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    return done.stdout.splitlines()
+
+
+def _require_known_gpu(target: Target) -> None:
+    if not _compiles_for(target):
+        examples = (Target.named(f"{target.device}:{x}") for x in _EXAMPLES[target.device].split())
+        known = ", ".join(each.name for each in examples if _compiles_for(each))
+        raise StructureError(f"IREE does not know the target {target.name}. It knows {known}")
+
+
+@functools.cache
+def _compiles_for(target: Target) -> bool:
+    command = [find_tool("iree-compile"), "-", "-o", os.devnull, *target.flags_for(1)]
+    done = subprocess.run(command, input=_ONE_KERNEL, capture_output=True, text=True, check=False)
+    return done.returncode == 0

@@ -61,7 +61,7 @@ def verify(
     """
     given = [] if args is None and not kwargs else [(() if args is None else args, kwargs)]
     calls = [*given, *examples] or [_own_example(model, program)]
-    run_both = _Comparison(model, program, Tolerance(rtol, atol))
+    run_both = Comparison(model, program, Tolerance(rtol, atol))
     for number, example in enumerate(calls):
         label = f" in example {number}" if len(calls) > 1 else ""
         run_both.at_many_sizes(*example, label=label)
@@ -78,7 +78,7 @@ def verify(
     return report
 
 
-class _Comparison:
+class Comparison:
     """Runs a model and a program at many sizes, and fills the report."""
 
     def __init__(self, model: Runnable, program: Runnable, tolerance: Tolerance) -> None:

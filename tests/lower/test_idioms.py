@@ -151,3 +151,14 @@ def test_an_input_of_a_dtype_that_iree_lacks_is_refused_by_its_path():
     program = export(model, ({"depth": torch.ones(3, dtype=torch.uint16)},), strict=False)
     with pytest.raises(shim.StructureError, match=r"feed\['depth'\]: is torch.uint16"):
         shim.compile_iree(program)
+
+
+@recent_iree
+def test_a_shift_along_an_axis_of_one():
+    def forward(self, x):
+        y = x.clone()
+        y[:, 1:, :3] = x[:, :-1, :3]
+        y[:, 0] += 1
+        return y * 2
+
+    assert_right(forward, lambda n: (t(n, 1, 6),), (2, 5), {0: "n"})

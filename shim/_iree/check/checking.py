@@ -113,7 +113,8 @@ class Checker(NamedTuple):
             # Each warning has been given already, when the whole program was imported.
             warnings.simplefilter("ignore")
             compiler = Compiler(aot.export(program).mlir_module, [program], self.flags)
-        setup = Setup(compiler.compile(self.target), compiler.devices, self.setup.threads, {})
+        binary = compiler.compile(self.target)
+        setup = self.setup._replace(binary=binary, devices=compiler.devices, archives={})
         return run_apart(setup, [invocation])[0]
 
 

@@ -33,6 +33,7 @@ from . import (
     attention,
     branches,
     dtypes,
+    failures,
     fusions,
     importer,
     operators,
@@ -144,7 +145,7 @@ def import_program(
             raise joined(refusal, error) from error
         raise
     function = imported.entry_func_op
-    value_checks.emit_in(function)
+    failures.emit_in(function)
     scatters.write_into_computed(function)
     padding.hide(function)
     fusions.copy_slices_with_steps(function)

@@ -54,6 +54,7 @@ RULES = (
     sizes.pad,
     sizes.roll,
     indexing.index_by_several,
+    writes.scatter_of_nothing,
     writes.select_from_the_start,
     dtypes.accumulated_bools,
     indexing.put_under_a_mask,

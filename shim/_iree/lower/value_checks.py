@@ -1,7 +1,7 @@
 """Make a program fail where eager does: on an index out of range, a divisor of 0, an assertion.
 
 Each check is a node that takes bools, and fails if any is true. The host has to wait for the
-device to read that, so all that can be made before the first write are made at once.
+device to read that, so the checks are made in two groups: before the first write, and at the end.
 """
 
 from __future__ import annotations
@@ -9,7 +9,6 @@ from __future__ import annotations
 import operator
 
 import torch
-from iree.compiler import ir
 from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
@@ -19,14 +18,12 @@ from ..._calls.graph.editing import Emitter
 from ..._calls.graph.nodes import NodeInfo, value_of
 from ..._calls.graph.programs import Graphs
 from ..._patches.steps import step
-from . import mlir
 from .indices import Use, uses_in
 from .rules import aten, overloads_of
 from .writes import SCATTERS
 
-# A stand-in for `_assert_async`, which turbine drops. `emit_in` turns it into a check in the MLIR.
+# Takes the place of `_assert_async`, which turbine drops. `failures` makes it a check in the MLIR.
 CHECK = aten._functional_assert_async.msg
-_FLAG = "!torch.vtensor<[],i1>"
 _ASSERTIONS = overloads_of("_assert_async")
 _TRANSPOSED = overloads_of("conv_transpose1d conv_transpose2d conv_transpose3d")
 _SELECTS = (aten.select.int, aten.select_copy.int, aten.select_scatter.default)
@@ -81,28 +78,6 @@ def gather(program: ExportedProgram) -> None:
     output = Graphs(program).output
     for node in *first, *early, *rest, *(each for each in checks if each not in early):
         output.prepend(node)
-
-
-def emit_in(function: ir.Operation) -> None:
-    """Replace the imported checks. Of each group, all are read before the first can fail."""
-    name = ir.StringAttr.get(f"torch.{CHECK}", function.context)
-    first_failure = None
-    for operation in [each.operation for each in function.regions[0].blocks[0].operations]:
-        if operation.name == "torch.constant.str":
-            continue
-        if operation.name != "torch.operator" or operation.attributes["name"] != name:
-            first_failure = None
-            continue
-        is_broken, message, _ = operation.operands
-        with operation.location:
-            with ir.InsertionPoint(first_failure or operation):
-                # IREE cannot compile a reduction that it has fused with a broadcast.
-                anywhere = mlir.create("torch.aten.any", _FLAG, mlir.awaited(is_broken))
-                fails = mlir.create("torch.aten.Bool.Tensor", "!torch.bool", anywhere)
-            with ir.InsertionPoint(operation):
-                failure = mlir.fail_if(fails, message.owner.attributes["value"].value)
-        first_failure = first_failure or failure
-        operation.erase()
 
 
 def _within_range(use: Use) -> Node:

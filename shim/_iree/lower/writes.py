@@ -27,6 +27,14 @@ SCATTERS = overloads_of(
 _READ_A_SHAPE = overloads_of("copy fill zero sym_size")
 
 
+@rule("iree-operators", aten.slice_scatter.default)
+def scatter_of_nothing(emit: Emitter, node: Node) -> Node | None:
+    """Drop a write of no elements. IREE's runtime refuses the copy that it makes of one."""
+    tensor, source, *_ = node.args
+    is_empty = any(type(each) is int and each == 0 for each in value_of(source).shape)
+    return emit(aten.clone.default, tensor) if is_empty else None
+
+
 @rule("negative-indices", aten.select_scatter.default)
 def select_from_the_start(emit: Emitter, node: Node) -> Node | None:
     """Count an index from the start, if it may be negative."""

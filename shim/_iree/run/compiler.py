@@ -15,8 +15,8 @@ from torch.export import ExportedProgram
 
 from ..._errors import StructureError
 from ..._patching.changes import installed, release_of
-from ..lower import doubles
-from ..lower.mlir import FAILURE, operations_in
+from ..lower import doubles, failures
+from ..lower.mlir import operations_in
 from ..releases import HAS_AFFINITY_SOLVER
 from ..targets import Target
 from ..tune.tuning import Tuning
@@ -80,8 +80,10 @@ class Compiler:
 
     def attempts(self, target: Target) -> list[Target]:
         """What to try in turn: the tuned code for a target, and then the plain."""
-        is_tuned = Tuning.of(target).affects(self.mlir)
-        return [target, target._replace(is_tuned=False)] if is_tuned else [target]
+        both = [target, target._replace(is_tuned=False)]
+        tuned, plain = map(Tuning.of, both)
+        differ = tuned != plain and (tuned.affects(self.mlir) or plain.affects(self.mlir))
+        return both if differ else [target]
 
     def all_flags(self, target: Target) -> list[str]:
         """Our flags for a target, but for those that the user's replace, and then the user's."""
@@ -124,8 +126,7 @@ class Compiler:
 def _without_checks(mlir: ir.Operation) -> ir.Operation:
     copy = mlir.clone()
     for function in operations_in(copy, "func.func"):
-        for check in operations_in(function, FAILURE):
-            check.erase()
+        failures.strip(function)
     return copy
 
 

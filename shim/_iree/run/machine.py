@@ -48,6 +48,7 @@ class Setup(NamedTuple):
     devices: int
     threads: int
     archives: Mapping[str, Sequence[str]]  # by scope
+    gpu: tuple[str, int] | None = None  # a driver, and the number of one of its devices
 
 
 class Crash(RuntimeError):
@@ -69,9 +70,8 @@ class Machine:
         instance = runtime.VmInstance()
         # IREE's context is not safe to call from several threads.
         self._lock = threading.Lock()
-        self._devices = [
-            _driver(setup.threads).create_default_device() for _ in range(setup.devices)
-        ]
+        self._devices = [_device(setup) for _ in range(setup.devices)]
+        self._is_on_a_gpu = setup.gpu is not None
         self._module = runtime.VmModule.copy_buffer(instance, setup.binary)
         modules = [runtime.create_hal_module(instance, devices=self._devices), self._module]
         providers = [_provider(scope, files) for scope, files in setup.archives.items()]
@@ -80,7 +80,8 @@ class Machine:
         try:
             self._context = runtime.VmContext(instance, modules=modules)
         except (RuntimeError, ValueError) as error:
-            if _FOR_ANOTHER_MACHINE.search(str(error)):
+            # Each driver has its own words for code that is for another GPU.
+            if setup.gpu or _FOR_ANOTHER_MACHINE.search(str(error)):
                 raise CannotRun("this machine cannot run the target") from error
             raise
 
@@ -106,18 +107,29 @@ class Machine:
             raise
         views = [results.get_variant(at).deref(runtime.HalBufferView) for at in range(len(results))]
         views += [inputs[at] for at in invocation.written]
-        return list(map(_download, views))
+        return list(map(self._download, views))
 
     def _upload(self, array: Array) -> runtime.HalBufferView:
         device = self._devices[array.device]
+        usage = runtime.BufferUsage.DEFAULT
         buffer = device.allocator.allocate_buffer_copy(
             memory_type=runtime.MemoryType.DEVICE_LOCAL,
-            allowed_usage=runtime.BufferUsage.DEFAULT | runtime.BufferUsage.MAPPING,
+            allowed_usage=usage if self._is_on_a_gpu else usage | runtime.BufferUsage.MAPPING,
             device=device,
             buffer=array.data,
         )
         element_type = getattr(runtime.HalElementType, array.element_type)
         return runtime.HalBufferView(buffer, list(array.shape), element_type)
+
+    def _download(self, view: runtime.HalBufferView) -> Array:
+        if not view.byte_length:
+            return Array(None, list(view.shape))
+        if self._is_on_a_gpu:
+            as_bytes = view.get_buffer(), [view.byte_length], runtime.HalElementType.UINT_8
+            data = runtime.DeviceArray(self._devices[0], runtime.HalBufferView(*as_bytes)).to_host()
+        else:
+            data = view.map().asarray([view.byte_length], numpy.dtype("uint8"))
+        return Array(data.copy(), list(view.shape))
 
 
 def has_element_type(name: str) -> bool:
@@ -181,6 +193,14 @@ def _import_paths() -> tuple[list[str], list[str]]:
     return [each for each in paths if each not in own], [root, *own.intersection(paths)]
 
 
+def _device(setup: Setup) -> runtime.HalDevice:
+    if setup.gpu is None:
+        return _driver(setup.threads).create_default_device()
+    name, number = setup.gpu
+    driver = runtime.get_driver(name)
+    return driver.create_device(driver.query_available_devices()[number])
+
+
 @functools.cache
 def _driver(threads: int) -> runtime.HalDriver:
     """Make a driver. It reads the flag once, so that is put back for the user's own drivers."""
@@ -199,10 +219,3 @@ def _provider(scope: str, files: Sequence[str]) -> runtime.ParameterProvider:
     for file in files:
         index.load(file, mmap=False)  # saving over a mapped file would kill the process
     return index.create_provider(scope=scope)
-
-
-def _download(view: runtime.HalBufferView) -> Array:
-    if not view.byte_length:
-        return Array(None, list(view.shape))
-    data = view.map().asarray([view.byte_length], numpy.dtype("uint8"))
-    return Array(data.copy(), list(view.shape))

@@ -1,4 +1,4 @@
-"""Spell attention as two products and a softmax, since on a CPU IREE tiles only products."""
+"""Spell attention as two products and a softmax, which IREE compiles for every target."""
 
 from __future__ import annotations
 

@@ -31,10 +31,13 @@ class Tuning(NamedTuple):
 
     @classmethod
     def of(cls, target: Target) -> Tuning:
-        """The tuning for a target. A GPU has none, and keeps attention fused."""
-        if not (target.is_cpu and target.is_tuned and FUSES_MASKS.has_installed_iree()):
-            return cls()
+        """Return the tuning for a target, or what its plain code needs in order to compile."""
         rewrites: dict[str, Rewrite] = dict.fromkeys(attention.OPERATIONS, attention.as_products)
+        if not target.is_cpu:
+            keeps_attention_fused = target.is_tuned and target.device in ("cuda", "hip")
+            return cls() if keeps_attention_fused else cls((), [rewrites])
+        if not (target.is_tuned and FUSES_MASKS.has_installed_iree()):
+            return cls()
         if target.name == "generic" or not TILES_RIGHT.has_installed_iree():
             return cls((), [rewrites])
         lanes = next((_LANES[x] for x in _LANES if x in target.features()), _USUAL_LANES)

@@ -16,7 +16,7 @@ from ..._calls.sizes.contract import Axis
 from ..._errors import StructureError
 from ..._files.devices import Source
 from ..._patches import is_in_force
-from ..._progress import phase
+from ..._progress import log, phase
 from ..._specs.arguments.tree import TreeNode
 from ..._specs.dynamic_shapes.emit import emit
 from . import parts, whole
@@ -44,7 +44,24 @@ def link(
     with phase("loading the ranks"):
         ranks = parts.load_all(programs)
     with phase("linking"):
-        return _linked(Plan(ranks, placements, output_placements))
+        plan = Plan(ranks, placements, output_placements)
+        program = _linked(plan)
+    _report_bytes(plan)
+    return program
+
+
+def _report_bytes(plan: Plan) -> None:
+    """Log what each rank holds, which shows a plan that leaves most weights whole."""
+    for part in plan.parts:
+        weights = {x: name for name, x in Weights(part.program).items()}
+        whole = [x for x, name in weights.items() if not part.shard_of(name).cuts]
+        held, replicated = (sum(x.nbytes for x in each) for each in (weights, whole))
+        log.info(
+            "rank %d holds %s bytes, of which %s are replicated",
+            part.rank,
+            f"{held:,}",
+            f"{replicated:,}",
+        )
 
 
 def _linked(plan: Plan) -> ExportedProgram:

@@ -44,7 +44,7 @@ def export(
         errors = []
         for attempt in request.attempts():
             try:
-                program = _trace(trace, attempt)
+                program = trace_once(trace, attempt)
             except Exception as error:
                 errors.append(failures.explained(attempt, error))
                 if not attempt.may_pass_next_time(error):
@@ -56,7 +56,7 @@ def export(
         raise errors[0]
 
 
-def _trace(trace: Callable[..., Any], export: Export) -> ExportedProgram:
+def trace_once(trace: Callable[..., Any], export: Export) -> ExportedProgram:
     """Make one attempt: trace the model, and give the program what torch has left out."""
     export.examples = examples.replacements(export)
     export.torch_dims = dims.for_torch(export)

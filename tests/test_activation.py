@@ -79,7 +79,7 @@ def test_status_command():
     result = python("-m", "shim", "status")
     assert result.returncode == 0, result.stderr
     assert result.stdout.startswith("shim is active\n")
-    assert "spec-structure      applied" in result.stdout
+    assert "layer specs\nspec-structure        applied" in result.stdout
     assert "waiting" not in result.stdout
 
 

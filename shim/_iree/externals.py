@@ -205,6 +205,7 @@ def _write_zeros(tensors: Mapping[str, torch.Tensor], path: Path) -> dict[str, i
             builder.add_tensor(name, zeros[: like.nbytes].view(like.dtype).view(like.shape))
         else:  # turbine hands a scalar to numpy, which lacks the dtype
             builder.add_blob(name, bytes(like.nbytes))
+    path.touch()  # IREE would create the file for its owner alone
     try:
         index = builder.index.create_archive_file(str(path))
     except Exception:

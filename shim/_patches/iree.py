@@ -45,6 +45,7 @@ PATCHES = (
         "Turbine cannot import `tensor + size`, `&` and its kin, or a bool input.",
         upstream="https://github.com/llvm/torch-mlir/pull/4552",
     ),
+    _in_lowering("grouped-products", "IREE lacks the operators of a mixture of experts."),
     _in_lowering(
         "size-operands",
         "A size as an operand is wrong if it is negative, exceeds its axis, or overflows a half.",

@@ -17,7 +17,8 @@ import shim
 from shim import _memory
 from shim.__main__ import main
 from shim._calls.program.rank import Cut, Shard
-from shim._iree import checkpoints, compiled
+from shim._iree import compiled
+from shim._iree.checkpoints.matching import Checkpoint
 
 from ..parallel.ranks import on_each_rank
 from ..support import IREE, assert_same, module, only_on, slow, t
@@ -69,7 +70,7 @@ def test_all_that_does_not_fit_is_refused_at_once(tmp_path):
         shim.compile_iree(program, checkpoint=tmp_path / "m.safetensors")
     for words in (
         "2.weight: the model has [13, 8], the checkpoint [8, 13]",
-        "2.bias: the model has torch.float32, the checkpoint I32",
+        "2.bias: the model has torch.float32, the checkpoint torch.int32",
         "3.weight: is missing",
         "1.running_mean: is missing",
         "4.weight: is tied to 0.weight",
@@ -91,7 +92,7 @@ def test_all_that_does_not_fit_is_refused_at_once(tmp_path):
 def test_a_folder_that_is_no_checkpoint(tmp_path, name, text, message):
     (tmp_path / name).write_text(text)
     with pytest.raises(shim.StructureError, match=message):
-        checkpoints.Checkpoint(tmp_path)
+        Checkpoint(tmp_path)
 
 
 @only_on("2.9", because="`_StridedShard` as it cuts today")
@@ -167,3 +168,47 @@ def test_large_weights_stay_out_of_the_module_and_unmarked(monkeypatch):
     assert len(built._built.binary) < model.weight.nbytes < len(built.binary)
     assert aot.ExternalTensorTrait.get(model.weight) is None
     assert_same(built.main(x), model(x), rtol=1e-4, atol=1e-4)
+
+
+def stack(layers, bias=False):
+    return nn.Sequential(*(nn.Linear(4, 4, bias) for _ in range(layers))).requires_grad_(False)
+
+
+def filled(model, path, *args):
+    program = export(model.to("meta"), args or (t(3, 4),))
+    return shim.compile_iree(program, checkpoint=path, target="generic", check=False).main
+
+
+def test_files_are_chosen_as_transformers_chooses_them(tmp_path):
+    old, new, x = stack(2), stack(2), t(3, 4)
+    save_file(old.state_dict(), tmp_path / "old.safetensors")
+    index = {"weight_map": dict.fromkeys(old.state_dict(), "old.safetensors")}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    save_file(old.state_dict(), tmp_path / "model.fp16.safetensors")
+    save_file(new.state_dict(), tmp_path / "model.safetensors")
+    assert_same(filled(stack(2), tmp_path)(x), new(x), atol=1e-5, rtol=1e-5)
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(shim.StructureError, match="has an adapter"):
+        filled(stack(2), tmp_path)
+
+
+@pytest.mark.parametrize(("larger", "key"), [((2, True), "0.bias"), ((3,), "2.weight")])
+def test_a_tensor_that_the_model_lacks_is_refused(tmp_path, larger, key):
+    save_file(stack(*larger).state_dict(), tmp_path / "model.safetensors")
+    with pytest.raises(shim.StructureError, match=f"{key}: is in the checkpoint"):
+        filled(stack(2), tmp_path)
+
+
+def test_a_head_that_the_program_lacks_is_counted(tmp_path, caplog):
+    whole, x = nn.ModuleDict({"body": stack(2), "head": nn.Linear(4, 9)}), t(3, 4)
+    save_file(whole.state_dict(), tmp_path / "model.safetensors")
+    with caplog.at_level("INFO", "shim"):
+        assert_same(filled(stack(2), tmp_path)(x), whole.body(x), atol=1e-5, rtol=1e-5)
+    assert "left out: 2 tensors" in caplog.text
+
+
+def test_weights_are_saved_beside_the_binary_with_the_usual_mode(tmp_path):
+    binary, weights = tmp_path / "m.vmfb", tmp_path / "m.irpa"
+    shim.compile_iree(export(stack(2), (t(3, 4),)), target="generic").save(binary, weights)
+    assert weights.stat().st_mode == binary.stat().st_mode
+    assert set(dict(aot.ParameterArchive(weights).items())) == {"0.weight", "1.weight"}

@@ -162,3 +162,22 @@ def test_a_shift_along_an_axis_of_one():
         return y * 2
 
     assert_right(forward, lambda n: (t(n, 1, 6),), (2, 5), {0: "n"})
+
+
+@pytest.mark.mends("grouped-products", fails="IREE cannot compile")
+def test_tokens_are_counted_for_each_expert():
+    edges = torch.tensor([-1, 0, 0.74, 0.75, 3, 3.5, torch.nan])
+    inputs = lambda n: (torch.cat([edges, torch.arange(n) % 4]),)  # noqa: E731
+    assert_right(lambda _, x: x.histc(4, 0, 3), inputs, (3, 0, 50), {0: "n"})
+
+
+@only_on("2.10", because="releases with a grouped product for the CPU")
+@pytest.mark.parametrize("ends", [(2, 5, 9), (0, 0, 9), (9, 9, 9)])
+def test_each_expert_multiplies_its_own_rows(ends):
+    model = module(
+        lambda self, x, ends: torch._grouped_mm(x, self.w, ends), w=t(3, 8, 16).bfloat16()
+    )
+    example = t(4, 8).bfloat16(), torch.tensor([1, 2, 4]).int()
+    run = shim.compile_iree(export(model, example, dynamic_shapes=({0: "n"}, None))).main
+    args = t(9, 8).bfloat16(), torch.tensor(ends).int()
+    assert_same(run(*args), model(*args), rtol=2e-2, atol=2e-2)

@@ -24,6 +24,7 @@ TESTED_APART = {"branches.while_loop", "operators.by_the_users_table"}
 TESTED_APART |= {"sizes.pad", "sizes.roll", "dtypes.half_by_a_number", "sorts.as_a_whole_sort"}
 TESTED_APART |= {"sizes.convolution", "sizes.power_of_a_norm", "sizes.power_of_a_size"}
 TESTED_APART |= {"sizes.pool_to_a_dynamic_size", "writes.scatter_of_nothing"}
+TESTED_APART |= {"experts.histogram"}
 TESTED_APART |= {"indexing.index_by_several", "attention.softmax_of_halves"}
 TESTED_APART |= {"convolutions.grouped_transposed", "convolutions.in_plain_steps"}
 

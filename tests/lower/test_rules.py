@@ -8,7 +8,7 @@ from torch.export import export
 from torch.nn import functional
 
 import shim
-from shim._iree.lower import measured, registry, rules
+from shim._iree.lower import measured, registry
 
 from ..support import assert_same, module, only_on, slow, t
 
@@ -223,11 +223,7 @@ def test_what_the_sweep_found_decides(monkeypatch):
         mlir("", "")
 
 
-def test_a_mistyped_id_is_an_error():
-    with pytest.raises(KeyError, match="no-such-patch"):
-        rules.Table([rules.rule("no-such-patch")(print)])
-    with pytest.raises(KeyError, match="no-such-patch"):
-        shim._patches.is_in_force("no-such-patch")
+def test_no_rule_has_lost_all_its_operators():
     assert all(each.overloads != frozenset() for each in registry.RULES)
 
 

@@ -53,7 +53,7 @@ def test_tox_has_the_pins_of_the_table(release):
 def test_with_reaches_every_environment():
     for name, section in TOX.items():
         if name.startswith(("testenv", "models")):
-            assert re.search(r"\{env:MATRIX_WITH:\}|\{\[models\]deps\}", section["deps"]), name
+            assert re.search(r"\{env:MATRIX_WITH:\}|\{\[.+\]deps\}", section["deps"]), name
 
 
 def test_the_table_has_every_supported_minor():

@@ -1,7 +1,6 @@
 """A Llama of current transformers, split over two ranks by `parallelize_module` or by its plan."""
 
 import copy
-import functools
 
 import pytest
 import torch
@@ -75,7 +74,6 @@ class Step(torch.nn.Module):
 @torch.no_grad()
 def saves_prefill_and_decode(mesh, folder):
     options = {"distributed_config": tf.DistributedConfig(tp_size=2)}
-    options["experts_implementation"] = "batched_mm"  # which IREE can take
     step = Step(tf.AutoModelForCausalLM.from_pretrained(folder, **options))
     ids = torch.arange(5)[None]
     examples = {"prefill": (ids,), "decode": (ids[:, :1], step(ids)[1])}
@@ -123,9 +121,7 @@ def test_ranks_in_turn_without_weights_get_their_shards_of_a_checkpoint(
     sizes = {"hidden_size": 32, "intermediate_size": 48, "vocab_size": 96, "num_hidden_layers": 1}
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "tie_word_embeddings": True}
     sizes |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
-    build = functools.partial(
-        tf.AutoModelForCausalLM.from_config, experts_implementation="batched_mm"
-    )
+    build = tf.AutoModelForCausalLM.from_config
     whole = build(getattr(tf, f"{family}Config")(**sizes)).eval()
     save_model(whole, tmp_path / "model.safetensors")
 

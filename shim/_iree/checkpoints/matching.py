@@ -43,11 +43,12 @@ class Checkpoint:
             return
         # The program may be the part of the model that lies under one name, without its head.
         for tensors in whole:
-            parts = (_below(tensors, top) for top in {x.partition(".")[0] for x in tensors})
-            fitting = [each for each in parts if _best_prefix(names, each)[1]]
-            if len(fitting) == 1:
-                self._tensors = fitting[0]
-                self._prefix, _ = _best_prefix(names, fitting[0])
+            parts = [_below(tensors, top) for top in {x.partition(".")[0] for x in tensors}]
+            readings = [(each, *_best_prefix(names, each)) for each in parts]
+            most = max(count for *_, count in readings)
+            best = [each for each in readings if each[2] == most]
+            if most and len(best) == 1:  # an encoder and a decoder may fit equally well
+                self._tensors, self._prefix, _ = best[0]
                 return
 
     def own_name(self, name: str) -> str:

@@ -33,6 +33,7 @@ from . import (
     attention,
     branches,
     dtypes,
+    experts,
     failures,
     fusions,
     importer,
@@ -146,6 +147,7 @@ def import_program(
         raise
     function = imported.entry_func_op
     failures.emit_in(function)
+    experts.expand(function)
     scatters.write_into_computed(function)
     padding.hide(function)
     fusions.copy_slices_with_steps(function)

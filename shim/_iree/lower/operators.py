@@ -23,6 +23,7 @@ from ..._patches.steps import step
 from ..._progress import log
 from ..errors import LoweringError
 from . import internals, measured
+from .experts import is_grouped_product
 from .measured import FAILS, RIGHT, UNTRIED, WRONG
 from .rules import Rule, aten, overloads_of, rule
 from .spellings.indexing import as_slices
@@ -76,7 +77,7 @@ def goes_as_it_is(node: Node) -> bool:
     has_dynamic_sizes = len(node.all_input_nodes) > 1
     if node.target in _SPLITS and (has_dynamic_sizes or is_in_force("split-tensors")):
         return False
-    if node.target is CHECK:
+    if node.target is CHECK or is_grouped_product(node):
         return True
     if node.target in _WITH_FAULTS_BEYOND_THE_SAMPLES:
         return False
@@ -96,7 +97,11 @@ def judge(program: ExportedProgram) -> None:
     for node in Graphs(program).calls():
         info = NodeInfo(node)
         is_torchs = info.namespace in ("aten", "prims")
-        if not (is_torchs and info.gives_tensors) or node.target is CHECK:
+        if (
+            not (is_torchs and info.gives_tensors)
+            or node.target is CHECK
+            or is_grouped_product(node)
+        ):
             continue
         outcome = measured.of(node).on_installed_release()
         at_static_sizes = measured.of(node, "static").on_installed_release()

@@ -124,12 +124,23 @@ class Machine:
     def _download(self, view: runtime.HalBufferView) -> Array:
         if not view.byte_length:
             return Array(None, list(view.shape))
-        if self._is_on_a_gpu:
-            as_bytes = view.get_buffer(), [view.byte_length], runtime.HalElementType.UINT_8
-            data = runtime.DeviceArray(self._devices[0], runtime.HalBufferView(*as_bytes)).to_host()
-        else:
-            data = view.map().asarray([view.byte_length], numpy.dtype("uint8"))
+        readable = self._on_the_host(view.get_buffer()) if self._is_on_a_gpu else view
+        data = readable.map().asarray([view.byte_length], numpy.dtype("uint8"))
         return Array(data.copy(), list(view.shape))
+
+    def _on_the_host(self, buffer: runtime.HalBuffer) -> runtime.HalBuffer:
+        """Copy a GPU's buffer. The runtime's own `to_host` fails on Vulkan, for its alignment."""
+        (device,) = self._devices
+        copy = device.allocator.allocate_buffer(
+            memory_type=runtime.MemoryType.HOST_LOCAL | runtime.MemoryType.DEVICE_VISIBLE,
+            allowed_usage=runtime.BufferUsage.TRANSFER_TARGET | runtime.BufferUsage.MAPPING_SCOPED,
+            allocation_size=buffer.byte_length(),
+        )
+        semaphore = device.create_semaphore(0)
+        begun, done = (runtime.HalFence.create_at(semaphore, each) for each in (0, 1))
+        device.queue_copy(buffer, copy, wait_semaphores=begun, signal_semaphores=done)
+        done.wait()
+        return copy
 
 
 def has_element_type(name: str) -> bool:

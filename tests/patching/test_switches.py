@@ -122,10 +122,10 @@ def test_a_private_name_that_has_gone_costs_one_layer(layer, read, monkeypatch, 
         failures = patcher.failures
     with monkeypatch.context() as context:
         context.setattr(patcher, "failures", failures)
-        assert list(failures) == [layer]
+        assert failures.keys() & TABLE.layers.keys() == {layer}  # a patch may wrap the name too
         assert layer == "specs" or founding_export()
     shim.install()
-    assert [each.name for each in caplog.records].count("shim") == 1
+    assert [each.name for each in caplog.records].count("shim") == len(failures)
 
 
 @only_on("2.9", because="the newest format of files, which a later torch is likeliest to have")

@@ -45,6 +45,7 @@ class Patcher:
         self._probed: set[str] = set()
         self._undos: dict[Change, Undo] = {}
         self._hooked: set[Change] = set()
+        self._thread = threading.local()
         self._lock = threading.RLock()
         # A forked child lacks the thread that may hold the lock, so it gets a new lock.
         if hasattr(os, "register_at_fork"):
@@ -201,6 +202,19 @@ class Patcher:
 
     def _apply(self) -> None:
         """Make each needed change whose module has been imported."""
+        # Importing a mend may import a further target, while that mend is only half initialised.
+        if getattr(self._thread, "is_applying", False):
+            return
+        self._thread.is_applying = True
+        try:
+            known = None
+            while known != self._imported:
+                known = set(self._imported)
+                self._make_changes()
+        finally:
+            self._thread.is_applying = False
+
+    def _make_changes(self) -> None:
         for id, changes in self._needed.items():
             for change in changes:
                 if not self.active or change in self._undos or self.why_skipped(id):

@@ -6,6 +6,7 @@ import itertools
 import sys
 import threading
 import types
+from pathlib import Path
 
 import pytest
 
@@ -234,3 +235,14 @@ def test_a_module_that_takes_the_place_of_an_unloaded_one_is_patched(library):
     sibling = library.load("sibling")
     swap(change, shout)
     assert sibling.greet("a") == "aa"
+
+
+def test_a_mend_may_import_the_target_of_another_patch(library):
+    folder = Path(importlib.import_module(library.name).__path__[0])
+    (folder / "other.py").write_text("def wave(): return 'w'\n")
+    (folder / "late.py").write_text("from . import other\nfrom .mends import shout\n")
+    importlib.invalidate_caches()
+    targets = f"{library.name}.core:greet", f"{library.name}.other:wave"
+    patcher = library.install(*(Patch(x, EVERY, "", (Wrap(x, "late:shout"),)) for x in targets))
+    library.load()
+    assert states(patcher) == ["applied", "applied"]

@@ -5,6 +5,7 @@ import importlib
 
 import pytest
 import torch
+from iree.turbine import aot
 from torch.export import export
 
 import shim
@@ -66,6 +67,13 @@ def test_install_takes_a_choice():
     assert states["spec-structure"] == "applied"
     assert states["named-axes"] == states["size-contract"] == "left out"
     assert "shim.record" in founding_export().graph_module.meta
+
+
+def test_specs_alone_take_devices_by_name():
+    model = module(lambda self, left, right: left + right)
+    with shim.disabled("calls", "files"):
+        exported = aot.export(model, args=(t(2), t(2)), arg_device={"right": 1})
+    assert "__device_1" in str(exported.mlir_module)
 
 
 def test_specs_alone_load_few_lines_and_keep_torchs_checks():

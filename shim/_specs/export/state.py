@@ -15,6 +15,7 @@ from typing import Any, ClassVar
 import torch
 from torch.export import ExportedProgram
 
+from ... import _compat
 from ..._patches import LAYERS, patcher
 from ..._patches.steps import no_context, step
 from ..._patching import swap
@@ -113,6 +114,10 @@ class Export:
 
     def finish(self, traced: Traced) -> None:
         """Add to a traced program what this layer keeps with it, or refuse the program."""
+        # The earliest releases keep no names of arguments, which `arg_device` needs.
+        if not _compat.stored_argument_names(traced.program):
+            names = [argument.path for argument in self.call.arguments]
+            traced.program.graph_module.meta["forward_arg_names"] = names
 
     def try_calls(self, program: ExportedProgram, calls: Iterable[Arguments]) -> None:
         """Raise if this layer would refuse one of these calls of the program."""

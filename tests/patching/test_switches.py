@@ -103,6 +103,7 @@ def test_leaving_out_one_breaks_no_other(id, tmp_path):
         assert torch.export.load(tmp_path / "saved.pt2").module()(t(5, 2)).shape == (5, 2)
 
 
+@only_on("2.5", because="releases whose own check takes a size of 0")
 def test_a_refusal_ends_with_its_patch_unless_stock_makes_it_too():
     model = module(lambda self, x: x.sum() + (1 if x.shape[0] > 0 else 2))
     run = export(model, (t(4, 2),), dynamic_shapes={0: "rows"}, strict=False).module()

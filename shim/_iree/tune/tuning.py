@@ -12,7 +12,7 @@ from ..lower import mlir, padding
 from ..lower.mlir import Rewrite
 from ..releases import FUSES_MASKS, TILES_RIGHT
 from ..targets import Target
-from . import attention, convolutions, products
+from . import attention, convolutions, products, quantized
 
 _TILING = (
     "--iree-opt-data-tiling",
@@ -43,6 +43,7 @@ class Tuning(NamedTuple):
         lanes = next((_LANES[x] for x in _LANES if x in target.features()), _USUAL_LANES)
         as_a_product = functools.partial(convolutions.as_a_product, lanes=lanes)
         rewrites |= dict.fromkeys(convolutions.OPERATIONS, as_a_product)
+        rewrites |= dict.fromkeys(quantized.OPERATIONS, quantized.converted_inside)
         return cls(_TILING, [rewrites, dict.fromkeys(padding.PRODUCTS, products.between_barriers)])
 
     def affects(self, module: ir.Operation) -> bool:

@@ -1,5 +1,7 @@
 """Ordinary model code compiles, and is right without the check at sizes far from its example."""
 
+import functools
+
 import pytest
 import torch
 from iree.turbine import aot
@@ -195,3 +197,12 @@ def test_one_row_through_weights_of_int8(caplog):
     assert "arith.sitofp" in str(tuned)
     assert_same(shim.compile_iree(program).main(x), model(x), rtol=1e-4, atol=1e-2)
     assert "not tuned" not in caplog.text
+
+
+@slow
+def test_a_hundred_checks_in_one_call():
+    model = module(lambda _, x, at: functools.reduce(lambda y, n: y[(at + n) % 5], range(100), x))
+    indices = torch.arange(5)
+    run = shim.compile_iree(export(model, (t(5), indices)), target="generic", check=False).main
+    x = t(5)
+    assert_same(run(x, indices), model(x, indices), rtol=1e-4, atol=1e-4)

@@ -12,6 +12,7 @@ from .value_checks import CHECK
 
 _FLAG = "!torch.vtensor<[],i1>"
 _NUMBER = "!torch.vtensor<[],si32>"
+_MOST_FUSED = 16  # flags in one kernel; the runtime refuses a kernel with more than 64 buffers
 _AFFINITIES = ("iree.abi.affinity", "stream.affinity", "target")
 
 
@@ -64,7 +65,8 @@ def _read(checks: Sequence[ir.Operation]) -> list[ir.Value]:
     first = _number(-1)
     for at, flag in reversed(list(enumerate(flags))):
         first = mlir.create("torch.aten.where.self", _NUMBER, flag, _number(at), first)
-    read = mlir.create("torch.aten.Int.Tensor", "!torch.int", mlir.awaited(first))
+        first = first if at % _MOST_FUSED else mlir.awaited(first)
+    read = mlir.create("torch.aten.Int.Tensor", "!torch.int", first)
     numbers = map(mlir.integer, range(len(checks)))
     return [mlir.create("torch.aten.eq.int", "!torch.bool", read, each) for each in numbers]
 

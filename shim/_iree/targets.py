@@ -106,7 +106,9 @@ class Target(NamedTuple):
         if not self.is_cpu:
             if devices > 1:
                 return f"it is for {devices} GPUs, and the shim runs code only on one"
-            return None if self.gpu_here() is not None else f"this machine has no {self.name}"
+            return (
+                None if self.gpu_here() is not None else f"it is for {self.name}, which is not here"
+            )
         if any(_TRIPLE_FLAG in each for each in self.flags) and _ARM_CPU.match(self.name):
             return f"it is for {self.name}, which is an Arm CPU"
         if self.name in ("host", "generic") and len(self.flags) == 1:

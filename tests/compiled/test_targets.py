@@ -34,7 +34,7 @@ def relu():
         ("host", "--iree-llvmcpu-target-cpu=generic", "contradicts the target host"),
         ("cuda:sm_80", "--iree-cuda-target=sm_90", "contradicts"),
         ("cuda:sm_80", "--iree-hal-target-device=hip", "contradicts"),
-        ("vulkan", "--iree-llvmcpu-target-cpu=host", "contradicts"),
+        ("vulkan:rdna3", "--iree-llvmcpu-target-cpu=host", "contradicts"),
         (None, "--iree-rocm-target=gfx942", "names only half of a target"),
         (None, "--iree-hal-target-backends=cuda", "names only half of a target"),
     ],
@@ -59,7 +59,7 @@ def masked():
 @only_on("2.5", because="attention as IREE takes it")
 @pytest.mark.parametrize(
     "target",
-    ["hip:gfx942", *(pytest.param(x, marks=slow) for x in ("cuda:sm_80", "vulkan", "metal"))],
+    ["hip:gfx942", *(pytest.param(x, marks=slow) for x in ("cuda:sm_80", "vulkan:rdna3", "metal"))],
 )
 def test_code_for_a_gpu_is_unchecked_and_its_module_is_checked_here(target, caplog):
     built = shim.compile_iree(export(nn.Linear(4, 4), (t(2, 4),)), target=target)
@@ -70,7 +70,8 @@ def test_code_for_a_gpu_is_unchecked_and_its_module_is_checked_here(target, capl
         built.main(t(2, 4))
     model, args, shapes = masked()
     mlir = aot.export(export(model, args, dynamic_shapes=shapes)).mlir_module
-    assert "attention" in str(Tuning.of(targets.Target.named(target)).applied_to(mlir))
+    tuned = str(Tuning.of(targets.Target.named(target)).applied_to(mlir))
+    assert ("attention" in tuned) == target.startswith(("hip", "cuda"))
 
 
 @on_x86

@@ -156,6 +156,10 @@ def unwatched(function: Callable[..., _Result], /, *args: object, **kwargs: obje
         sys.setprofile(profiler)
 
 
+# `torch.cond` calls it while dynamo watches for new frames.
+_compat.never_compile(unwatched.__code__)
+
+
 def is_of_the_model(code: CodeType) -> bool:
     return _is_of_the_model(code.co_filename, code.co_name)
 

@@ -21,6 +21,7 @@ _PLAIN = (bool, int, float, complex, str, bytes, type(None))
 _STATELESS = (*_PLAIN, type, ModuleType, FunctionType, BuiltinFunctionType, enum.Enum)
 # Torch's own attributes of a module. A trace swaps its weights and hooks, and puts them back.
 _OF_TORCH = frozenset(vars(torch.nn.Module())) - {"training", "_modules"}
+_OWN_MODULES = __name__.rsplit(".", 2)[0] + "._"
 _MOST_OBJECTS = 200_000
 _MOST_ARRAY_BYTES = 2**16
 
@@ -248,9 +249,9 @@ def _state_of(generator: torch.Generator) -> list[int]:
 def _has_own_attributes(cls: type) -> bool:
     """Whether a model keeps state in such an object, which it does not in a logger or a graph."""
     library = str(cls.__module__).partition(".")[0]
-    is_foreign = library == "torch" or (
-        library in sys.stdlib_module_names and library != "__main__"
-    )
+    is_standard = library in sys.stdlib_module_names and library != "__main__"
+    # Restoring the shim's own state would make it believe that a trace's hooks are still in place.
+    is_foreign = library == "torch" or is_standard or str(cls.__module__).startswith(_OWN_MODULES)
     return not is_foreign or issubclass(cls, torch.nn.Module | SimpleNamespace)
 
 

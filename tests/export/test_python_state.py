@@ -12,6 +12,8 @@ from torch.export import export
 from torch.utils import _pytree as pytree
 
 import shim
+from shim._calls.python_state import PythonState
+from shim._patches import patcher
 
 from ..support import ROUTES, assert_same, module, t
 
@@ -216,3 +218,11 @@ def test_verify_gives_the_model_the_users_own_objects():
         program = export(module(lambda _, window: window.rows + 3), (Window(t(3)),), strict=False)
     with pytest.raises(AssertionError, match="differs"):
         shim.verify(shifted(), program, (Window(t(3), seen=9),))
+
+
+def test_restoring_a_model_leaves_the_shims_own_state_alone():
+    model = torch.nn.Module()
+    model.helper = patcher
+    with patcher.hooked("size-contract"):
+        state = PythonState({"": model})
+    assert not state.changed()

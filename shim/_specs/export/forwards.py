@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import functools
 import inspect
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from ..._errors import StructureError, joined
 from ..._patches.steps import no_context, step
 
 
@@ -26,6 +28,13 @@ def like_a_method(model: object, args: Any, kwargs: Any, *, is_strict: bool) -> 
     vars(forward).update({name: wanted[name] for name in added})
     try:
         yield
+    except AssertionError as error:
+        # On some releases dynamo asserts, without a message, that `forward` has a file.
+        *_, last = traceback.extract_tb(error.__traceback__)
+        if not last.filename.endswith("trace_rules.py"):
+            raise
+        text = "`forward` is a partial, which strict export cannot trace here; pass strict=False"
+        raise joined(StructureError(text), error) from error
     finally:
         for name in added:
             del vars(forward)[name]

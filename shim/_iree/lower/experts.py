@@ -10,13 +10,11 @@ from torch.fx import Node
 from ..._calls.graph.nodes import NodeInfo, value_of
 from ..._patches import is_in_force
 from ..._patches.steps import step
-from . import mlir
+from . import mlir, tensors
 from .rules import aten, spelling
 
 # Torch has the operator only for bfloat16, so transformers brings one of its own.
 _NAMES = ("aten._grouped_mm", "transformers.grouped_mm_fallback")
-_FLOAT32 = 6  # as in torch's `ScalarType`
-_DTYPE_CODES = {"f16": 5, "bf16": 15}
 
 
 @spelling("grouped-products", aten.histc.default)
@@ -53,45 +51,23 @@ def _by_expert(product: ir.Operation) -> ir.Value:
     rows, weights, offsets, *_ = product.operands
     count, depth, width = mlir.shape_of(weights)
     assert count
+    assert width
     dtype = mlir.dtype_of(rows)
-    rows = mlir.awaited(_cast(rows, "f32", _FLOAT32) if dtype in _DTYPE_CODES else rows)
+    wide = "f32" if dtype in ("f16", "bf16") else dtype
+    rows = mlir.awaited(tensors.cast(rows, wide))
     offsets = mlir.awaited(offsets)
-    zero, one = mlir.integer(0), mlir.integer(1)
-    total = mlir.create("torch.aten.size.int", "!torch.int", rows, zero)
-    result = _zeros(rows, total, width)
-    start = zero
-    for expert in map(mlir.integer, range(count)):
-        offset = _call("select.int", [], offsets, zero, expert)
+    start = mlir.integer(0)
+    total = mlir.create("torch.aten.size.int", "!torch.int", rows, start)
+    shape = [mlir.shape_of(rows)[0], width]
+    result = tensors.aten("new_zeros", shape, rows, [total, width], None, None, None, None)
+    for expert in range(count):
+        offset = tensors.aten("select.int", [], offsets, 0, expert)
         end = mlir.create("torch.aten.Int.Tensor", "!torch.int", offset)
         end = mlir.create("torch.prim.max.int", "!torch.int", start, end)
         end = mlir.create("torch.prim.min.int", "!torch.int", total, end)
-        own = mlir.awaited(_call("slice.Tensor", [None, depth], rows, zero, start, end, one))
-        weight = _call("select.int", [depth, width], weights, zero, expert)
-        weight = _cast(weight, "f32", _FLOAT32) if dtype in _DTYPE_CODES else weight
-        part = mlir.awaited(_call("mm", [None, width], own, weight))
-        result = _call("slice_scatter", mlir.shape_of(result), result, part, zero, start, end, one)
+        own = mlir.awaited(tensors.aten("slice.Tensor", [None, depth], rows, 0, start, end, 1))
+        weight = tensors.cast(tensors.aten("select.int", [depth, width], weights, 0, expert), wide)
+        part = mlir.awaited(tensors.aten("mm", [None, width], own, weight))
+        result = tensors.aten("slice_scatter", None, result, part, 0, start, end, 1)
         start = end
-    return _cast(result, dtype, _DTYPE_CODES[dtype]) if dtype in _DTYPE_CODES else result
-
-
-def _call(
-    name: str, shape: mlir.Shape, first: ir.Value, *rest: ir.Value, dtype: str = ""
-) -> ir.Value:
-    sizes = ",".join("?" if each is None else str(each) for each in shape)
-    result = f"!torch.vtensor<[{sizes}],{dtype or mlir.dtype_of(first)}>"
-    return mlir.create(f"torch.aten.{name}", result, first, *rest)
-
-
-def _cast(tensor: ir.Value, dtype: str, code: int) -> ir.Value:
-    no = mlir.constant("torch.constant.bool", "!torch.bool", "false")
-    none = mlir.create("torch.constant.none", "!torch.none")
-    return _call(
-        "to.dtype", mlir.shape_of(tensor), tensor, mlir.integer(code), no, no, none, dtype=dtype
-    )
-
-
-def _zeros(like: ir.Value, rows: ir.Value, width: int | None) -> ir.Value:
-    assert width
-    sizes = mlir.create("torch.prim.ListConstruct", "!torch.list<int>", rows, mlir.integer(width))
-    none = mlir.create("torch.constant.none", "!torch.none")
-    return _call("new_zeros", [mlir.shape_of(like)[0], width], like, sizes, *[none] * 4)
+    return tensors.cast(result, dtype)

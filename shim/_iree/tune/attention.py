@@ -7,7 +7,7 @@ import math
 from iree.compiler import ir
 
 from ..lower.mlir import awaited, constant_of, dtype_of, is_tensor, shape_of
-from .tensors import aten, cast
+from ..lower.tensors import aten, cast
 
 OPERATIONS = ("torch.aten.scaled_dot_product_attention",)
 

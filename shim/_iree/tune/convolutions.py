@@ -12,10 +12,9 @@ from typing import NamedTuple
 
 from iree.compiler import ir
 
-from ..lower import mlir
+from ..lower import mlir, tensors
 from ..lower.mlir import constant_of, dtype_of, is_tensor, shape_of
-from . import tensors
-from .tensors import Size, flatten, narrow, permute, size, view
+from ..lower.tensors import Size, flatten, narrow, permute, size, view
 
 OPERATIONS = tuple(f"torch.aten.{name}" for name in ("conv1d", "conv2d", "convolution"))
 # The pixels in one tile, which are neighbours along the last axis.

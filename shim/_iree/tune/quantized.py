@@ -5,7 +5,7 @@ from __future__ import annotations
 from iree.compiler import ir
 
 from ..lower.mlir import awaited, dtype_of, shape_of
-from .tensors import linalg, view, zeros
+from ..lower.tensors import linalg, view, zeros
 
 OPERATIONS = ("torch.aten.mm", "torch.aten.matmul")
 _CASTS = ("torch.aten._to_copy", "torch.aten.to.dtype", "torch.prims.convert_element_type")

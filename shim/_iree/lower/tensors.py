@@ -8,8 +8,8 @@ from typing import TypeAlias
 
 from iree.compiler import ir
 
-from ..lower import mlir
-from ..lower.mlir import Shape, dtype_of, shape_of
+from . import mlir
+from .mlir import Shape, dtype_of, shape_of
 
 Size: TypeAlias = "int | ir.Value"
 

@@ -109,13 +109,14 @@ class Compiled:
 
     def save(self, binary: File, weights: File | None = None) -> None:
         """Write `self.binary` to a file. With `weights`, write those to an archive of their own."""
+        if self._sources:
+            self._sources.check_outputs(binary, weights)
         if weights is None:
             with drafted(binary) as draft:
                 Path(draft).write_bytes(self.binary)
             return
         if not self._sources:
             raise StructureError("`weights` is for programs or files that have no `parameters`")
-        self._sources.check_outputs(binary, weights)
         with drafted(binary) as draft, drafted(weights) as archive:
             job = self._sources.in_archive(Path(archive))
             Path(draft).write_bytes(self._binary_of(job))

@@ -68,7 +68,7 @@ class Sources:
         self._temporary = path, job
         return job
 
-    def check_outputs(self, binary: File, weights: File) -> None:
+    def check_outputs(self, binary: File, weights: File | None) -> None:
         check_paths((), binary, weights, self._checkpoint)
 
     def _job_for(self, archived: externals.Programs, path: Path) -> Job:

@@ -94,7 +94,7 @@ class Target(NamedTuple):
 
     def gpu_here(self) -> int | None:
         """The number of a device of this machine that may run the code, if the runtime has one."""
-        # Mesa's software device takes the code for any GPU, and then computes it wrongly.
+        # Mesa's software device says nothing about the code for a real GPU.
         is_for_software = _SOFTWARE_GPU in self.name
         names = _devices_of(self.driver)
         return next(

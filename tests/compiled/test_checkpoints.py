@@ -212,3 +212,12 @@ def test_weights_are_saved_beside_the_binary_with_the_usual_mode(tmp_path):
     shim.compile_iree(export(stack(2), (t(3, 4),)), target="generic").save(binary, weights)
     assert weights.stat().st_mode == binary.stat().st_mode
     assert set(dict(aot.ParameterArchive(weights).items())) == {"0.weight", "1.weight"}
+
+
+def test_a_binary_is_not_saved_over_its_checkpoint(tmp_path):
+    path = tmp_path / "model.safetensors"
+    save_file(stack(2).state_dict(), path)
+    program = export(stack(2), (t(3, 4),))
+    built = shim.compile_iree(program, checkpoint=path, target="generic", check=False)
+    with pytest.raises(shim.StructureError, match="would be lost"):
+        built.save(path)

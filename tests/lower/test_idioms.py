@@ -206,3 +206,9 @@ def test_a_hundred_checks_in_one_call():
     run = shim.compile_iree(export(model, (t(5), indices)), target="generic", check=False).main
     x = t(5)
     assert_same(run(x, indices), model(x, indices), rtol=1e-4, atol=1e-4)
+
+
+def test_a_histogram_of_doubles_is_not_counted_in_float32():
+    program = export(module(lambda _, x: x.histc(2, 0, 1)), (t(3).double(),))
+    with pytest.raises(RuntimeError, match="histc"):
+        shim.compile_iree(program, check=False)

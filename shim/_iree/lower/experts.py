@@ -22,6 +22,9 @@ def histogram(x: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Ten
     """Count by comparing each element's bin with all bins. Experts count their tokens so."""
     if type(min) not in (int, float) or type(max) not in (int, float) or not min < max:
         raise NotImplementedError("the range depends on the data")
+    is_small_integer = not x.is_floating_point() and -(2**23) < min < max < 2**23
+    if not (x.dtype is torch.float32 or is_small_integer):
+        raise NotImplementedError("float32 may put a value into another bin")
     values = x.flatten().float()
     places = ((values - min) * bins / (max - min)).clamp(0, bins - 1).long()
     is_counted = (values >= min).logical_and(values <= max)

@@ -115,7 +115,7 @@ def _parse(argv: list[str], command: str) -> argparse.Namespace:
 
 
 def _as_requirement(text: str) -> str:
-    """A path becomes a URL, which may hold spaces and means the same from any folder."""
+    """Return a path becomes a URL, which may hold spaces and means the same from any folder."""
     path, bracket, extras = text.partition("[")
     is_path = path.startswith((".", "/")) and Path(path).exists()
     return Path(path).resolve().as_uri() + bracket + extras if is_path else text

@@ -57,7 +57,7 @@ def _processor_time() -> float:
 
 
 def _measure(case: _Case, model: torch.nn.Module, trials: _Counter) -> list[tuple[float, int]]:
-    """The time of each step, and the number of its trials."""
+    """Return the time of each step, and the number of its trials."""
     figures = []
 
     def timed(action: Callable[[], Any]) -> Any:

@@ -9,10 +9,10 @@ import torch
 from torch.utils import _pytree as pytree
 
 from shim._calls.graph.programs import Graphs
+from shim._calls.sizes.search import SizeSearch
+from shim._calls.trials.subjects import resized_to
 from shim._errors import StructureError
 from shim._iree.run.entry import Entry
-from shim._specs.arguments.tree import TreeNode
-from shim._verify.trials import Trials
 
 # Each row makes one call. Squares of these still fit into a float.
 _FLOATS = ([nan], [inf], [-inf], [0.0, -0.0], [-171.0, 90.0, -3.0], [1e9, -1e15], [1e-15, -1e-9])
@@ -22,7 +22,7 @@ _LARGEST_NUMBER = 64  # among an operator's arguments, below which a size is tri
 
 
 def calls(entry: Entry, example: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
-    """Those that the entry point takes."""
+    """Yield those that the entry point takes."""
     # A cast to integers is undefined for a float that is out of their range.
     with_values = [] if any(map(_casts_to_integers, Graphs(entry.program).calls())) else example
     for leaves in *_with_values(with_values), *_with_sizes(entry, example):
@@ -33,7 +33,7 @@ def calls(entry: Entry, example: Sequence[torch.Tensor]) -> Iterator[list[torch.
 
 
 def is_beyond_the_limits(leaves: Sequence[torch.Tensor], results: Iterable[object]) -> bool:
-    """Whether eager has made NaN of an infinity, where docs/iree.md promises nothing."""
+    """Return whether eager has made NaN of an infinity, where docs/iree.md promises nothing."""
     has_nan = any(isinstance(each, torch.Tensor) and each.isnan().any() for each in results)
     return has_nan and any(each.isinf().any() for each in leaves)
 
@@ -46,7 +46,7 @@ def _casts_to_integers(node: torch.fx.Node) -> bool:
 
 
 def _with_values(example: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
-    """Every third element of one of the first two tensors is replaced."""
+    """Yield every third element of one of the first two tensors is replaced."""
     for at, tensor in enumerate(example[:2]):
         is_float = tensor.is_floating_point() or tensor.is_complex()
         for row in _FLOATS if is_float else _BOOLS if tensor.dtype == torch.bool else _INTS:
@@ -57,13 +57,11 @@ def _with_values(example: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]
 
 
 def _with_sizes(entry: Entry, example: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
-    """Each dim at 1, at 2, and just below each number among the arguments."""
+    """Yield each dim at 1, at 2, and just below each number among the arguments."""
     arguments = pytree.tree_leaves([node.args for node in Graphs(entry.program).calls()])
     numbers = {abs(x) for x in arguments if type(x) is int and 1 < abs(x) <= _LARGEST_NUMBER}
-    call = pytree.tree_unflatten(example, entry.program.call_spec.in_spec)
-    nodes = TreeNode.of(call, "").leaves()
-    trials = Trials(entry.check, nodes)
-    for symbol in trials.example:
+    assert entry.check.sizes
+    search = SizeSearch(entry.check.sizes.contract)
+    for dim in search.example:
         for size in sorted({1, 2, *(each - 1 for each in numbers)}):
-            inputs = trials.inputs(trials.example | {symbol: size})
-            yield [inputs[node] for node in nodes]
+            yield resized_to(example, search.shapes({dim: size}))

@@ -63,7 +63,7 @@ _TRACER = os.path.join(_TORCH, "export", "_trace.py")
 
 
 def _is_the_shims(frame: FrameType | None) -> bool:
-    """All that its pipeline does outside torch's tracer, and its own code inside."""
+    """Return all that its pipeline does outside torch's tracer, and its own code inside."""
     files = [each.f_code.co_filename for each, _ in traceback.walk_stack(frame)]
     known = [file for file in files if file.startswith((_SHIM, _TORCH))]
     if _TRACER in known:
@@ -72,7 +72,7 @@ def _is_the_shims(frame: FrameType | None) -> bool:
 
 
 def _share_of(action: Callable[[], Any]) -> float:
-    """By sampling the stack, since two whole exports differ by more than the shim takes."""
+    """Measure a share by sampling the stack, since whole exports vary by more than it."""
     spent = {True: 0.0, False: 0.0}
     last = time.perf_counter()
 
@@ -121,7 +121,7 @@ print(time.process_time() - start)
 
 
 def _images() -> Figures:
-    """It needs torchvision."""
+    """Time the export of models for images, which need torchvision."""
 
     def seconds(name: str, side: str) -> float:
         command = [sys.executable, "-c", _EXPORT_AN_IMAGE_MODEL, name, side]
@@ -288,7 +288,7 @@ class _ShardedLayer(_DecoderLayer):
 
 
 def _linking() -> Figures:
-    """It needs turbine and torch 2.9. The ranks export in turn, under the fake process group."""
+    """Time linking, from torch 2.9. The ranks export in turn, under the fake process group."""
     import torch.distributed as dist
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.tensor import parallel

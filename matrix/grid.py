@@ -28,7 +28,7 @@ Grid = dict[str, Result]  # by tox environment
 
 
 def read_junit(path: Path, *, qualified: bool) -> dict[str, str]:
-    """The worst outcome of each test function. Only a parameter `from ...` is a row of its own."""
+    """Read each test function's worst outcome. A parameter `from ...` is a row of its own."""
     found: dict[str, str] = {}
     for case in ElementTree.parse(path).iter("testcase") if path.exists() else ():
         name, _, parameters = case.get("name", "").partition("[")
@@ -48,7 +48,7 @@ def read_junit(path: Path, *, qualified: bool) -> dict[str, str]:
 
 
 def as_markdown(grid: Grid) -> str:
-    """Aligned, so that it also reads in a terminal."""
+    """Draw the grid as aligned tables, so that it also reads in a terminal."""
     releases = {name: result for name, result in grid.items() if name[0].isdigit()}
     behaviours = dict.fromkeys(row for result in releases.values() for row in result.behaviours)
     rows = [["behaviour", *releases]]
@@ -71,7 +71,7 @@ def load(path: Path) -> Grid:
 
 
 def dump(grid: Grid, path: Path) -> None:
-    """One line for each environment, so that a change shows in a diff as that line."""
+    """Write a line for each environment, so that a change shows in a diff as that line."""
     lines = [f" {json.dumps(name)}: {json.dumps(asdict(result))}" for name, result in grid.items()]
     path.write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
 

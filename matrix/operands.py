@@ -47,7 +47,7 @@ class _WithASize(torch.nn.Module):
 
 
 def outcomes(calls: Sequence[Call]) -> list[Outcome]:
-    """One outcome for each number that stays dynamic, in float32 and for a pointwise in float16."""
+    """Try each number that stays dynamic, in float32, and a pointwise operator in float16 too."""
     found = []
     for name, model, tensors, traced in _cases(calls):
         program = _exported(model, [*tensors, _carrying(traced)])
@@ -81,7 +81,7 @@ def _carrying(number: int) -> torch.Tensor:
 
 
 def _exported(model: _WithASize, example: list[torch.Tensor]) -> ExportedProgram | None:
-    """The program, unless tracing fails or fixes the number."""
+    """Return the program, unless tracing fails or fixes the number."""
     shapes = ((*[None] * (len(example) - 1), {0: Dim.AUTO}),)
     with contextlib.suppress(Exception):
         program = torch.export.export(model, tuple(example), dynamic_shapes=shapes)
@@ -120,7 +120,7 @@ def _verdict(
 
 
 def _in_eager(model: _WithASize, leaves: list[torch.Tensor]) -> list[torch.Tensor] | None:
-    """The model's results, or None if it fails or they would be large."""
+    """Return the model's results, or None if it fails or they would be large."""
     with contextlib.suppress(Exception):
         outlines = pytree.tree_leaves(model(*(each.to("meta") for each in leaves)))
         if sum(each.numel() for each in outlines) <= _MOST_ELEMENTS:

@@ -119,7 +119,8 @@ def patches_page() -> str:
 
 def _rows(patches: Iterable[Patch]) -> Iterator[str]:
     for patch in patches:
-        names = dict.fromkeys(change.target.partition(":")[2] for change in patch.changes)
+        changes = [each for each in patch.changes if each.mend]
+        names = dict.fromkeys(change.target.partition(":")[2] for change in changes)
         targets = ", ".join(f"`{name}`" for name in names)
         link = f" ([upstream]({patch.upstream}))" if patch.upstream else ""
         releases = f"{patch.releases}; IREE {patch.iree}" if patch.iree else patch.releases

@@ -57,7 +57,7 @@ UNSUPPORTED = "unsupported-2.2.2"  # the environment that shows an older torch l
 
 
 def choose(names: str) -> list[Release]:
-    """The releases in a list such as `2.5,2.16.0`. A minor stands for its newest patch."""
+    """Return the releases in a list such as `2.5,2.16.0`. A minor stands for its newest patch."""
     known = {name: release for release in RELEASES for name in (release.torch, release.minor)}
     wanted = [name.strip() for name in names.split(",")]
     if unknown := [name for name in wanted if name not in known]:
@@ -67,7 +67,7 @@ def choose(names: str) -> list[Release]:
 
 
 def iree_requirements(name: str) -> list[str]:
-    """For a release such as `3.14`."""
+    """Return the requirements for a release of IREE such as `3.14`."""
     known = {each: release for release in IREE_RELEASES for each in (release, release[:-2])}
     if name not in known:
         raise ValueError(f"no IREE release {name!r}; there are {', '.join(IREE_RELEASES)}")

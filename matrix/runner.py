@@ -43,18 +43,18 @@ class Runner:
         return self.work / f"{environment}.log"
 
     def kept(self, release: str) -> Path:
-        """The folder for the programs that another repository's tests export on a release."""
+        """Return the folder for the programs that a repository's tests export on a release."""
         folder = self._files / f"kept-{release}"
         folder.mkdir(exist_ok=True)
         return folder
 
     def save_newest_files(self) -> None:
-        """Ahead of all runs, so that the earlier releases can try the files of a later one."""
+        """Save the newest release's files first, so that the earlier ones can try them."""
         if self._saved:
             self._save_files(self.plan.releases[-1])
 
     def run(self, environment: str) -> Result:
-        """For a release the tests also run with the shim off, and may fail there."""
+        """Test an environment. A release's tests also run with the shim off, and may fail."""
         try:
             has_saved = environment not in self._saved or self._wait_for_files(environment)
             if not self._tox(environment, "run", "--notest"):
@@ -83,7 +83,7 @@ class Runner:
             shutil.rmtree(folder / "cache" if self.plan.keep else folder, ignore_errors=True)
 
     def _wait_for_files(self, release: str) -> bool:
-        """Whether this release saved its own. Jobs start in order, so the others are under way."""
+        """Save a release's files and wait for those it reads. Return whether it saved its own."""
         *others, newest = self.plan.releases
         if release != newest:
             self._save_files(release)

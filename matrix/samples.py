@@ -47,14 +47,14 @@ class Call(NamedTuple):
         return dict(zip(names, self.args, strict=False)) | self.kwargs
 
     def traits(self) -> set[object]:
-        """What may lead IREE down another path than it takes for other calls."""
+        """Return what may lead IREE down another path than it takes for other calls."""
         tensors = [x for x in pytree.tree_leaves((self.args, self.kwargs)) if torch.is_tensor(x)]
         arguments = {(name, _kind(value)) for name, value in self.named().items()}
         ranks = tuple(min(each.dim(), 4) for each in tensors[:3])
         return {ranks, *((each.dtype,) for each in tensors[:1]), *arguments}
 
     def cases(self, dynamic_axes: int) -> Iterator[Case]:
-        """With up to that many leading axes dynamic. Of several results, also the first alone."""
+        """Yield cases with some leading axes dynamic, and also with only the first result."""
         model = _OneCall(self, dynamic_axes)
         yield Case(model, model.example, model.dynamic_shapes)
         if len(self.function()._schema.returns) > 1:
@@ -98,7 +98,7 @@ class _OneCall(torch.nn.Module):
         return results[0] if self.only_first else results
 
     def _tie_equal_axes(self, tensors: Sequence[torch.Tensor]) -> None:
-        """These kernels do not check that their arguments fit, and read past them if not."""
+        """Tie axes of equal size, since some kernels read past arguments that do not fit."""
         first: dict[tuple[int, int], int] = {}
         for tensor, example in zip(tensors, self.example, strict=True):
             for axis in range(-example.dim(), 0):
@@ -107,7 +107,7 @@ class _OneCall(torch.nn.Module):
 
 
 def calls() -> dict[str, list[Call]]:
-    """For each operator that the samples reach, also by decomposing, a few calls that differ."""
+    """Collect a few different calls of each operator that the samples reach or decompose to."""
     from torch.testing._internal.common_methods_invocations import op_db
 
     torch.manual_seed(0)
@@ -185,7 +185,7 @@ def _lacking_calls() -> Iterator[tuple[Any, ...]]:
 
 
 def layers(most: int) -> Iterator[tuple[str, Case]]:
-    """The first samples of each layer that have a batch, in evaluation mode."""
+    """Yield the first samples of each layer that have a batch, in evaluation mode."""
     from torch.testing._internal.common_modules import module_db
 
     for info in module_db:

@@ -30,7 +30,7 @@ ignore-vcs = true
 
 
 def project(work: Path) -> Path:
-    """A folder that pip can install. For a wheel, that is a copy of its package."""
+    """Return a folder that pip can install. For a wheel, that is a copy of its package."""
     if IS_CLONE:
         return ROOT
     folder = work / "source"

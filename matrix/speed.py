@@ -77,7 +77,7 @@ def decoder() -> None:
 
 
 def models() -> None:
-    """The default binaries of three published architectures, with a dynamic batch."""
+    """Time the default binaries of three published architectures, with a dynamic batch."""
     import torchvision
 
     load = transformers.AutoModel.from_pretrained
@@ -178,7 +178,7 @@ def _shipped(programs: Mapping[str, ExportedProgram], calls: Calls, devices: int
 
 @contextlib.contextmanager
 def _built(programs: Mapping[str, ExportedProgram], *options: str) -> Iterator[Setup]:
-    """What `python -m shim compile` makes of these programs, with an archive."""
+    """Build these programs and their archive, as `python -m shim compile` does."""
     with tempfile.TemporaryDirectory() as folder:
         for name, program in programs.items():
             torch.export.save(program, f"{folder}/{name}.pt2")
@@ -228,7 +228,7 @@ def _print_ratios(eager: Runs, sides: Mapping[str, Runs]) -> None:
 
 
 def _best(runs: list[Callable[[], object]], clock: Callable[[], float]) -> list[float]:
-    """The least time of each. They take turns, so that a busy spell of the machine hits all."""
+    """Return the least time of each. They take turns, so that a busy spell hits all of them."""
     best = [float("inf")] * len(runs)
     for _ in range(8):
         for number, run in enumerate(runs):

@@ -41,7 +41,7 @@ class Outcome(NamedTuple):
 
 
 def outcomes(cases: Sequence[Case], operator: str | None = None) -> list[Outcome]:
-    """Of the cases that export, and whose graph has `operator`. A crash ends only a fork."""
+    """Try the cases that export and whose graph has `operator`. A crash ends only a fork."""
     exported = [x for x in map(_exported, cases) if x and (not operator or _call_of(x, operator))]
     found = []
     for program, (verdict, detail) in zip(exported, _verdicts(exported, operator), strict=True):
@@ -90,7 +90,7 @@ def failure(error: Exception) -> Verdict:
 
 
 def in_a_fork(work: Callable[[], list[Verdict]]) -> list[Verdict]:
-    """What `work` returns, or nothing if it crashes or hangs."""
+    """Return what `work` returns, or nothing if it crashes or hangs."""
     reader, writer = multiprocessing.Pipe(duplex=False)
     process = multiprocessing.get_context("fork").Process(target=lambda: writer.send(work()))
     process.start()
@@ -137,17 +137,17 @@ def _verdict(entry: Entry, machine: Machine, is_undefined: bool) -> Verdict:
         if awkward.is_beyond_the_limits(leaves, expected.results.values()):
             continue
         is_settled = is_undefined or all(map(_is_near, returned, expected.results.values()))
-        finding = None if is_settled and not written else expected.compare(returned, written, None)
-        if finding and blame.explain(
-            entry.program, finding, _compile_and_run
+        mismatch = None if is_settled and not written else expected.compare(returned, written, None)
+        if mismatch and blame.explain(
+            entry.program, mismatch, _compile_and_run
         ):  # no tie or rounding
-            return WRONG, f"{list(map(outline, leaves))}: {finding.texts}"
+            return WRONG, f"{list(map(outline, leaves))}: {mismatch.texts}"
         verdict = RIGHT
     return verdict, ""
 
 
 def _is_near(actual: object, expected: object) -> bool:
-    """The check's own tolerance is relative, and too strict for results that should all be 0."""
+    """Compare with an absolute tolerance too, since some results should be all zeros."""
     if not (isinstance(actual, torch.Tensor) and isinstance(expected, torch.Tensor)):
         return False
     return torch.allclose(actual, expected, rtol=0, atol=1e-6)
@@ -159,7 +159,7 @@ def _compile_and_run(program: ExportedProgram, invocation: Invocation) -> list[A
 
 
 def _calls(entry: Entry) -> Iterator[list[torch.Tensor]]:
-    """The example, one call at other sizes, and then awkward values and sizes."""
+    """Yield the example, one call at other sizes, and then awkward values and sizes."""
     example = pytree.tree_leaves(entry.program.example_inputs)
     yield example
     if entry.program.range_constraints:

@@ -104,7 +104,7 @@ def disabled(*names: str) -> AbstractContextManager[None]:
 
 
 def status() -> Status:
-    """The versions found and the state of each patch. Print it, or read its fields."""
+    """Return the versions found and the state of each patch. Print it, or read its fields."""
     from ._patching.status import report
 
     return report(_patches.patcher, _patches.NOTES, __version__)

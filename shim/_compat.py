@@ -66,7 +66,7 @@ def child_specs(spec: pytree.TreeSpec) -> list[pytree.TreeSpec]:
 
 
 def node_type(value: object) -> Any:
-    """The key of a value's class in the pytree registry; all namedtuples share one."""
+    """Return the key of a value's class in the pytree registry; all namedtuples share one."""
     return pytree._get_node_type(value)
 
 
@@ -84,14 +84,14 @@ def is_compiled(model: object) -> bool:
 
 
 def traces_small_sizes() -> bool:
-    """Whether the user has told torch not to fix sizes of 0 and 1."""
+    """Return whether the user has told torch not to fix sizes of 0 and 1."""
     from torch.fx.experimental import _config
 
     return bool(getattr(_config, "backed_size_oblivious", False))
 
 
 def name_of_function(function: Any) -> str:
-    """The bare name of a function: `view` for the method, the operator and its overloads."""
+    """Return the bare name of a function: `view` for the method, the operator and its overloads."""
     name = function if isinstance(function, str) else getattr(function, "__name__", "")
     if name == "__get__":
         name = getattr(function.__self__, "__name__", "")
@@ -100,7 +100,7 @@ def name_of_function(function: Any) -> str:
 
 @functools.cache
 def is_pointwise(name: str) -> bool:
-    """Whether a function of this name maps elements one by one, as `add` and `__radd__` do."""
+    """Return whether a function of this name works element by element, as `__radd__` does."""
     name = re.sub(r"^__r?(\w+)__$", r"\1", name)
     packet = getattr(torch.ops.aten, name, None) if name.isidentifier() else None
     overloads = packet.overloads() if isinstance(packet, torch._ops.OpOverloadPacket) else []
@@ -108,7 +108,7 @@ def is_pointwise(name: str) -> bool:
 
 
 def is_traced(value: object) -> bool:
-    """Whether it is a tracer's stand-in for a tensor or a number."""
+    """Return whether a value is a fake tensor or a symbolic number."""
     if isinstance(value, torch.Tensor):
         return is_fake(value)
     return isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool)
@@ -139,7 +139,7 @@ def flagged_as_exporting() -> Iterator[None]:
 
 
 def address_of(tensor: torch.Tensor) -> int:
-    """Where a tensor's data starts. 0 if it has no memory of its own, as under `vmap`."""
+    """Return where a tensor's data starts, or 0 if it has no memory of its own, as under `vmap`."""
     is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not is_fake(tensor)
     try:
         return tensor.data_ptr() if is_plain else 0
@@ -154,7 +154,7 @@ def is_fake(tensor: torch.Tensor) -> bool:
 
 
 def has_values(*values: object) -> bool:
-    """Whether the tensors among them can be computed with, as fake and meta ones cannot."""
+    """Return whether the tensors among them can be computed with, as fake and meta ones cannot."""
     return not any(x.is_meta or is_fake(x) for x in values if isinstance(x, torch.Tensor))
 
 
@@ -193,24 +193,24 @@ def check_sizes(program: ExportedProgram, leaves: list[Any]) -> None:
 
 
 def input_spec_of(module: torch.fx.GraphModule) -> pytree.TreeSpec | None:
-    """The structure that the generated `forward` flattens its arguments by."""
+    """Return the structure that the generated `forward` flattens its arguments by."""
     info = getattr(module.graph._codegen, "pytree_info", None)
     return info and info.in_spec
 
 
 def source_name(source: Any) -> str:
-    """The name of an input in a guard. It is a method on some releases, and else a property."""
+    """Return an input's name in a guard. Releases have it as a method or as a property."""
     return str(source.name() if callable(source.name) else source.name)
 
 
 def stored_argument_names(program: ExportedProgram) -> list[str]:
-    """The names of the arguments, from wherever this release keeps them."""
+    """Return the names of the arguments, from wherever this release keeps them."""
     stored = getattr(program.module_call_graph[0].signature, "forward_arg_names", None)
     return list(stored or program.graph_module.meta.get("forward_arg_names") or ())
 
 
 def frames_to_caller() -> int:
-    """The `stacklevel` that points a warning at the nearest code outside torch and the shim."""
+    """Return the `stacklevel` that points a warning at the code that called torch or the shim."""
     frame = sys._getframe(1)
     level = 1
     while frame.f_back and frame.f_code.co_filename.startswith(_BETWEEN):
@@ -229,12 +229,12 @@ def schema_of(operator: Any) -> torch.FunctionSchema:
 
 
 def is_dtensor(value: object) -> bool:
-    """Whether it is a DTensor, without importing that class for a user who has none."""
+    """Return whether it is a DTensor, without importing that class for a user who has none."""
     return type(value).__name__ == "DTensor" and hasattr(value, "to_local")
 
 
 def nodes_in(root: torch.fx.GraphModule) -> Iterator[torch.fx.Node]:
-    """All nodes, those inside `cond` and its kin too. Nodes may be added and erased meanwhile."""
+    """Yield all nodes, also within `cond` and its kin. The caller may add and erase nodes."""
     for module in root.modules():
         if isinstance(module, torch.fx.GraphModule):
             yield from list(module.graph.nodes)

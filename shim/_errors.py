@@ -87,7 +87,7 @@ class Problems:
 
 
 def made_by(patch: str) -> str:
-    """The last line of a refusal that stock torch would not make."""
+    """Return the last line of a refusal that stock torch would not make."""
     return f"{_MADE_BY} {patch!r}."
 
 
@@ -154,7 +154,7 @@ def listed(keys: list[object]) -> str:
 
 
 def with_article(value: object) -> str:
-    """The class of `value` with its article: "a list"."""
+    """Return the class of `value` with its article: "a list"."""
     if value is None:
         return "None"
     name = type(value).__name__

@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 def free_bytes() -> int | None:
-    """What Linux can give without swapping, within the container's limit. None on other systems."""
+    """Return what Linux can give without swapping, within a container's limit, or else None."""
     try:
         free = bytes_in("/proc/meminfo", "MemAvailable")
     except OSError:

@@ -29,20 +29,20 @@ class LostField(NamedTuple):
 
 
 def outermost_nodes(roots: Iterable[TreeNode]) -> Iterator[TreeNode]:
-    """The registered nodes that lie within no other."""
+    """Yield the registered nodes that lie within no other."""
     for node in roots:
         yield from [node] if node.kind is Kind.REGISTERED else outermost_nodes(node.children)
 
 
 def lost_fields(node: TreeNode) -> list[LostField]:
-    """The fields of a node that do not survive a round trip."""
+    """Return the fields of a node that do not survive a round trip."""
     own = fields_of(node.value, node.path)
     rebuilt = fields_of(_rebuilt_cheaply(node), node.path) if own else {}
     return [LostField(x, own[x], rebuilt.get(x)) for x in own if rebuilt.get(x) != own[x]]
 
 
 def fields_of(value: object, path: str) -> dict[str, object]:
-    """The numbers, flags and strings within an object, by path."""
+    """Return the numbers, flags and strings within an object, by path."""
     return PythonState({path: value}).plain_values()
 
 

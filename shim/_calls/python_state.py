@@ -89,14 +89,14 @@ class PythonState:
                 self.add(name, namespace[name])
 
     def as_now(self) -> PythonState:
-        """The state below the same roots, as it is now."""
+        """Return the state below the same roots, as it is now."""
         state = PythonState(self._roots)
         for namespace, names in self._variables:
             state.add_variables(namespace, names)
         return state
 
     def changed(self) -> list[str]:
-        """The path of each thing that is no longer as it was."""
+        """Return the path of each thing that is no longer as it was."""
         paths = [each.path for each in self._opaque if not _is_same(each.before, each.read())]
         for holder in filter(_differs, self._holders):
             if isinstance(holder.container, dict):
@@ -110,7 +110,7 @@ class PythonState:
         return paths
 
     def counters(self) -> dict[str, tuple[dict[Any, Any], object, int]]:
-        """The whole numbers that have changed, by path: each one's dict, key and earlier value."""
+        """Return the dict, key and earlier value of each integer that has changed, by path."""
         return {
             holder.path_of(key): (holder.container, key, before)
             for holder in filter(_differs, self._holders)
@@ -120,11 +120,11 @@ class PythonState:
         }
 
     def attributes(self) -> list[dict[str, Any]]:
-        """The `__dict__` of each object."""
+        """Return the `__dict__` of each object."""
         return [each.container for each in self._holders if each.are_attributes]
 
     def plain_values(self) -> dict[str, object]:
-        """The attributes that are numbers, flags or strings, by path."""
+        """Return the attributes that are numbers, flags or strings, by path."""
         return {
             holder.path_of(key): value
             for holder in self._holders
@@ -133,7 +133,7 @@ class PythonState:
         }
 
     def texts(self) -> Iterator[str]:
-        """The strings that it holds, as keys or as values."""
+        """Return the strings that it holds, as keys or as values."""
         held = (x for each in self._holders for x in (*each.keys, *each.values))
         return (each for each in held if isinstance(each, str))
 
@@ -223,7 +223,7 @@ def _is_same(before: Any, now: Any) -> bool:
 
 
 def _accessors(value: Any) -> tuple[Callable[[], object], Callable[[Any], object]] | None:
-    """The ways to read and to write the state of a generator of random numbers, or of an array."""
+    """Return functions that read and write the state of a random generator, or of an array."""
     if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
         return value.getstate, value.setstate
     if isinstance(value, torch.Generator):
@@ -247,7 +247,7 @@ def _state_of(generator: torch.Generator) -> list[int]:
 
 @functools.lru_cache(1024)
 def _has_own_attributes(cls: type) -> bool:
-    """Whether a model keeps state in such an object, which it does not in a logger or a graph."""
+    """Return whether a model may keep state in such an object. A logger or a graph has none."""
     library = str(cls.__module__).partition(".")[0]
     is_standard = library in sys.stdlib_module_names and library != "__main__"
     # Restoring the shim's own state would make it believe that a trace's hooks are still in place.

@@ -126,9 +126,9 @@ def _rows(call: Call, alignment: Alignment) -> Iterator[Row]:
             for axis, size in enumerate(node.value.shape):
                 dim = axes.get(axis)
                 if is_dynamic(dim) and size < 2:
-                    is_widened = must_be_dynamic(dim)
-                    repairs += (f"axis {axis} {'is widened' if is_widened else 'stays static'}",)
-                    dim = dim if is_widened else None
+                    is_enlarged = must_be_dynamic(dim)
+                    repairs += (f"axis {axis} {'is enlarged' if is_enlarged else 'stays static'}",)
+                    dim = dim if is_enlarged else None
                 shape.append(_name(dim, size))
             yield Row(next(numbers), node.path, node.value.dtype, tuple(shape), repairs)
         elif node.kind is Kind.CONSTANT and is_dynamic(spec):
@@ -151,7 +151,7 @@ def _name(dim: object, size: int) -> int | str:
 
 
 def _folded(rows: Sequence[Row]) -> Iterator[tuple[str, ...]]:
-    """The table's lines, with one for all rows that differ only in the numbers in their paths."""
+    """Return a table's lines, with one for rows that differ only in their paths' numbers."""
     groups: dict[object, list[Row]] = {}
     for row in rows:
         key = _NUMBER.sub("#", row.path), row.dtype, row.shape, row.repairs

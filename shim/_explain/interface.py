@@ -122,7 +122,7 @@ def in_users_names(
 
 
 def _names_of_sizes(inputs: list[Value], wording: Wording | None) -> dict[str, str]:
-    """The user's name for each of torch's expressions and symbols that an input has."""
+    """Return the user's name for each of torch's expressions and symbols that an input has."""
     names: dict[str, str] = {}
     for leaf, value in enumerate(inputs):
         for axis, size in enumerate(value.shape):

@@ -16,7 +16,7 @@ from torch.export import ExportedProgram
 
 from .. import _compat
 from .._calls.program import record
-from .._errors import LoadError, StructureError, joined
+from .._errors import LoadError, StructureError, joined, made_by
 from .._patches import VERSION, is_in_force, patcher
 from .._patches.steps import no_context, step
 from .._patching.changes import release_of
@@ -126,7 +126,7 @@ def _save(write: Callable[[File, Programs], object], f: File, programs: Programs
 
 
 def _storable(program: ExportedProgram) -> ExportedProgram:
-    """The program, or a copy that this release can write and read back."""
+    """Return the program, or a copy that this release can write and read back."""
     program = arithmetic.storable(program)
     program = devices.without_traits(program)
     program = weights.with_plain_values(program)
@@ -203,7 +203,7 @@ def _load(
         except Unsafe as error:
             raise LoadError(
                 f"{container.name_of(f)} is refused, since {error}. For a file that you trust, "
-                f"{TRUST}=1 switches these checks off."
+                f"{TRUST}=1 switches these checks off.\n{made_by('inert-files')}"
             ) from None
         except Exception as error:
             reason = _why_unreadable(f, archive, error)
@@ -225,7 +225,7 @@ def _load(
 
 
 def _replaces_guards(text: bytes | None) -> bool:
-    """Whether a record leaves no work for torch's guards. A damaged one is refused later."""
+    """Return whether a record leaves no work for torch's guards. A damaged one is refused later."""
     return bool(text and b'"needs_torch_guards": false' in text and is_in_force("size-contract"))
 
 
@@ -272,7 +272,7 @@ def _restore_record(program: ExportedProgram, text: bytes, entry: str) -> None:
 
 @step("newer-files")
 def _later_writer(archive: Archive) -> str | None:
-    """The release that saved the file, if it is later than this one."""
+    """Return the release that saved the file, if it is later than this one."""
     with contextlib.suppress(ValueError, KeyError, TypeError):
         for entry in archive.graphs().values():
             writer = migration.writer_of(json.loads(archive.read(entry)))

@@ -27,7 +27,7 @@ _NEVER_SAVED = (math.ceil, math.floor, round, operator.abs, getattr(torch, "sym_
 
 @step("saved-arithmetic", otherwise=unchanged)
 def storable(program: ExportedProgram) -> ExportedProgram:
-    """The program, or a copy whose arithmetic this release's files can hold."""
+    """Return the program, or a copy whose arithmetic this release's files can hold."""
     if not any(map(_is_unsaved, Graphs(program).nodes())):
         return program
     program = editable(program)

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any
 
 from .._calls.program import record
-from .._errors import LoadError, with_article
+from .._errors import LoadError, with_article, with_patch
 
 File = str | os.PathLike[str] | IO[bytes]
 
@@ -35,7 +35,7 @@ class Archive:
         self.names = [name.removeprefix(self.top) for name in names]
 
     def graphs(self) -> dict[str, str]:
-        """The entry of each program's graph, by the program's name."""
+        """Return the entry of each program's graph, by the program's name."""
         if FLAT_GRAPH in self.names:
             return {MAIN: FLAT_GRAPH}
         found = (re.fullmatch(r"models/(.+)\.json", name) for name in self.names)
@@ -103,11 +103,14 @@ def opened(f: File) -> Iterator[Archive | None]:
         except LoadError:
             raise
         except zipfile.BadZipFile as error:
-            raise LoadError(f"{name_of(f)} is damaged: {error}. Get another copy.") from error
+            refusal = LoadError(f"{name_of(f)} is damaged: {error}. Get another copy.")
+            # Torch reads an archive with a top folder itself, and ignores its checksums.
+            is_ours = archive and archive.top
+            raise (with_patch(refusal, "damaged-files") if is_ours else refusal) from error
 
 
 def why_it_is_no_program(f: File) -> str | None:
-    """What the file is and what to do, if it is of a kind that is often taken for one."""
+    """Return what the file is and what to do, if it is of a kind that is often taken for one."""
     if not (isinstance(f, str | os.PathLike) or hasattr(f, "read")):
         return f"is no file, but {with_article(f)}. Give a path, or an open binary file."
     if isinstance(f, io.TextIOBase):
@@ -148,7 +151,7 @@ def why_it_is_no_program(f: File) -> str | None:
 
 
 def _begins_the_file(archive: Archive) -> bool:
-    """Whether it is the file's own archive. A cut file may pass for that of the example in it."""
+    """Return whether the archive begins the file. A cut file may pass for its inner example."""
     return min((each.header_offset for each in archive.entries.infolist()), default=0) == 0
 
 

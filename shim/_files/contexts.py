@@ -22,7 +22,7 @@ _COLLECTIONS = {"tuple": tuple, "set": set, "frozenset": frozenset, "size": torc
 
 
 def name_of(cls: type) -> str:
-    """The name by which another process finds a class. Raises a `ValueError` if it could not."""
+    """Return the name by which another process finds a class, or raise a `ValueError`."""
     name = f"{cls.__module__}:{cls.__qualname__}"
     if look_up(cls.__module__, cls.__qualname__) is not cls:
         raise ValueError(
@@ -45,7 +45,7 @@ def class_named(name: str) -> Any:
 
 
 def encode(value: Any) -> Any:
-    """A context as JSON. Every JSON object in it has one key, which tags its type."""
+    """Return a context as JSON. Every JSON object in it has one key, which tags its type."""
     cls = type(value)
     if value is None or cls in (bool, int, float, str):
         return value

@@ -30,7 +30,7 @@ Source = ExportedProgram | str | os.PathLike[str] | IO[bytes]
 
 
 def portable(source: Source) -> ExportedProgram:
-    """A program or a file's program, on the CPU and with plain tensors as its weights."""
+    """Return a program or a file's program, on the CPU and with plain tensors as its weights."""
     program = _on_the_cpu(source)
     # A weight may wrap other tensors, as one that torchao has quantized does.
     if any(hasattr(x, "__tensor_flatten__") for x in Weights(program).values()):
@@ -39,7 +39,7 @@ def portable(source: Source) -> ExportedProgram:
 
 
 def _on_the_cpu(source: Source) -> ExportedProgram:
-    """A program or a file's program, with the CPU in place of any GPU, which need not be here."""
+    """Return a program or a file's program with the CPU in place of any GPU."""
     if isinstance(source, ExportedProgram):
         return moved_to_cpu(source)
     token = _is_for_the_cpu.set(True)
@@ -62,7 +62,7 @@ def restore_storage(restore: Callable[..., Any], storage: object, location: str)
 
 
 def describe(program: ExportedProgram) -> dict[str, int] | None:
-    """The device of each weight that has one. None if the program has nothing of turbine's."""
+    """Return the device of each weight that turbine has marked, or None if it marked nothing."""
     has_operator = any(NodeInfo(x).namespace == "iree" for x in Graphs(program).nodes())
     if not (has_operator or any(_TRAIT in vars(x) for x in Weights(program).values())):
         return None
@@ -74,7 +74,7 @@ def describe(program: ExportedProgram) -> dict[str, int] | None:
 
 @step("saved-record", otherwise=unchanged)
 def without_traits(program: ExportedProgram) -> ExportedProgram:
-    """A copy whose weights lack turbine's mark of their device, which the record holds."""
+    """Return a copy whose weights lack turbine's mark of their device, which the record holds."""
 
     def unmarked(tensor: torch.Tensor) -> torch.Tensor:
         if _TRAIT not in vars(tensor):
@@ -88,7 +88,7 @@ def without_traits(program: ExportedProgram) -> ExportedProgram:
 
 @step("other-files")
 def missing_in(archive: Archive) -> str | None:
-    """A kind of device that the file's tensors are on, and that torch cannot find here."""
+    """Return a kind of device that the file's tensors are on, and that torch cannot find here."""
     graphs = b"".join(map(archive.read, archive.graphs().values()))
     for kind in sorted(set(re.findall(rb'"device": ?\{"type": ?"(cuda|xpu|mps)"', graphs))):
         backend = getattr(torch, kind.decode(), None)

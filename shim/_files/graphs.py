@@ -100,7 +100,7 @@ def _give_loops_tuples(root: torch.fx.GraphModule) -> None:
 
 
 def _classes_of_the_example(module: Any) -> set[type]:
-    """The classes that the pickled example may hold: those that its nodes' own functions build."""
+    """Return the classes that the pickled example may hold, which its nodes' functions build."""
     signature = module.module_call_graph[0].signature if module.module_call_graph else None
     if signature is None:
         return set()
@@ -117,14 +117,14 @@ def _classes_of_the_example(module: Any) -> set[type]:
 
 
 def _contexts_in(spec: TreeSpec) -> list[object]:
-    """The context of each registered node, in a list of its own so that None counts too."""
+    """Return the context of each registered node, in a list of its own so that None counts too."""
     is_registered = not spec.is_leaf() and spec.type not in pytree.BUILTIN_TYPES
     below = [each for child in child_specs(spec) for each in _contexts_in(child)]
     return [[spec.context], *below] if is_registered else below
 
 
 def _stand_in(spec: Any, graph: Any) -> object:
-    """A value like the example's for one input, which takes no memory."""
+    """Return a value like the example's for one input, which takes no memory."""
     if str(spec.type) == "constant_input" or spec.value.arg.type != "as_tensor":
         return 1
     sizes = graph.tensor_values[spec.value.arg.value.name].sizes

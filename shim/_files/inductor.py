@@ -86,7 +86,7 @@ def call_package(run: Callable[..., Any], self: Any, /, *args: object, **kwargs:
 
 @functools.lru_cache(64)
 def _call_for(text: str) -> Call:
-    """The call that a package takes.
+    """Return the call that a package takes.
 
     A package holds no names of parameters, so positionals go by their place.
     """

@@ -30,7 +30,7 @@ def deserialize_artifact(artifact: Any) -> ExportedProgram:
 
 
 def holds_constant(value: object) -> bool:
-    """Whether a file can hold this argument of a node, which is no plain number or name."""
+    """Return whether a file can hold this argument of a node, which is no plain number or name."""
     is_operator = isinstance(value, torch._ops.OperatorBase | torch.SymInt)
     return is_operator or (isinstance(value, complex) and RELEASE >= (2, 9))
 

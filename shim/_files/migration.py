@@ -38,7 +38,7 @@ _CONSTANTS = ("as_none", "as_int", "as_float", "as_bool", "as_string")
 
 
 def is_needed(archive: zipfile.ZipFile) -> bool:
-    """Whether a file has an earlier schema that this torch cannot read."""
+    """Return whether a file has an earlier schema that this torch cannot read."""
     if not {_GRAPH, "version"}.issubset(archive.namelist()):
         return False
     version = tuple(int(each) for each in archive.read("version").split(b".") if each.isdigit())
@@ -49,7 +49,7 @@ def is_needed(archive: zipfile.ZipFile) -> bool:
 
 
 def writer_of(program: Json) -> str:
-    """The version of torch that has written a graph."""
+    """Return the version of torch that has written a graph."""
     return str(program.get("torch_version") or _WRITERS[_version_of(program)])
 
 
@@ -187,7 +187,7 @@ def _version_of(program: Json) -> tuple[int, int]:
 
 
 def _objects(data: object) -> Iterator[Json]:
-    """Every JSON object, those in the graphs of `cond` and its kin too."""
+    """Yield every JSON object, those in the graphs of `cond` and its kin too."""
     if isinstance(data, dict):
         yield data
         data = list(data.values())

@@ -34,7 +34,7 @@ _HELD = (int, float, str, torch.dtype, torch.device, torch.layout, torch.memory_
 
 
 def is_ordinary(program: ExportedProgram) -> bool:
-    """Whether it is of the kind that every release reads back: plain operators on tensors."""
+    """Return whether a program has only plain operators on tensors, which each release reads."""
     signature = program.graph_signature
     specs = [spec.arg for spec in (*signature.input_specs, *signature.output_specs)]
     has_only_tensors = all(isinstance(each, TensorArgument) for each in specs)
@@ -65,14 +65,14 @@ def _sizes_in(node: torch.fx.Node) -> Iterator[sympy.Expr]:
 
 @functools.lru_cache(4096)
 def _is_ordinary_size(size: sympy.Expr) -> bool:
-    """Whether it has only the operations that this release is known to parse again."""
+    """Return whether it has only the operations that this release is known to parse again."""
     name = type(size).__name__
     is_known = name in _POLYNOMIAL or (name in _COMMON and _compat.PARSES_COMMON_SIZES)
     return not size.args or (is_known and all(map(_is_ordinary_size, size.args)))
 
 
 def for_writing(program: ExportedProgram, error: Exception) -> Exception:
-    """The refusal that names what a file cannot hold, or else the error itself."""
+    """Return the refusal that names what a file cannot hold, or else the error itself."""
     if isinstance(error, StructureError | OSError):
         return error
     problems = Problems()
@@ -83,7 +83,7 @@ def for_writing(program: ExportedProgram, error: Exception) -> Exception:
 
 
 def for_reading_back(program: ExportedProgram, error: BaseException) -> Exception:
-    """The refusal of a program that torch writes, but could not read again."""
+    """Return the refusal of a program that torch writes, but could not read again."""
     problems = Problems()
     specs = [x for x in program.graph_signature.output_specs if x.kind == OutputKind.USER_OUTPUT]
     paths = leaf_paths(program.call_spec.out_spec, "output") if has_call(program) else []

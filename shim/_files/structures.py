@@ -63,7 +63,7 @@ def loads(text: str) -> TreeSpec:
 
 
 def needs_shim(text: str) -> bool:
-    """Whether a serialised structure holds anything in our notation."""
+    """Return whether a serialised structure holds anything in our notation."""
     return f'"type": "{contexts.ANY_VERSION}' in text or f'"{_EXACT_CONTEXT}": ' in text
 
 
@@ -158,6 +158,6 @@ def _vetted(data: object, node: type) -> Any:
 
 
 def _own_codec(cls: type) -> Any:
-    """The node's registration, if its author said how to write its context."""
+    """Return the node's registration, if its author said how to write its context."""
     entry = pytree.SUPPORTED_SERIALIZED_TYPES.get(cls)
     return entry if entry and entry.to_dumpable_context and cls is not defaultdict else None

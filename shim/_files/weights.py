@@ -32,7 +32,7 @@ def with_plain_values(program: ExportedProgram) -> ExportedProgram:
 
 
 def without_values(program: ExportedProgram) -> ExportedProgram:
-    """A copy in which each plain weight is one element, repeated."""
+    """Return a copy in which each plain weight is one element, repeated."""
 
     def shrunk(tensor: torch.Tensor) -> torch.Tensor:
         is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_nested
@@ -44,7 +44,7 @@ def without_values(program: ExportedProgram) -> ExportedProgram:
 
 
 def shared_between(programs: Mapping[str, ExportedProgram]) -> dict[str, Shared]:
-    """For each program of a package, the tensors that an earlier one has too."""
+    """Return, for each program of a package, the tensors that an earlier one has too."""
     first: dict[torch.Tensor, tuple[str, str]] = {}  # a tensor hashes by its identity
     shared: dict[str, Shared] = {}
     for key, program in programs.items():
@@ -65,7 +65,7 @@ def share(programs: Mapping[str, ExportedProgram], described: Mapping[str, Descr
 
 
 def describe(program: ExportedProgram, shared: Shared) -> Described:
-    """What the record says of a program's weights."""
+    """Return what the record says of a program's weights."""
     tensors = Weights(program)
     names: dict[torch.Tensor, list[str]] = {}
     for name, tensor in tensors.items():

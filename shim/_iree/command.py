@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import os
 import shlex
 from collections.abc import Iterator, Sequence
@@ -15,13 +14,11 @@ from iree.turbine.support.conversions import TORCH_DTYPE_TO_IREE_TYPE_ASM as _AS
 from .. import _memory
 from .._errors import StructureError
 from .._explain.explain import explain
-from .._files.targets import drafted
 from .._progress import shown
-from . import externals, pipeline, programs, targets
-from .checkpoints.matching import Checkpoint
-from .run.compiler import expanded, require_one_release
+from . import externals
 from .run.entry import Entry
-from .sources import Options, Sources, check_paths
+from .shipping import Shipment
+from .sources import Sources, check_paths
 from .targets import Target
 
 _CHECK_OVERHEAD = 10**9  # bytes that the check needs beside three copies of the weights
@@ -31,32 +28,26 @@ _WITHOUT_VALUES = {torch.bool: "i1", torch.complex64: "cf64", torch.complex128: 
 
 def run(options: argparse.Namespace) -> None:
     """Compile and check. Nothing is written unless the code is right, or cannot be checked."""
-    require_one_release()
-    flags = expanded(options.flag)
-    target = targets.chosen(options.target, flags) or targets.SHIPPED
     files = _by_entry_point(options.files)
     if options.checkpoint and not options.weights:
         raise StructureError("--checkpoint fills an archive; name that with --weights FILE.irpa")
-    checkpoint = Checkpoint(options.checkpoint) if options.checkpoint else None
-    check_paths(files.values(), options.output, options.weights, checkpoint)
-    with shown(), contextlib.ExitStack() as drafts:
-        binary = Path(drafts.enter_context(drafted(options.output)))
-        loaded = programs.loaded(files)
-        if not checkpoint:
-            externals.refuse_unfilled(loaded)
-        if options.check is None:
-            _require_memory_for_the_check(loaded)
-        asked = Options(flags, options.check is not False, options.cache)
-        sources = Sources(loaded, checkpoint, asked)
-        if options.weights:
-            job = sources.in_archive(Path(drafts.enter_context(drafted(options.weights))))
-        else:
-            job = sources.inside()
-        binary.write_bytes(pipeline.build(job, target).binary)
+    check_paths(files.values(), options.output, options.weights, None)
+    with shown():
+        shipment = Shipment(
+            files,
+            target=options.target,
+            flags=options.flag,
+            checkpoint=options.checkpoint,
+            check=options.check is not False,
+            cache=options.cache,
+        )
+        if options.check is None and isinstance(shipment.source, Sources):
+            _require_memory_for_the_check(shipment.source.programs)
+        job = shipment.save(options.output, options.weights)
     for entry in job.module.entries:
         print(f"{entry.name}: {explain(entry.program)}\n")
     for entry in job.module.entries:
-        print(shlex.join(_command_for(entry, options, target, job.compiler.devices)))
+        print(shlex.join(_command_for(entry, options, shipment.target, job.compiler.devices)))
 
 
 def _require_memory_for_the_check(loaded: externals.Programs) -> None:
@@ -70,7 +61,7 @@ def _require_memory_for_the_check(loaded: externals.Programs) -> None:
 
 
 def _by_entry_point(files: Sequence[str]) -> dict[str, str]:
-    """A file without a name is `main` if it is alone, and otherwise has its own stem."""
+    """Return a file without a name is `main` if it is alone, and otherwise has its own stem."""
     found = {}
     for text in files:
         name, equals, file = text.partition("=")
@@ -86,7 +77,7 @@ def _by_entry_point(files: Sequence[str]) -> dict[str, str]:
 def _command_for(
     entry: Entry, options: argparse.Namespace, target: Target, devices: int
 ) -> Iterator[str]:
-    """The words of a command that runs the function on zeros, at the sizes of its trace."""
+    """Yield the words of a command that runs the function on zeros, at the sizes of its trace."""
     yield from ("iree-run-module", f"--module={options.output}", f"--function={entry.name}")
     # Only these drivers take the number of a device. For the others the user has to name each.
     is_numbered = target.driver in ("cuda", "hip")

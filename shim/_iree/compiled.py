@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,25 +13,16 @@ from torch.utils import _pytree as pytree
 
 from .._calls.program.weights import Weights
 from .._calls.trials.running import Copies
-from .._errors import SizeError, StructureError
-from .._files.targets import drafted
-from .._verify.comparing import CompiledFunction
+from .._errors import SizeError
+from .._verify.sides import CompiledFunction
 from .._verify.verdict import Verdict
-from . import externals, pipeline, programs, targets
 from .check.checking import Checker
-from .checkpoints.matching import Checkpoint
-from .pipeline import Job
 from .programs import Program
 from .run.archives import File, Parameters
-from .run.compiler import expanded, require_one_release
 from .run.entry import Entry
 from .run.machine import Array, CannotRun, Invocation, Machine, Refusal, Setup
-from .run.module import Module, State, by_name
-from .sources import Options, Sources
-from .targets import Target
-
-# Bytes of weights that go into the module. Each step to a binary makes another copy of those.
-_MOST_INLINED = 2**26
+from .run.module import State, by_name
+from .shipping import Shipment
 
 
 def compile_iree(
@@ -64,67 +53,40 @@ def compile_iree(
         RuntimeError: IREE cannot compile it, or the compiled code is wrong or crashes in the check.
         StructureError: the weights or the flags do not fit, or programs differ in a weight.
     """
-    require_one_release()
-    flags = expanded(flags)
-    named = targets.chosen(target, flags)
-    if checkpoint is not None and (parameters or isinstance(output, aot.ExportOutput)):
-        raise StructureError("`checkpoint` is for programs or files, and in place of `parameters`")
-    options = Options(flags, check, cache)
-    if isinstance(output, aot.ExportOutput):
-        return Compiled(options.job(Module.of(output), parameters), named)
-    loaded = programs.loaded(output)
-    if checkpoint is None:
-        externals.refuse_unfilled(loaded)
-        if parameters or externals.are_marked(loaded):
-            return Compiled(options.job(programs.imported(loaded), parameters), named)
-    sources = Sources(loaded, None if checkpoint is None else Checkpoint(checkpoint), options)
-    if checkpoint is None and externals.size_of(loaded) < _MOST_INLINED:
-        return Compiled(sources.inside(), named, sources)
-    return Compiled(sources.in_a_temporary_archive(), named, sources)
+    shipment = Shipment(
+        output,
+        target=target,
+        flags=flags,
+        parameters=parameters,
+        checkpoint=checkpoint,
+        check=check,
+        cache=cache,
+    )
+    return Compiled(shipment)
 
 
 class Compiled:
     """A compiled module. It has each exported function as an attribute."""
 
-    def __init__(self, job: Job, target: Target | None, sources: Sources | None = None) -> None:
-        """Build the code that calls run. `sources` can place the same weights in another way."""
-        self._job = job
-        self._target = target
-        self._sources = sources
-        self._built = pipeline.build(job, target or targets.HOST)
-        setup = job.setup(self._built.binary, target or targets.HOST)
-        machine = _LateMachine(setup, self._built.cannot_run)
+    def __init__(self, shipment: Shipment) -> None:
+        self._shipment = shipment
+        job, built = shipment.for_calls()
+        target = shipment.target_of_calls
+        machine = _LateMachine(job.setup(built.binary, target), built.cannot_run)
         if not job.archives.folder:  # the archives are the user's, who may change them from now on
             machine.loaded()
-        checker = job.checker(self._built, target or targets.HOST)
+        checker = job.checker(built, target)
         for entry in job.module.entries:
             setattr(self, entry.name, Function(entry, machine, checker))
 
-    @functools.cached_property
+    @property
     def binary(self) -> bytes:
         """The code for the named target, or else for the default. It is built when first read."""
-        if self._sources and self._job.archives.folder:
-            return self._binary_of(self._sources.inside())
-        return self._binary_of(self._job)
+        return self._shipment.binary
 
     def save(self, binary: File, weights: File | None = None) -> None:
         """Write `self.binary` to a file. With `weights`, write those to an archive of their own."""
-        if self._sources:
-            self._sources.check_outputs(binary, weights)
-        if weights is None:
-            with drafted(binary) as draft:
-                Path(draft).write_bytes(self.binary)
-            return
-        if not self._sources:
-            raise StructureError("`weights` is for programs or files that have no `parameters`")
-        with drafted(binary) as draft, drafted(weights) as archive:
-            job = self._sources.in_archive(Path(archive))
-            Path(draft).write_bytes(self._binary_of(job))
-
-    def _binary_of(self, job: Job) -> bytes:
-        if self._target and job.module is self._job.module:
-            return self._built.binary
-        return pipeline.build(job, self._target or targets.SHIPPED).binary
+        self._shipment.save(binary, weights)
 
     def __getattr__(self, name: str) -> Function:
         known = [key for key, each in vars(self).items() if isinstance(each, Function)]
@@ -140,7 +102,7 @@ class _LateMachine:
         self._lock = threading.Lock()
 
     def loaded(self) -> Machine | str:
-        """The machine, or the reason why the code cannot run here."""
+        """Return the machine, or the reason why the code cannot run here."""
         with self._lock:
             try:
                 self._machine = self._machine or Machine(self._setup)

@@ -11,5 +11,5 @@ def spans_devices(program: ExportedProgram) -> bool:
 
 
 def names_a_device(node: Node) -> bool:
-    """Whether it is one of turbine's transfers or barriers, which take a device and a tensor."""
+    """Return whether a node is a transfer or a barrier of turbine's, which name a device."""
     return "logical_device" in str(node.target)

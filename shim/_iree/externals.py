@@ -64,7 +64,7 @@ def archived(programs: Programs, path: Path, checkpoint: Checkpoint | None) -> P
 
 
 def inlined(programs: Programs, path: Path) -> Programs:
-    """Copies of archived programs that hold their weights again, as views of the archive."""
+    """Return copies of archived programs that hold their weights again, as views of the archive."""
     entries = dict(aot.ParameterArchive(path).items())
 
     def with_values(tensor: torch.Tensor) -> torch.Tensor:
@@ -76,12 +76,12 @@ def inlined(programs: Programs, path: Path) -> Programs:
 
 
 def size_of(programs: Programs) -> int:
-    """The bytes of all weights."""
+    """Return the bytes of all weights."""
     return sum(each.nbytes for each in set(_tensors_in(programs.values())))
 
 
 def are_marked(programs: Programs) -> bool:
-    """Whether the user has made a weight external."""
+    """Return whether the user has made a weight external."""
     return any(map(aot.ExternalTensorTrait.get, _tensors_in(programs.values())))
 
 
@@ -164,7 +164,7 @@ def _find_in(checkpoint: Checkpoint, weights: list[_Weight]) -> None:
 
 
 def _owners(weights: list[_Weight]) -> Iterator[tuple[str, _Weight]]:
-    """For each weight, the first one with the same values, whose entry in the archive it reads."""
+    """Pair each weight with the first one of the same values, whose archive entry it reads."""
     replicas: dict[object, list[_Weight]] = {}
     for weight in weights:
         shard = weight.shards[0]
@@ -224,7 +224,7 @@ def _write_values(
 
 
 def _marked(tensor: torch.Tensor, name: str) -> torch.Tensor:
-    """A view of a tensor that names its entry in the archive. The user's own stays unmarked."""
+    """Return a view of a tensor that names its archive entry. The user's own stays unmarked."""
     view = _like(tensor, tensor.detach())
     aot.ExternalTensorTrait(external_scope=SCOPE, external_name=name).set(view)
     return view

@@ -21,6 +21,9 @@ from .run.module import Module
 
 Program = ExportedProgram | File
 _HEADLINE = "cannot compile these programs as one module"
+_RULE_FOR_NAMES = (
+    "use letters, digits and underscores, begin with a letter, and avoid `binary` and `save`"
+)
 
 
 def loaded(programs: Program | Mapping[str, Program]) -> dict[str, ExportedProgram]:
@@ -29,8 +32,7 @@ def loaded(programs: Program | Mapping[str, Program]) -> dict[str, ExportedProgr
     problems = Problems()
     for name, each in named.items():
         if not _can_be_an_attribute(name):
-            rule = "use letters, digits and underscores, begin with a letter, and avoid `binary`"
-            problems.add(repr(name), f"cannot name an entry point; {rule}")
+            problems.add(repr(name), f"cannot name an entry point; {_RULE_FOR_NAMES}")
         if not isinstance(each, ExportedProgram | str | os.PathLike):
             problems.add(str(name), f"is {with_article(each)}, and no exported program or path")
     if not named:
@@ -50,7 +52,7 @@ def imported(programs: Mapping[str, ExportedProgram]) -> Module:
 
 def _can_be_an_attribute(name: object) -> bool:
     is_word = isinstance(name, str) and name.isascii() and name.isidentifier()
-    return is_word and not str(name).startswith("_") and name != "binary"
+    return is_word and not str(name).startswith("_") and name not in ("binary", "save")
 
 
 def _sharing(programs: dict[str, ExportedProgram]) -> dict[str, ExportedProgram]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import shutil
 import tempfile
@@ -17,6 +18,9 @@ from .pipeline import Job
 from .run.archives import Archives, File, Parameters
 from .run.compiler import Compiler
 from .run.module import Module
+
+# Bytes of weights that go into the module. Each step to a binary makes another copy of those.
+_MOST_INLINED = 2**26
 
 
 class Options(NamedTuple):
@@ -39,14 +43,15 @@ class Sources:
     def __init__(
         self, loaded: externals.Programs, checkpoint: Checkpoint | None, options: Options
     ) -> None:
-        self._programs = loaded
-        self._checkpoint = checkpoint
+        self.programs = loaded
+        self.checkpoint = checkpoint
         self._options = options
         self._temporary: tuple[Path, Job] | None = None
 
+    @functools.cached_property
     def inside(self) -> Job:
-        """Return a job whose module holds the weights."""
-        loaded = self._programs
+        """A job whose module holds the weights."""
+        loaded = self.programs
         if self._temporary:
             loaded = externals.inlined(loaded, self._temporary[0])
         return self._options.job(programs.imported(loaded))
@@ -56,25 +61,27 @@ class Sources:
         if self._temporary:
             shutil.copyfile(self._temporary[0], path)
             return self._temporary[1]
-        return self._job_for(externals.archived(self._programs, path, self._checkpoint), path)
+        return self._job_for(externals.archived(self.programs, path, self.checkpoint), path)
 
-    def in_a_temporary_archive(self) -> Job:
-        """Return a job that owns its archive, which is the source of the weights from now on."""
+    def for_calls(self) -> Job:
+        """Return a job that needs no file of the user's.
+
+        Large weights go into a temporary archive, which is their source from then on.
+        """
+        if self.checkpoint is None and externals.size_of(self.programs) < _MOST_INLINED:
+            return self.inside
         folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
         path = Path(folder.name, "weights.irpa")
-        self._programs = externals.archived(self._programs, path, self._checkpoint)
-        job = self._job_for(self._programs, path)
+        self.programs = externals.archived(self.programs, path, self.checkpoint)
+        job = self._job_for(self.programs, path)
         job.archives.folder = folder
         self._temporary = path, job
         return job
 
-    def check_outputs(self, binary: File, weights: File | None) -> None:
-        check_paths((), binary, weights, self._checkpoint)
-
     def _job_for(self, archived: externals.Programs, path: Path) -> Job:
         module = programs.imported(archived)
         parameters = path if module.has_externals() else ()
-        return self._options.job(module, parameters, are_copies=self._checkpoint is None)
+        return self._options.job(module, parameters, are_copies=self.checkpoint is None)
 
 
 def check_paths(

@@ -89,11 +89,11 @@ class Target(NamedTuple):
         return [*each_device, *backend, *self.flags]
 
     def features(self) -> frozenset[str]:
-        """The extensions of the instruction set that a CPU's code may use, such as `avx2`."""
+        """Return the extensions of the instruction set that the code may use, such as `avx2`."""
         return _features(tuple(self.flags_for(1)))
 
     def gpu_here(self) -> int | None:
-        """The number of a device of this machine that may run the code, if the runtime has one."""
+        """Return the number of a device here that may run the code, if the runtime has one."""
         # Mesa's software device says nothing about the code for a real GPU.
         is_for_software = _SOFTWARE_GPU in self.name
         names = _devices_of(self.driver)
@@ -102,7 +102,7 @@ class Target(NamedTuple):
         )
 
     def why_not_here(self, devices: int = 1) -> str | None:
-        """Why the code cannot be run from Python on this machine, if that is known beforehand."""
+        """Say why Python cannot run the code on this machine, if that is known beforehand."""
         if not self.is_cpu:
             if devices > 1:
                 return f"it is for {devices} GPUs, and the shim runs code only on one"
@@ -123,7 +123,7 @@ SHIPPED = Target.named("x86-64-v3") if platform.machine() in ("x86_64", "AMD64")
 
 
 def chosen(name: str | None, flags: Sequence[str]) -> Target | None:
-    """The target that a user has named, by a word or by flags. Raise if they disagree."""
+    """Return the target that a user has named, by a word or by flags. Raise if they disagree."""
     target = _from_flags(flags) if name is None else Target.named(name)
     device = target.device if target else _CPU
     ours = {*target.flags_for(1), f"{_DEVICE_FLAG}={device}"} if target else set()
@@ -149,7 +149,7 @@ def chosen(name: str | None, flags: Sequence[str]) -> Target | None:
 
 
 def for_any_machine(flags: Sequence[str]) -> list[str]:
-    """The flags that say nothing of the machine."""
+    """Return the flags that say nothing of the machine."""
     return [flag for flag in flags if not _kind_of(flag)]
 
 
@@ -167,7 +167,7 @@ def _from_flags(flags: Sequence[str]) -> Target | None:
 
 
 def _kind_of(flag: str) -> str | None:
-    """The kind of device that a flag says the code is for, if it says so."""
+    """Return the kind of device that a flag says the code is for, if it says so."""
     name, _, value = flag.partition("=")
     if name.startswith("--iree-hal-") and "target-" in name:
         return _KINDS.get(re.sub(r".*=|\[.*", "", value))
@@ -196,7 +196,7 @@ def _features(flags: tuple[str, ...]) -> frozenset[str]:
 
 @functools.cache
 def features_here() -> dict[str, bool]:
-    """Whether this processor has each of the features that IREE's runtime looks for."""
+    """Return whether this processor has each of the features that IREE's runtime looks for."""
     tool = Path(_runtime_libs.__file__).with_name("iree-cpuinfo")
     lines = subprocess.check_output([tool], encoding="utf-8").splitlines()
     return {line.split()[0]: line.split()[-1] != "0" for line in lines if line.strip()}
@@ -204,7 +204,7 @@ def features_here() -> dict[str, bool]:
 
 @functools.cache
 def _devices_of(driver: str) -> list[str]:
-    """The names of a driver's devices. A new process asks, since a driver may crash or linger."""
+    """List a driver's devices. A new process asks, since a driver may crash or linger."""
     code = "import iree.runtime, sys\n"
     code += (
         "for x in iree.runtime.get_driver(sys.argv[1]).query_available_devices(): print(x['name'])"

@@ -351,6 +351,7 @@ READS = (
     Read("torch:_C._dispatch_has_kernel"),
     Read("torch:_from_functional_tensor"),
     Read("torch._dispatch.python:enable_python_dispatcher"),
+    Read("torch._dynamo:disable"),
     Read("torch._dynamo.code_context:code_context"),
     Read("torch._dynamo.comptime:comptime"),
     Read("torch._dynamo.eval_frame:skip_code"),
@@ -359,8 +360,10 @@ READS = (
     Read("torch._guards:TracingContext.extract_stack"),
     Read("torch.distributed.distributed_c10d:_world"),
     Read("torch.export._unlift:_check_input_constraints_pre_hook"),
+    Read("torch.fx.experimental.proxy_tensor:make_fx"),
     Read("torch.fx.experimental.symbolic_shapes:ConstraintViolationError"),
     Read("torch.fx.experimental.symbolic_shapes:uninteresting_files"),
+    Read("torch.utils._python_dispatch:TorchDispatchMode"),
     Read("torch.utils._python_dispatch:_disable_current_modes"),
     Read("torch.utils._sympy.value_ranges:bound_sympy"),
 )

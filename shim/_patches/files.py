@@ -278,6 +278,8 @@ READS = (
     Read("torch._export.serde.serialize:SerializedArtifact"),
     Read("torch._export.serde.serialize:_TORCH_TO_SERIALIZE_DTYPE"),
     Read("torch._export.serde.serialize:_reconstruct_fake_tensor"),
+    Read("torch._export.serde.serialize:deserialize"),
+    Read("torch._export.serde.serialize:serialize"),
     Read("torch._export.serde.serialize:deserialize_scalar_type", releases=Releases("2.9")),
     Read("torch._export.serde.serialize:deserialize_size", releases=Releases("2.9")),
     Read("torch._utils:_rebuild_parameter_with_state"),

@@ -20,7 +20,7 @@ def _in_lowering(
     upstream: str | None = None,
     requires: tuple[str, ...] = (),
 ) -> Patch:
-    """A patch whose fix is a rule or a step of lowering, on every release of torch."""
+    """Return a patch whose fix is a rule or a step of lowering, on every release of torch."""
     return Patch(id, SUPPORTED, reason, (_IMPORT_PROGRAM,), upstream, iree, requires)
 
 

@@ -95,6 +95,8 @@ READS = (
     Read("torch.distributed.distributed_c10d:_get_default_store"),
     Read("torch.distributed.tensor:DTensor._op_dispatcher", releases=Releases("2.5")),
     Read("torch.distributed.tensor._collective_utils:MeshTopoInfo", releases=Releases("2.5")),
+    Read("torch.fx.experimental.proxy_tensor:get_proxy_mode", releases=Releases("2.5")),
     Read("torch.fx.experimental.proxy_tensor:get_proxy_slot"),
+    Read("torch.fx.experimental.symbolic_shapes:DimDynamic"),
     Read("torch.fx.experimental.symbolic_shapes:StatelessSymbolicContext"),
 )

@@ -17,5 +17,5 @@ NEW_PROGRAM = Wrap(f"{PROGRAM}.__init__", "_specs.programs.registry:complete_fir
 
 
 def in_export(id: str, releases: Releases, reason: str, upstream: str | None = None) -> Patch:
-    """A patch whose fix is a step of the one wrapper of export."""
+    """Return a patch whose fix is a step of the one wrapper of export."""
     return Patch(id, releases, reason, EXPORT, upstream)

@@ -150,6 +150,9 @@ PATCHES = (
                 "torch._dynamo.symbolic_convert:InliningInstructionTranslator.run",
                 "_specs.export.results:note_inlined",
             ),
+            Read("torch._dynamo.variables:BaseListVariable"),
+            Read("torch._dynamo.variables:ConstDictVariable"),
+            Read("torch._dynamo.variables:UserDefinedObjectVariable"),
         ),
     ),
     Patch(
@@ -224,7 +227,10 @@ PATCHES = (
         "onnx-axis-names",
         Releases("2.7"),
         "The ONNX exporter names axes in the order of the spec, not in that of the inputs.",
-        (Wrap(f"{_ONNX}._compat:export_compat", "_specs.adapters.onnx:spell_out_spec"),),
+        (
+            Wrap(f"{_ONNX}._compat:export_compat", "_specs.adapters.onnx:spell_out_spec"),
+            Read(f"{_ONNX}._compat:_get_torch_export_args"),
+        ),
         upstream="https://github.com/pytorch/pytorch/pull/146321",
     ),
     Patch(
@@ -284,6 +290,9 @@ READS = (
     Read("torch._subclasses.fake_tensor:unset_fake_temporarily"),
     Read("torch.utils._pytree:_get_node_type"),
     Read("torch.export.dynamic_shapes:_DimHint", releases=Releases("2.5")),
+    Read("torch.export.dynamic_shapes:_Dim", releases=Releases("2.3", "2.7")),
+    Read("torch.export.exported_program:ExportedProgram._check_input_constraints"),
+    Read("torch.fx._pytree:register_pytree_flatten_spec"),
     Read("torch._dynamo.source:AttrSource"),
     Read("torch._dynamo.source:GetItemSource"),
     Read("torch._dynamo.source:LocalSource"),

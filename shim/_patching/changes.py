@@ -13,12 +13,12 @@ _NEWEST = (9999,)  # what an IREE of unknown release counts as, such as one buil
 
 
 def release_of(version: str) -> Release:
-    """The minor release that a build belongs to: `2.5.0a0+872d972e41.nv24.08` is a 2.5."""
+    """Return the minor release that a build belongs to: `2.5.0a0+872d972e41.nv24.08` is a 2.5."""
     return Version(version.partition("+")[0]).release[:2]
 
 
 def installed(distribution: str) -> str | None:
-    """The version of a distribution, or None if it is not installed."""
+    """Return the version of a distribution, or None if it is not installed."""
     try:
         return metadata.version(distribution)
     except metadata.PackageNotFoundError:
@@ -27,7 +27,7 @@ def installed(distribution: str) -> str | None:
 
 @functools.cache
 def iree_release() -> Release | None:
-    """The release of IREE's compiler. None if it is missing, or was built and not installed."""
+    """Return the release of IREE's compiler, or None if it is not installed as a package."""
     version = installed("iree-base-compiler")
     return release_of(version) if version else None
 
@@ -43,7 +43,7 @@ class Releases:
         return release_of(self.first) <= release <= release_of(self.last or "9999")
 
     def has_installed_iree(self) -> bool:
-        """Whether the installed IREE is among them."""
+        """Return whether the installed IREE is among them."""
         return (iree_release() or _NEWEST) in self
 
     def __str__(self) -> str:
@@ -90,7 +90,7 @@ class Add(Change):
 
 @dataclass(frozen=True)
 class Read(Change):
-    """A private name that a layer only uses. If torch lacks it, the layer is skipped."""
+    """A private name that is only used. If torch lacks it, its layer or its patch is skipped."""
 
     mend: str = ""
 
@@ -112,11 +112,11 @@ class Patch:
     if_skipped: str = ""
 
     def is_for(self, release: Release, iree: Release | None) -> bool:
-        """Whether these releases have the fault."""
+        """Return whether these releases have the fault."""
         return release in self.releases and (not self.iree or (iree or _NEWEST) in self.iree)
 
     def changes_on(self, release: Release, iree: Release | None) -> list[Change]:
-        """The changes that these releases of torch and IREE need."""
+        """Return the changes that these releases of torch and IREE need."""
         if not self.is_for(release, iree):
             return []
         return [each for each in self.changes if each.is_on(release)]

@@ -124,22 +124,22 @@ class Patcher:
                 self._give_up(patch.id, f"its probe fails on this torch: {error}")
 
     def modules(self) -> list[str]:
-        """The names of all modules that a chosen patch changes, or its layer reads."""
+        """Return the names of all modules that a chosen patch changes, or its layer reads."""
         reads = [self.table.reads_of(x) for x in self.table.layers if x in self._requires]
         changes = [patch.changes for patch in self._chosen.values()]
         return sorted({each.module for each in itertools.chain(*reads, *changes)})
 
     def is_in_force(self, id: str) -> bool:
-        """Whether a patch is in force: it is chosen, and this torch needs it and can take it."""
+        """Return whether a patch is chosen, and this torch both needs it and can take it."""
         is_needed = self.active and bool(self._needed.get(id))
         return is_needed and not (id in self._unprobed or self.why_skipped(id))
 
     def has_layer(self, name: str) -> bool:
-        """Whether some patch of a layer is chosen, and this torch can take the layer."""
+        """Return whether some patch of a layer is chosen, and this torch can take the layer."""
         return self.active and name in self._requires and not self.why_skipped(name)
 
     def is_left_out(self, patch: Patch) -> bool:
-        """Whether the user's switches leave a patch out."""
+        """Return whether the user's switches leave a patch out."""
         return self.switches != Switches() and patch.id not in self._chosen
 
     def why_skipped(self, id: str) -> str | None:
@@ -262,7 +262,7 @@ class Patcher:
 
 
 def _has_moved(module: str) -> bool:
-    """Whether a module's package is loaded and lacks it, so that its hook would wait for ever."""
+    """Return whether a loaded package lacks this module, whose hook would then wait for ever."""
     path = getattr(sys.modules.get(module.rpartition(".")[0]), "__path__", None)
     if module in sys.modules or not path or not all(map(os.path.isdir, path)):
         return False

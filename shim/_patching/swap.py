@@ -18,7 +18,7 @@ _RETIRED = "__shim_retired__"
 
 
 def find(change: Change) -> Callable[..., object]:
-    """The function that a change wraps."""
+    """Return the function that a change wraps."""
     original: Callable[..., object] = getattr(*_place_of(change))
     if not (callable(original) or isinstance(change, Read)):
         raise TypeError(f"{change.target} is not callable")
@@ -72,7 +72,7 @@ def swap(change: Change, mend: Any) -> Undo:
 
 
 def _place_of(change: Change) -> tuple[Any, str]:
-    """The module or class that holds a change's target, and the target's name there."""
+    """Return the module or class that holds a change's target, and the target's name there."""
     *parents, name = change.target.partition(":")[2].split(".")
     return functools.reduce(getattr, parents, sys.modules[change.module]), name
 
@@ -126,7 +126,7 @@ def _inherits(cls: type, name: str, value: object) -> bool:
 
 
 def _modules_with(name: str, beside: str) -> list[ModuleType]:
-    """The loaded modules of one library that have this name, which they may have imported."""
+    """Find the loaded modules of one library that have this name, as after importing it."""
     modules = map(sys.modules.get, _names_within(beside.partition(".")[0], tuple(sys.modules)))
     return [each for each in modules if type(each) is ModuleType and name in each.__dict__]
 

@@ -21,7 +21,7 @@ from .._calls.trials.tolerance import Tolerance
 from .._compat import Json, has_values
 from .._explain import interface
 from .._files.devices import Source, portable
-from .._verify.verify import Comparison
+from .._verify.verify import Comparison, Verified
 from . import sizes
 
 _MOST_LINES = 8  # of one section, when it is printed
@@ -100,7 +100,7 @@ def _output_changes(old: ExportedProgram, new: ExportedProgram) -> Iterator[str]
 
 
 def _described(values: list[interface.Value], by_name: bool) -> dict[str, str]:
-    """The dtype and rank of each value. Its sizes are compared by trying them."""
+    """Return the dtype and rank of each value. Its sizes are compared by trying them."""
     return {
         each.path if by_name else f"input {at}": each.value
         or f"{each.dtype} of rank {len(each.shape)}"
@@ -113,7 +113,7 @@ def _containers(old: object, new: object) -> str:
 
 
 def _weights_of(program: ExportedProgram) -> dict[str, str]:
-    """The saved weights that the graph reads. Releases differ in which others they keep."""
+    """Return the saved weights that the graph reads. Releases differ in which others they keep."""
     weights = Weights(program)
     specs = program.graph_signature.input_specs
     unsaved = {spec.target for spec in specs if spec.persistent is False}
@@ -136,16 +136,16 @@ def _changes(old: Mapping[str, object], new: Mapping[str, object], absent: str) 
 
 def _compare_results(old: ExportedProgram, new: ExportedProgram) -> tuple[list[str], str]:
     """Return what differs in the results, and a note on what has been compared."""
-    comparison = Comparison(_runnable(old), _runnable(new), Tolerance())
-    comparison.check = CallCheck(old)
-    args, kwargs = old.call_spec.in_spec.unflatten(subjects.example_of(old))
+    example = old.call_spec.in_spec.unflatten(subjects.example_of(old))
+    report = Verified()
+    sides = _runnable(old), _runnable(new)
     try:
-        comparison.at_many_sizes(args, kwargs, label="")
+        Comparison(*sides, CallCheck(old), example, report, Tolerance()).run()
     except AssertionError as difference:
         text = str(difference).replace("the model", "the old one")
         return [text.replace("the program", "the new program")], "the numbers are compared"
     rank = ", each rank without its peers" if Graphs(old).collectives() else ""
-    return [], f"the numbers agree at {len(comparison.report)} sizes{rank}"
+    return [], f"the numbers agree at {len(report)} sizes{rank}"
 
 
 def _runnable(program: ExportedProgram) -> Callable[..., object]:

@@ -45,7 +45,7 @@ def _taken_only_by(taking: CallCheck, refusing: CallCheck) -> Iterator[tuple[str
 
 
 def _candidates(search: SizeSearch, dim: Place, checks: list[SizeCheck]) -> Iterator[Shapes]:
-    """Shapes with one dim at usual sizes, and around each number that either contract holds."""
+    """Yield shapes with one dim at usual sizes, and around each number in either contract."""
     turns = {search.example[dim], 2 * search.example[dim]}
     for contract in (each.contract for each in checks):
         turns |= {x for axis in contract.axes for x in (axis.lower, axis.upper) if x}

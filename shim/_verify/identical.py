@@ -8,7 +8,7 @@ from .._compat import has_values
 
 
 def same_values(one: object, other: object) -> bool:
-    """Whether two tensors or constants are known to be equal. NaN equals NaN."""
+    """Return whether two tensors or constants are known to be equal. NaN equals NaN."""
     if not (isinstance(one, torch.Tensor) and isinstance(other, torch.Tensor)):
         return type(one) is type(other) and repr(one) == repr(other)
     if (one.shape, one.dtype) != (other.shape, other.dtype) or not has_values(one, other):

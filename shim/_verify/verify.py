@@ -3,26 +3,28 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from torch.export import ExportedProgram
 
 from .._calls.program.calls import CallCheck
 from .._calls.program.modules import check_of
+from .._calls.sizes.expressions import Shapes
+from .._calls.trials import subjects
+from .._calls.trials.comparison import Side, differences
 from .._calls.trials.running import Outcome
-from .._calls.trials.tolerance import Tolerance, widened
+from .._calls.trials.tolerance import Tolerance, in_float64
 from .._errors import CallError, SizeError
-from .._specs.arguments.call import Call, bind
+from .._specs.arguments.call import bind
 from .._specs.arguments.conform import conform_or_raise
-from .._specs.arguments.tree import TreeNode
-from .comparing import CompiledFunction, run, run_in_a_row
-from .trials import Trial, Trials
-from .verdict import Right, Verdict, Wrong
+from .sides import CompiledFunction, side_of
+from .sizes import SizesToTry
+from .verdict import Right, Wrong
 
 Sizes = dict[str, int]
-Runnable = ExportedProgram | Callable[..., object]
 
 # How torch words the refusal of a size that is in range but breaks another condition.
 _REFUSALS = ("Guard failed", "Runtime assertion failed")
@@ -61,12 +63,12 @@ def verify(
     """
     given = [] if args is None and not kwargs else [(() if args is None else args, kwargs)]
     calls = [*given, *examples] or [_own_example(model, program)]
-    run_both = Comparison(model, program, Tolerance(rtol, atol))
+    check = _check_behind(program)
+    ours, theirs = (x.module() if isinstance(x, ExportedProgram) else x for x in (program, model))
+    report = Verified()
     for number, example in enumerate(calls):
         label = f" in example {number}" if len(calls) > 1 else ""
-        run_both.at_many_sizes(*example, label=label)
-    report = run_both.report
-
+        Comparison(theirs, ours, check, example, report, Tolerance(rtol, atol), label).run()
     tried = [*report, *(sizes for sizes, _ in report.refused + report.skipped)]
     stuck = [
         axis
@@ -79,40 +81,51 @@ def verify(
 
 
 class Comparison:
-    """Runs a model and a program at many sizes, and fills the report."""
+    """Runs a model and a program at many sizes near one example, and fills a report."""
 
-    def __init__(self, model: Runnable, program: Runnable, tolerance: Tolerance) -> None:
-        self.model = model.module() if isinstance(model, ExportedProgram) else model
-        self.function = program.module() if isinstance(program, ExportedProgram) else program
-        self.check = _check_behind(program)
-        self.tolerance = tolerance
-        self.report = Verified()
+    def __init__(
+        self,
+        model: Callable[..., object],
+        program: Callable[..., object],
+        check: CallCheck | None,
+        example: tuple[object, object],
+        report: Verified,
+        tolerance: Tolerance,
+        label: str = "",
+    ) -> None:
+        call = bind(model, *example)
+        if check:
+            call = bind(model, *conform_or_raise(check.call, *call.values()))
+        self._example = [leaf.value for leaf in call.leaves()]
+        self._sizes = SizesToTry(check, call.leaves())
+        self._model = side_of(model, call)
+        self._program = side_of(program, call)
+        self._compiled = program if isinstance(program, CompiledFunction) else None
+        self._report = report
+        self._tolerance = tolerance
+        self._label = label
 
-    def at_many_sizes(self, args: object, kwargs: object, label: str) -> None:
-        call = bind(self.model, args, kwargs)
-        if self.check:
-            call = bind(self.model, *conform_or_raise(self.check.call, *call.values()))
-        trials = Trials(self.check, call.leaves())
-        attempt = functools.partial(self._attempt, call, trials, label)
-        for trial in trials:
-            if attempt(trial):
-                continue
-            for variant in trials.with_a_companion(trial):  # the model may tie two dims
-                if attempt(variant):
+    def run(self) -> None:
+        """Raise an `AssertionError` at the first sizes where the two differ."""
+        for shapes in self._sizes:
+            # If these sizes are not taken, the model may tie two dims.
+            for each in itertools.chain([shapes], self._sizes.with_a_companion(shapes)):
+                if self._attempt(each):
                     break
 
-    def _attempt(self, call: Call, trials: Trials, label: str, trial: Trial) -> bool:
-        """Compare both at one trial's sizes. Return False if either does not take them."""
-        report = self.report
-        sizes = trials.describe(trial)
-        is_example = trial is trials.example
+    def _attempt(self, shapes: Shapes) -> bool:
+        """Compare both at these sizes. Return False if either does not take them."""
+        report = self._report
+        sizes = self._sizes.describe(shapes)
+        is_example = shapes == self._sizes.example
         where = ", ".join(f"{axis} = {size}" for axis, size in sizes.items()) or "static sizes"
-        if not trials.is_affordable(trial):
+        where += self._label
+        if not self._sizes.is_affordable(shapes):
             report.skipped.append((sizes, "too large to try"))
             return True
-        inputs = functools.partial(trials.inputs, trial)
+        leaves = self._example if is_example else subjects.resized_to(self._example, shapes)
         try:
-            expected = run(self.model, call, inputs())
+            expected = self._model.run(leaves)
         except Exception as error:
             if is_example:
                 raise
@@ -121,37 +134,50 @@ class Comparison:
         try:
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always")
-                actual = run(self.function, call, inputs())
+                actual = self._program.run(leaves)
         except Exception as error:
             if is_example or not (isinstance(error, SizeError) or str(error).startswith(_REFUSALS)):
-                raise AssertionError(f"the program fails at {where}{label}: {error}") from error
+                raise AssertionError(f"the program fails at {where}: {error}") from error
             report.refused.append((sizes, str(error)))
             return False
-        warned = [str(each.message) for each in caught[:1]]
-        headline = f"the program differs from the model at {where}{label}"
-        verdict = self._judge(actual, expected, call, inputs, headline)
-        if isinstance(verdict, Wrong):
-            raise AssertionError(str(verdict))
-        if is_example and not any(self._differences(actual, expected, dict)):
-            self._compare_later_calls(call, inputs, f"{where}{label}")
-        report.warned += [(sizes, each) for each in warned]
+
+        # A tie that falls the other way would lead later calls apart.
+        if self._agree_outright(actual, expected, leaves, where) and is_example:
+            self._compare_later_calls(where)
+        report.warned += [(sizes, str(each.message)) for each in caught[:1]]
         if sizes not in report:
             report.append(sizes)
         return True
 
-    def _compare_later_calls(
-        self, call: Call, inputs: Callable[[], dict[TreeNode, Any]], where: str
-    ) -> None:
-        """Call both several times in a row, which shows state that the program lacks."""
-        expected, actual = (
-            run_in_a_row(each, call, (inputs() for _ in range(_CALLS_IN_A_ROW)))
-            for each in (self.model, self.function)
-        )
+    def _agree_outright(
+        self, actual: Outcome, expected: Outcome, leaves: Sequence[object], where: str
+    ) -> bool:
+        """Raise if two outcomes differ. Return False if they differ only by a tie."""
+        repeat = functools.partial(self._model.run_in_float64, leaves)
+        found = self._differences(actual, expected, repeat)
+        if not found:
+            return True
+        wrong = Wrong(f"the program differs from the model at {where}", found)
+        if self._compiled:
+            match self._compiled._judge(*self._program.arguments(leaves)):
+                case Wrong(reason=reason):
+                    wrong = wrong._replace(reason=reason)
+                # The user's own limits hold for rounding too.
+                case Right(in_eager) if self._tolerance == Tolerance():
+                    found = self._differences(_with_values(actual, in_eager), expected, repeat)
+                    wrong = wrong._replace(differences=found)
+        if wrong.differences:
+            raise AssertionError(str(wrong))
+        return False
 
-        def run_widened(count: int) -> dict[str, Any]:
-            calls = ({x: widened(each) for x, each in inputs().items()} for _ in range(count))
-            last = run_in_a_row(self.model, call, calls)[-1]
-            return last.results if isinstance(last, Outcome) else {}
+    def _compare_later_calls(self, where: str) -> None:
+        """Call both several times in a row, which shows state that the program lacks."""
+        expected = _in_a_row(self._model, self._example)
+        actual = _in_a_row(self._program, self._example)
+
+        def run_in_float64(count: int) -> Outcome:
+            last = _in_a_row(self._model, list(map(in_float64, self._example)), count)[-1]
+            return last if isinstance(last, Outcome) else Outcome({})
 
         for count, (ours, theirs) in enumerate(zip(actual, expected, strict=False), 1):
             if isinstance(theirs, Exception):  # its cache may be full
@@ -159,47 +185,38 @@ class Comparison:
             place = f"at {where}, in call {count} of a row"
             if isinstance(ours, Exception):
                 raise AssertionError(f"the program fails {place}: {ours}") from ours
-            found = list(self._differences(ours, theirs, functools.partial(run_widened, count)))
+            found = self._differences(ours, theirs, functools.partial(run_in_float64, count))
             if found:
-                raise AssertionError(
-                    str(Wrong(f"the program differs from the model {place}", found))
-                )
+                wrong = Wrong(f"the program differs from the model {place}", found)
+                raise AssertionError(str(wrong))
 
     def _differences(
-        self, actual: Outcome, expected: Outcome, run_widened: Callable[[], dict[str, Any]]
-    ) -> Iterator[str]:
-        compared = actual.compared(expected), expected.compared(actual)
-        return map(": ".join, self.tolerance.differences(*compared, run_widened))
+        self, actual: Outcome, expected: Outcome, run_in_float64: Callable[[], Outcome]
+    ) -> list[str]:
+        found = differences(actual, expected, run_in_float64, self._tolerance)
+        return [f"{path}: {text}" for path, text in found][:10]
 
-    def _judge(
-        self,
-        actual: Outcome,
-        expected: Outcome,
-        call: Call,
-        inputs: Callable[[], dict[TreeNode, Any]],
-        headline: str,
-    ) -> Verdict:
-        def run_widened() -> dict[str, Any]:
-            wide = {node: widened(each) for node, each in inputs().items()}
-            return run(self.model, call, wide).compared(actual)
 
-        def compare(ours: dict[str, Any]) -> Verdict:
-            theirs = expected.compared(actual)
-            found = [": ".join(x) for x in self.tolerance.differences(ours, theirs, run_widened)]
-            return Wrong(headline, found[:10]) if found else Right(theirs)
+def _in_a_row(
+    side: Side, leaves: Sequence[object], count: int = _CALLS_IN_A_ROW
+) -> list[Outcome | Exception]:
+    """Make calls until one fails, each from the state that the last has left."""
+    outcomes: list[Outcome | Exception] = []
+    with side.in_a_row() as unrestored:
+        try:
+            for _ in range(count):
+                outcomes.append(unrestored.run(leaves))
+        except Exception as error:
+            outcomes.append(error)
+    return outcomes
 
-        ours = actual.compared(expected)
-        verdict = compare(ours)
-        if not (isinstance(verdict, Wrong) and isinstance(self.function, CompiledFunction)):
-            return verdict
-        match self.function._judge(*call.rebuilt(inputs())):
-            case Wrong(reason=reason):
-                return verdict._replace(reason=reason)
-            # The user's own limits hold for rounding too.
-            case Right(in_eager) if self.tolerance == Tolerance():
-                by_path = {path.removeprefix("root."): each for path, each in in_eager.items()}
-                return compare({path: by_path.get(path, each) for path, each in ours.items()})
-        return verdict
+
+def _with_values(outcome: Outcome, by_path: Mapping[str, Any]) -> Outcome:
+    """Return an outcome whose results and state have these values, where there are any."""
+    values = {path.removeprefix("root."): each for path, each in by_path.items()}
+    results = {path: values.get(path, each) for path, each in outcome.results.items()}
+    state = {name: values.get(f"{name} after the call", x) for name, x in outcome.state.items()}
+    return outcome._replace(results=results, state=state)
 
 
 def _own_example(*sides: object) -> tuple[Any, Any]:
@@ -211,7 +228,7 @@ def _own_example(*sides: object) -> tuple[Any, Any]:
 
 
 def _check_behind(program: object) -> CallCheck | None:
-    """The check of a callable. None if it has none, and is run only at the example's sizes."""
+    """Return the check of a callable. One without it is run only at the example's sizes."""
     if isinstance(program, ExportedProgram):
         return CallCheck(program)
     return program._check if isinstance(program, CompiledFunction) else check_of(program)

@@ -50,7 +50,7 @@ def test_the_file_is_small_and_runs_only_once_it_has_weights(strict, caplog):
 
 
 @pytest.mark.parametrize(("factor", "is_taken"), [(1, True), (2, False)])
-def test_size_1_is_tried_on_stand_ins(factor, is_taken):
+def test_size_1_is_tried_on_random_weights(factor, is_taken):
     model = module(lambda self, x: self.inner(x) * (factor if x.shape[0] == 1 else 1))
     model.inner = nn.Linear(8192, 8192, device="meta")
     program = export(model, (t(3, 8192),), dynamic_shapes={0: "n"}, strict=False)

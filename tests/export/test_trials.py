@@ -189,7 +189,7 @@ class Processor:
 
 
 @pytest.mark.mends("model-code", fails="DID NOT RAISE")
-def test_a_test_in_a_helper_object_binds(strict):
+def test_a_test_in_a_helper_object_is_required(strict):
     model = module(lambda self, xs: self.processor(xs))
     model.processor = Processor()
     run = export(model, ((t(2), t(2)),), strict=strict).module()

@@ -137,6 +137,16 @@ def test_a_private_name_that_has_gone_costs_one_layer(layer, read, monkeypatch, 
     assert [each.name for each in caplog.records].count("shim") == len(failures)
 
 
+def test_a_private_name_that_one_patch_reads_costs_only_that_patch(monkeypatch):
+    with monkeypatch.context() as context:
+        context.setattr(patcher, "failures", {})
+        with shim.disabled():
+            context.delattr("torch._dynamo.variables.BaseListVariable")
+        assert patcher.failures.keys() == {"unknown-results"}
+        assert founding_export()
+    shim.install()
+
+
 @only_on("2.9", because="the newest format of files, which a later torch is likeliest to have")
 def test_the_probes_pass_and_notice_a_hook_that_is_not_called(monkeypatch):
     for patch in TABLE.patches.values():

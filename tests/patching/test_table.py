@@ -21,7 +21,7 @@ from shim._patching.changes import Add, Hook, release_of
 from ..support import IREE, RELEASE, ROOT, module, slow, t
 
 PATCHES = list(TABLE.patches.values())
-CHANGES = {change for patch in PATCHES for change in patch.changes_on(RELEASE, IREE)}
+CHANGES = {x for patch in PATCHES for x in patch.changes_on(RELEASE, IREE) if x.mend}
 
 
 def targets():

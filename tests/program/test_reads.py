@@ -1,4 +1,4 @@
-"""Whatever the model reads of an input binds the call, and the rest is forgiven."""
+"""Whatever the model reads of an input is required of each call, and the rest is forgiven."""
 
 from collections import UserDict
 
@@ -31,7 +31,7 @@ def assert_right_or_refused(forward, example, make_other, strict):
 
 
 @pytest.mark.mends("read-inputs", fails="DID NOT RAISE")
-def test_a_dtype_that_the_model_read_binds():
+def test_a_dtype_that_the_model_read_is_required():
     for strict in BOTH_MODES:
         for run in runs(lambda _, x: x / 255 if x.dtype == torch.uint8 else x, t(4), strict=strict):
             with pytest.raises(shim.StructureError, match=f"x: is torch.uint8.*{HERE}"):
@@ -87,7 +87,7 @@ def test_other_strides_are_right_or_refused(forward, strict):
     assert_right_or_refused(forward, transposed(), packed, strict)
 
 
-def test_a_layout_that_a_method_reads_by_identity_binds():
+def test_a_layout_that_a_method_reads_by_identity_is_required():
     model = module(lambda self, x: x * 2 if self.is_same(x.contiguous(), x) else x * 3)
     type(model).is_same = lambda self, one, other: self.compare(one, other)
     type(model).compare = lambda self, one, other: one is other
@@ -112,7 +112,7 @@ def same_or_not(self, q, k):
     return q * 2 if q is k else q - k
 
 
-def test_a_test_for_one_tensor_binds(strict):
+def test_a_test_for_one_tensor_is_required(strict):
     with pytest.raises(shim.StructureError, match="k: is the same tensor as q"):
         export(module(same_or_not), (x := t(4), x), strict=strict)
     for run in runs(same_or_not, t(4), t(4), strict=strict):
@@ -131,7 +131,7 @@ def first_of_a_tuple(xs):
     return xs[0] if isinstance(xs, tuple) else xs[0] + xs[1]
 
 
-def test_a_class_of_container_that_the_model_tells_binds(strict):
+def test_a_class_of_container_that_the_model_tells_is_required(strict):
     pair = t(4), t(4)
     for run in runs(lambda _, xs: first_of_a_tuple(xs) * 2, pair, strict=strict):
         with pytest.raises(shim.StructureError, match="xs: is a list, and was a tuple"):
@@ -140,7 +140,7 @@ def test_a_class_of_container_that_the_model_tells_binds(strict):
         assert_same(run(list(pair)), pair[0] + 1)
 
 
-def test_a_class_of_mapping_or_an_order_of_keys_that_the_model_tells_binds():
+def test_a_class_of_mapping_or_an_order_of_keys_that_the_model_tells_is_required():
     feed = {"a": t(4), "b": t(4)}
     for run in runs(lambda _, feed: feed["a"] + isinstance(feed, dict), feed):
         assert_same(run(dict(reversed(feed.items()))), feed["a"] + 1)

@@ -1,4 +1,4 @@
-"""An answer about a size binds, unless it is known to be safe."""
+"""An answer about a size is required, unless it is known to be safe."""
 
 import contextlib
 
@@ -21,7 +21,7 @@ def on_columns(forward, strict, example=6, **buffers):
     return model, export(model, (t(3, example),), dynamic_shapes=({1: Dim.AUTO},), strict=strict)
 
 
-def assert_binds(forward, strict, takes, refuses):
+def assert_required(forward, strict, takes, refuses):
     model, program = on_columns(forward, strict)
     for make in ROUTES.values():
         run = make(program)
@@ -45,15 +45,15 @@ def eighth_or_first(self, x):
 
 @pytest.mark.behaviour
 def test_a_slice_that_torch_left_out(strict):
-    assert_binds(lambda self, x: x[:, :8].sum(1), strict, 7, 12)
+    assert_required(lambda self, x: x[:, :8].sum(1), strict, 7, 12)
 
 
 def test_a_question_about_layout(strict):
-    assert_binds(lambda self, x: x * 2 if x[:, :4].is_contiguous() else x * 3, strict, 9, 4)
+    assert_required(lambda self, x: x * 2 if x[:, :4].is_contiguous() else x * 3, strict, 9, 4)
 
 
 def test_a_view_or_a_copy_that_is_written_to(strict):
-    assert_binds(write_through_a_view, strict, 9, 4)
+    assert_required(write_through_a_view, strict, 9, 4)
 
 
 def test_a_view_that_is_written_to_and_is_a_copy_at_odd_sizes(strict):
@@ -62,7 +62,7 @@ def test_a_view_that_is_written_to_and_is_a_copy_at_odd_sizes(strict):
         y[:, : x.shape[1] // 2 * 2].contiguous().add_(1)
         return y
 
-    assert_binds(forward, strict, 8, 7)
+    assert_required(forward, strict, 8, 7)
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,7 @@ def test_a_view_or_a_copy_that_is_used_after_its_source_is_written(use, strict):
         whole.add_(1)
         return use(flat)
 
-    assert_binds(forward, strict, 9, 4)
+    assert_required(forward, strict, 9, 4)
 
 
 @pytest.mark.parametrize("heads", [1, 2])
@@ -110,7 +110,7 @@ def test_a_weight_of_a_wrapper_subclass_gives_stocks_graph():
 
 
 def test_a_decomposed_operator(strict):
-    assert_binds(lambda self, x: x.tensor_split(4, 1)[-1] * 2, strict, 6, 13)
+    assert_required(lambda self, x: x.tensor_split(4, 1)[-1] * 2, strict, 6, 13)
 
 
 @only_on("2.9", because="tracers that survive a caught IndexError")

@@ -31,7 +31,7 @@ def line_of(model):
 
 
 @pytest.mark.mends("size-contract", fails="DID NOT RAISE|Guard failed")
-def test_a_branch_on_a_size_binds_by_every_route():
+def test_a_branch_on_a_size_is_required_by_every_route():
     model = module(lambda self, x: x * 2 if x.shape[0] % 2 == 0 else x * 3)
     for strict in BOTH_MODES:
         for run in runs(export(model, (t(6),), dynamic_shapes=({0: Dim.AUTO},), strict=strict)):
@@ -83,7 +83,7 @@ def test_a_table_takes_its_full_length_and_no_more(strict):
             run(t(25))
 
 
-def test_a_shape_that_the_model_read_binds(strict):
+def test_a_shape_that_the_model_read_is_required(strict):
     model = module(lambda self, x: x.sum() / x[None, ..., :4].shape[1])
     for run in runs(export(model, (t(6),), dynamic_shapes=({0: "n"},), strict=strict)):
         assert_same(run(x := t(9)), model(x))

@@ -14,7 +14,7 @@ from ..._specs.arguments.call import Call
 from ..._specs.arguments.tree import Kind, TreeNode, open_container
 from ..program.refills import Refill, Source, steps_to_nodes
 from ..python_state import PythonState
-from ..sizes.layouts import Storage, storages_in
+from ..sizes.provenance import Storage, storages_in
 
 _Held = dict[str, tuple[torch.Tensor, list[Storage]]]
 
@@ -120,13 +120,13 @@ class _Sources:
         return Refill(steps, self._container(now, node), context)
 
     def returns(self, node: TreeNode) -> bool:
-        """Whether the result has a container with all that this one now holds."""
+        """Return whether the result has a container with all that this one now holds."""
         now = _leaves(node.value)
         returned = (each for each in self._result.walk() if each.type is not None)
         return any(_are_same(_leaves(each.value), now) for each in returned)
 
     def _container(self, now: TreeNode, old: TreeNode | None = None) -> Source:
-        """A plain container with the children of a node, which was `old` when the call began."""
+        """Copy a node's children into a plain container. The node was `old` before the call."""
         is_mapping = now.kind is Kind.MAPPING
         keys = now.keys if is_mapping else range(len(now.children))
         reachable = [each for each in (old.children if old else ()) if each in self._inputs]
@@ -150,7 +150,7 @@ class _Sources:
         return self._container(now, old)
 
     def _plain(self, value: object) -> object:
-        """The value itself, if JSON holds it and it is the same at each call."""
+        """Return the value itself, if JSON holds it and it is the same at each call."""
         numbers = (int, float) if self._knows_numbers else ()
         if type(value) is list:
             return list(map(self._plain, value))
@@ -170,13 +170,13 @@ def _held_by(model: torch.nn.Module) -> _Held:
 
 
 def _is_a_cast(old: torch.Tensor, new: torch.Tensor) -> bool:
-    """Whether it looks like `self.x = self.x.to(...)`, which changes nothing from then on."""
+    """Return whether a change looks like `self.x = self.x.to(...)`, which happens only once."""
     with torch._C.DisableTorchFunction():
         return (old.dtype, old.device) != (new.dtype, new.device)
 
 
 def _changed_containers(node: TreeNode) -> Iterator[TreeNode]:
-    """The containers, at or below a node, that hold other children than they did."""
+    """Yield the containers, at or below a node, that hold other children than they did."""
     if not _has_changed(node):
         return
     if not _are_same(open_container(node.value)[0], [each.value for each in node.children]):

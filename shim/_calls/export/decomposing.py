@@ -26,7 +26,7 @@ from ..program.record import Record
 from ..program.weights import Weights
 from ..sizes.capture import Capture
 from ..sizes.contract import Contract, Finding
-from ..trials import small_sizes, stand_ins, subjects
+from ..trials import random_weights, small_sizes, subjects
 from ..trials.alone import alone
 from ..trials.comparison import Pair, Side
 from ..trials.trials import Trials
@@ -67,7 +67,7 @@ def decompose(
 def _contract(
     record: Record, capture: Capture, program: ExportedProgram, source: ExportedProgram
 ) -> Contract:
-    """The source's contract with the new trace's answers, and its small sizes tried again."""
+    """Yield the source's contract with the new trace's answers, and its small sizes tried again."""
     assert record.contract
     # The one program that this trace has called is the source, whose contract is kept.
     capture.called.clear()
@@ -86,7 +86,7 @@ def _contract(
 
     @contextmanager
     def make_pair(is_apart: bool) -> Iterator[Pair]:
-        with stand_ins.for_meta_weights(meta_weights.device_for(source), [source, program]):
+        with random_weights.for_meta_weights(meta_weights.device_for(source), [source, program]):
             sides = [subjects.of_program(each, is_apart) for each in (program, source)]
             if record.rank:
                 sides = [
@@ -135,7 +135,7 @@ def _with_distinct_stores(program: ExportedProgram) -> ExportedProgram:
 
 
 def _repeated_stores(program: ExportedProgram) -> list[Node]:
-    """The calls of `copy_` whose source has been stored already, or has been written to."""
+    """Return the calls of `copy_` whose source has been stored already, or has been written to."""
     seen: set[Node] = set()
     repeated = []
     for node in program.graph.nodes:

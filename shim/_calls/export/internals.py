@@ -30,7 +30,7 @@ def show_graph_to_dynamo(module: torch.fx.GraphModule) -> None:
     reference = weakref.ref(module)
 
     def unwrapped() -> torch.fx.GraphModule | None:
-        """The module with its own `forward`, since dynamo counts lines from the start of that."""
+        """Give the module its own `forward` back, since dynamo counts lines from its start."""
         found = reference()
         if found is None:
             return None

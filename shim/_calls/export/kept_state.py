@@ -21,7 +21,7 @@ from ..sizes.expressions import Shapes
 from ..trials import running, subjects
 from ..trials.comparison import Side, judge
 from ..trials.running import Outcome
-from ..trials.tolerance import widened
+from ..trials.tolerance import in_float64
 from ..trials.trials import Trials
 from .state import WatchedExport
 from .trying import ModelPair
@@ -89,7 +89,7 @@ def refuse_texts(export: WatchedExport, trials: Trials[ModelPair]) -> None:
 
 
 def _sizes_in_texts(export: WatchedExport, trials: Trials[ModelPair]) -> Iterator[Shapes]:
-    """The example's sizes, the least ones, and those that the model's own strings name."""
+    """Return the example's sizes, the least ones, and those that the model's own strings name."""
     texts = {*export.python_state.texts(), *export.code.texts(), *export.code.variables.texts()}
     numbers = {
         int(each) for text in texts if len(text) < 80 for each in re.findall(r"\d{1,5}", text)
@@ -117,7 +117,7 @@ def _first_difference(
     actual, _ = _in_a_row(pair, pair.program, made, goes_on=True)
 
     def run_in_float64(number: int) -> Outcome:
-        wide = [list(map(widened, leaves)) for leaves in calls]
+        wide = [list(map(in_float64, leaves)) for leaves in calls]
         return _in_a_row(pair, pair.reference, wide, goes_on=draws)[0][number]
 
     for count, (number, ours) in enumerate(zip(expected, actual.values(), strict=False), 1):
@@ -131,16 +131,15 @@ def _first_difference(
 def _in_a_row(
     pair: ModelPair, side: Side, calls: Sequence[Sequence[object]], *, goes_on: bool
 ) -> tuple[dict[int, Outcome], list[str]]:
-    """The outcome of each call by its number, and the paths that have changed by the end.
+    """Return the outcome of each call by its number, and the paths that have changed by the end.
 
     It stops at a call that fails. Unless it `goes_on`, it skips to the last call once the state in
     Python has come to rest.
     """
     outcomes: dict[int, Outcome] = {}
     states = pair.state, pair.export.code.variables, running.python_generators()
-    unrestored = side._replace(subject=side.subject.unrestored())
     is_at_rest = False
-    with side.subject.state_preserved(), running.generators_preserved():
+    with side.in_a_row() as unrestored:
         for number, leaves in enumerate(calls):
             if is_at_rest and number < len(calls) - 1:
                 continue

@@ -46,7 +46,7 @@ def record(export: WatchedExport, traced: Traced) -> None:
 
 
 def _left_out() -> tuple[str, ...]:
-    """The patches of this layer that the user has switched off."""
+    """Return the patches of this layer that the user has switched off."""
     return tuple(each.id for each in patcher.table.patches_of("calls") if patcher.is_left_out(each))
 
 
@@ -90,7 +90,7 @@ def _with_changed_containers(reads: Reads, export: WatchedExport, traced: Traced
 
 @step("read-inputs", otherwise=lambda *_: Reads())
 def _reads(export: WatchedExport, traced: Traced, trials: Trials[ModelPair]) -> Reads:
-    """What the model has read of its inputs: in this trace, in an earlier one, or in eager."""
+    """Collect what the model has read of its inputs, in this trace, an earlier one or eager."""
     count = len(trials.example)
     # The counts differ if a module is among the inputs, which torch opens into several.
     if count != len(traced.inputs):

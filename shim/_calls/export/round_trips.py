@@ -23,7 +23,7 @@ from .trying import ModelPair
 
 @step("dropped-fields", otherwise=lambda *_: ())
 def needed_fields(export: WatchedExport, trials: Trials[ModelPair]) -> tuple[str, ...]:
-    """The names of the dropped numbers on which a result depends, which each call has to check.
+    """Name the numbers that flattening drops and a result depends on. Each call checks them.
 
     Raises:
         StructureError: the example itself has lost a field, and the model then computes otherwise.
@@ -47,7 +47,7 @@ def needed_fields(export: WatchedExport, trials: Trials[ModelPair]) -> tuple[str
 
 
 def _dropped_numbers(export: WatchedExport, node: TreeNode) -> set[str]:
-    """The names of a node's numbers that the model's code has, and that flattening ignores."""
+    """Name the numbers of a node that the model's code uses, and that flattening ignores."""
     own = fields.fields_of(node.value, node.path)
     names = {path.rpartition(".")[2] for path, each in own.items() if type(each) in (int, float)}
     tensors = {id(each.value): each.value for each in node.tensors()}

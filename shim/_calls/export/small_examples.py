@@ -30,7 +30,7 @@ class _Dim:
 
 @step("small-examples", otherwise=lambda _: [{}])
 def candidates(export: Export) -> list[dict[ExampleAxis, int]]:
-    """The sizes to give the example's axes, for each attempt in turn.
+    """Return the sizes to give the example's axes, for each attempt in turn.
 
     An example without a dynamic axis of size 0 or 1 gets one attempt, in which no size changes.
     """
@@ -47,14 +47,14 @@ def candidates(export: Export) -> list[dict[ExampleAxis, int]]:
 
 
 def may_cause(error: Exception) -> bool:
-    """Whether an error is of a kind that a wrong size gives, so that another size may cure it."""
+    """Return whether a wrong size could cause this error, so that another size may cure it."""
     of_the_model = KeyError, AttributeError, NameError, TypeError, ImportError, OSError
     return isinstance(error, StructureError) or not isinstance(error, of_the_model)
 
 
 @step("small-examples", otherwise=lambda *_: [])
 def of_at_least(export: Export, least: int) -> list[dict[ExampleAxis, int]]:
-    """The sizes for attempts in which no dynamic axis is shorter than `least`."""
+    """Return the sizes for attempts in which no dynamic axis is shorter than `least`."""
     dims = _dims(export) if least > 2 else []
     # Such a step keeps the size's parity, and its remainder when it is cut into shards.
     step = math.lcm(2, least)
@@ -65,7 +65,7 @@ def of_at_least(export: Export, least: int) -> list[dict[ExampleAxis, int]]:
 
 
 def _fitting(dims: list[_Dim], guesses: list[dict[_Dim, int]]) -> list[dict[ExampleAxis, int]]:
-    """Each guess that the spec admits, followed by its variants for dims that the model ties."""
+    """Yield each guess that the spec admits, then its variants for dims that the model ties."""
     found: list[dict[ExampleAxis, int]] = []
     for sizes in [each for guess in guesses for each in (guess, *_keeping_ties(dims, guess))]:
         enlarged = {axis: _derived(axis, size) for dim, size in sizes.items() for axis in dim.axes}

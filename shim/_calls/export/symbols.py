@@ -61,7 +61,7 @@ def _write_replacements_out(program: ExportedProgram) -> None:
 
 
 def _as_replaced(value: Any) -> Any:
-    """A traced value in terms of the symbols that are left."""
+    """Return a traced value in terms of the symbols that are left."""
     if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
         old = value.node
         return type(value)(type(old)(old.expr, old.shape_env, old.pytype, old.hint))

@@ -12,7 +12,7 @@ from ..._specs.export.state import Traced
 from ..python_state import PythonState
 from ..sizes.contract import Contract
 from ..sizes.expressions import Shapes
-from ..trials import stand_ins, subjects
+from ..trials import random_weights, subjects
 from ..trials.alone import alone
 from ..trials.comparison import Pair, Side
 from ..trials.running import Subject
@@ -53,7 +53,7 @@ class ModelPair(Pair):
 def trials_of(
     export: WatchedExport, traced: Traced, contract: Contract, *, has_peers: bool
 ) -> contextlib.closing[Trials[ModelPair]]:
-    """The trials of an export, for a `with` block. Nothing is made until one runs."""
+    """Return the trials of an export, for a `with` block. Nothing is made until one runs."""
     example = [leaf.value for leaf in export.call.leaves()]
     make_pair = functools.partial(_model_pair, export, traced, has_peers)
     trials = Trials(traced.program, contract, example, make_pair, runs_python=True)
@@ -74,7 +74,7 @@ def _model_pair(
         export.code.variables.restore()
         programs = [traced.program]
         stack.enter_context(
-            stand_ins.for_meta_weights(export.meta_device, programs, export.users_model)
+            random_weights.for_meta_weights(export.meta_device, programs, export.users_model)
         )
         yield ModelPair(export, traced, has_peers, is_apart)
 

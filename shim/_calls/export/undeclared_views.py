@@ -102,12 +102,12 @@ def _written_dropouts(program: ExportedProgram) -> list[Node]:
 
 
 def _storages_in(tree: object) -> set[StorageWeakRef]:
-    """The storages by which functionalization knows which tensors are views of one another."""
+    """Return the storages by which functionalization tells which tensors view one another."""
     return {StorageWeakRef(each.untyped_storage()) for each in _functional_tensors_in(tree)}
 
 
 def _traced_storages_in(tree: object) -> set[StorageWeakRef]:
-    """The storages of the fake tensors beneath, which are shared wherever eager's would be."""
+    """Return the storages of the fake tensors beneath, which are shared wherever eager's are."""
     fakes = map(torch._from_functional_tensor, _functional_tensors_in(tree))
     return {StorageWeakRef(each.untyped_storage()) for each in fakes}
 

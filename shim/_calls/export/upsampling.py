@@ -51,7 +51,7 @@ def nearest(
 
 
 def most_by_sizes(x: Tensor) -> int:
-    """The largest sum of the new sizes at which eager's nearest mode may ignore a factor."""
+    """Return the largest sum of the new sizes at which eager's nearest mode may ignore a factor."""
     layout = {4: torch.channels_last, 5: torch.channels_last_3d}.get(x.dim())
     if layout and x.is_contiguous(memory_format=layout) and x.shape[1] > _FEW_CHANNELS:
         return 2**40
@@ -59,7 +59,7 @@ def most_by_sizes(x: Tensor) -> int:
 
 
 def _only_multiplies(size: int, factor: float | None, by: Sequence[int]) -> bool:
-    """Whether the fraction of a factor adds nothing to a size, so that it is one of `by`."""
+    """Return whether the fraction of a factor adds nothing to a size, so that it is one of `by`."""
     if not isinstance(factor, float) or factor.is_integer() or math.floor(factor) not in by:
         return False
     whole = math.floor(factor)

@@ -26,7 +26,7 @@ from ..graph.aliasing import written_placeholders
 from ..program.reads import Reads
 from ..sizes.contract import Finding
 from ..sizes.expressions import Shapes
-from ..sizes.layouts import storages_in
+from ..sizes.provenance import storages_in
 from ..trials import subjects
 from ..trials.trials import Trials
 from .state import WatchedExport
@@ -48,10 +48,10 @@ _FEW = 4
 
 
 def told_apart(export: WatchedExport, traced: Traced, trials: Trials[ModelPair]) -> Reads:
-    """The containers, identities and layouts for which the model computes something else."""
+    """Return the containers, identities and layouts for which the model computes something else."""
 
     def differs(variant: _MakeCall, usual: _MakeCall | None = None) -> bool:
-        """Whether a variant gives another result. Without a run it cannot be shown not to."""
+        """Return whether a variant gives another result. One that cannot run counts as such."""
         call = trials.usual_call if trials.can_run else None
         finding = call and trials.run(_compared, call.shapes, call.seed, variant, usual)
         return finding in (Finding.DIFFERS, None)
@@ -139,7 +139,7 @@ def _possible_identities(
 def _repeated(
     groups: Sequence[Sequence[int]], as_copies: bool, call: Call, leaves: Sequence[Any]
 ) -> Arguments:
-    """The call with the first tensor of each group, or a copy, in the place of the others."""
+    """Rebuild the call with the first tensor of each group, or a copy, in place of the rest."""
     leaves = list(leaves)
     for first, *others in groups:
         for at in others:
@@ -148,7 +148,7 @@ def _repeated(
 
 
 def _restrided(numbers: Collection[int], call: Call, leaves: Sequence[Any]) -> Arguments:
-    """The call with each of these tensors packed if it was not, and otherwise with gaps."""
+    """Return the call with each of these tensors packed if it was not, and otherwise with gaps."""
     leaves = list(leaves)
     for at in numbers:
         tensor = leaves[at]
@@ -158,7 +158,7 @@ def _restrided(numbers: Collection[int], call: Call, leaves: Sequence[Any]) -> A
 
 
 def _changed(change: Change, call: Call, leaves: Sequence[Any]) -> Arguments:
-    """The call with this change made to each container that it applies to."""
+    """Return the call with this change made to each container that it applies to."""
     values = dict(zip(call.leaves(), leaves, strict=True))
     args, kwargs = call.split([_rebuilt(node, change, values) for node in call.arguments])
     return args, dict(reversed(kwargs.items())) if change is Change.ORDER else kwargs
@@ -180,5 +180,5 @@ def _rebuilt(node: TreeNode, change: Change, values: Mapping[TreeNode, Any]) -> 
 
 
 def _collected(call: Call) -> list[str]:
-    """The keywords that `**kwargs` collects."""
+    """Return the keywords that `**kwargs` collects."""
     return [each for each in call.keywords if each not in call.signatures[-1].parameters]

@@ -97,7 +97,7 @@ def _copy_of(tensor: Node, before: Node) -> Node:
 
 
 def _lost_assignments(program: ExportedProgram, assigned: Collection[str]) -> Iterator[str]:
-    """Those of the assigned tensors that the program does not store, and keeps as its state."""
+    """Return the assigned tensors that the program keeps as state, and does not store."""
     written = written_placeholders(program) if assigned else set()
     for node, spec in zip(program.graph.nodes, program.graph_signature.input_specs, strict=False):
         is_state = spec.kind == InputKind.BUFFER or bool(node.users)
@@ -106,7 +106,7 @@ def _lost_assignments(program: ExportedProgram, assigned: Collection[str]) -> It
 
 
 def _users_of_lost_tensors(export: WatchedExport, program: ExportedProgram) -> Iterator[Node]:
-    """The nodes that read a fake constant, in the program of a model that has no fake tensor."""
+    """Return the nodes that read a fake constant, although the model has no fake tensor."""
     names = program.graph_signature.inputs_to_lifted_tensor_constants
     lost = {node for node, name in names.items() if _compat.is_traced(program.constants.get(name))}
     inputs = [leaf.value for leaf in export.call.leaves()]
@@ -115,7 +115,7 @@ def _users_of_lost_tensors(export: WatchedExport, program: ExportedProgram) -> I
 
 
 def _scattered_windows(program: ExportedProgram) -> list[Node]:
-    """The `unfold` calls that a functional export has turned a write through into a new base."""
+    """Find each `unfold` whose result was written to, which a functional export gets wrong."""
     nodes = list(Graphs(program).nodes())
     undone = {x.args[2:] for x in nodes if x.target is aten.unfold_backward.default}
     return [x for x in nodes if x.target is aten.unfold.default and x.args[1:] in undone]

@@ -21,7 +21,7 @@ UNDECLARED_VIEWS = frozenset(
 
 
 def bases_of(node: Node) -> Iterator[Node]:
-    """The node, then what it may be a view of, and so on down to the owner of the memory."""
+    """Yield the node, then what it may be a view of, and so on down to the owner of the memory."""
     while True:
         yield node
         if not (node.all_input_nodes and _may_alias_its_input(node)):
@@ -36,7 +36,7 @@ def base_of(node: Node) -> Node:
 
 
 def written_by(node: Node) -> list[Node]:
-    """The arguments that a node writes to in place."""
+    """Return the arguments that a node writes to in place."""
     info = NodeInfo(node)
     if info.is_block:
         return _written_by_block(node)
@@ -51,7 +51,7 @@ def written_by(node: Node) -> list[Node]:
 
 
 def written_placeholders(program: ExportedProgram) -> set[Node]:
-    """The inputs, weights and buffers that a program writes to, in place or by a result."""
+    """Return the inputs, weights and buffers that a program writes to, in place or by a result."""
     signature = program.graph_signature
     names = {spec.target: spec.arg.name for spec in signature.input_specs if spec.target}
     stored = {
@@ -68,7 +68,7 @@ def _written_in_place(graph: torch.fx.Graph) -> set[Node]:
 
 
 def _written_by_block(node: Node) -> list[Node]:
-    """The operands that a block under `no_grad` or `autocast` writes to."""
+    """Return the operands that a block under `no_grad` or `autocast` writes to."""
     body, *operands = node.all_input_nodes
     module = getattr(node.graph.owning_module, str(body.target), None)
     if not isinstance(module, GraphModule):

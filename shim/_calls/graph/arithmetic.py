@@ -59,7 +59,7 @@ def _is_never_negative(size: Size) -> bool:
 
 
 def _as_ratio(number: object, emit: Emitter) -> tuple[Size, Size] | None:
-    """The two ints that a float is the quotient of, if at most its last step has rounded."""
+    """Return the two ints that a float is the quotient of, if at most its last step has rounded."""
     if isinstance(number, Node) and number.target is operator.truediv:
         top, bottom = (_exactly(each, emit) for each in number.args)
         if top and bottom:

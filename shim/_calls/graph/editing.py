@@ -138,7 +138,7 @@ class Emitter:
         return internals.fake_mode_of(self._node.graph)
 
     def result_of(self, function: Callable[..., Any], args: object, kwargs: object) -> Any:
-        """What a call gives for the traced values. No node is added."""
+        """Return what a call gives for the traced values. No node is added."""
         values, named_values = _values_of((args, kwargs))
         with internals.without_guards(self._mode):
             return function(*values, **named_values)
@@ -163,7 +163,7 @@ class Emitter:
 
 
 def restrided(value: torch.Tensor, sizes: Sequence[int], strides: Sequence[int]) -> torch.Tensor:
-    """A view of a traced value, made without a guard."""
+    """Return a view of a traced value, made without a guard."""
     assert isinstance(value, internals.FakeTensor)
     with internals.without_guards(value.fake_mode):
         return value.as_strided(sizes, strides)

@@ -34,7 +34,7 @@ def without_guards(mode: FakeTensorMode) -> Iterator[None]:
 def trace(
     function: Callable[..., object], values: Sequence[object], mode: FakeTensorMode
 ) -> GraphModule:
-    """A graph without writes or dead code, of what a function does with traced values."""
+    """Return a graph without writes or dead code, of what a function does with traced values."""
     from torch.fx.experimental.proxy_tensor import make_fx
 
     with without_guards(mode), torch._C._DisableAutocast():
@@ -52,7 +52,7 @@ def _writes(target: object) -> bool:
 
 
 def with_graph_module(program: ExportedProgram, module: GraphModule) -> ExportedProgram:
-    """A copy of a program around another module. Torch's constructor would run passes on it."""
+    """Copy a program with another module. Torch's constructor would run passes on it."""
     copied = copy.copy(program)
     copied._graph_module = module
     copied._constants = dict(program.constants)

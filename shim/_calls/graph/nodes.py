@@ -35,7 +35,7 @@ class NodeInfo:
     node: Node
 
     def __str__(self) -> str:
-        """Its operator and the model's line, for a message."""
+        """Return its operator and the model's line, for a message."""
         name = str(self.target) if self.is_operator else self.name
         return f"{name}, at {self.line}" if self.line else name
 
@@ -122,5 +122,5 @@ class NodeInfo:
 
 
 def value_of(argument: object) -> Any:
-    """The traced value of a node, or a plain argument itself."""
+    """Return the traced value of a node, or a plain argument itself."""
     return argument.meta.get("val") if isinstance(argument, Node) else argument

@@ -26,7 +26,7 @@ class Graphs:
         return nodes_in(self.program.graph_module)
 
     def calls(self) -> list[Node]:
-        """The nodes that call an operator."""
+        """Return the nodes that call an operator."""
         return [node for node in self.nodes() if NodeInfo(node).is_operator]
 
     def collectives(self) -> list[Node]:
@@ -58,7 +58,7 @@ class Graphs:
 
 
 def editable(program: ExportedProgram) -> ExportedProgram:
-    """A copy with graphs of its own, which shares the weights."""
+    """Return a copy with graphs of its own, which shares the weights."""
     return internals.with_graph_module(program, copied(program.graph_module))
 
 
@@ -74,7 +74,7 @@ def edited(program: ExportedProgram) -> Iterator[ExportedProgram]:
 
 
 def copied(module: GraphModule) -> GraphModule:
-    """A module with graphs of its own, whose nodes keep their names."""
+    """Return a module with graphs of its own, whose nodes keep their names."""
     graph = copy.deepcopy(module.graph)
     for old, new in zip(module.graph.nodes, graph.nodes, strict=True):
         new.name = old.name  # a copy renames one that hides a builtin, such as `input`

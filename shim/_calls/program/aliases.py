@@ -36,7 +36,7 @@ class Aliases:
         }
 
     def conflicts(self, leaves: Sequence[Any]) -> Iterator[tuple[int, int]]:
-        """The numbers of an input that is written to, and of one that would miss it."""
+        """Yield the numbers of an input that is written to, and of one that would miss it."""
         holders: dict[int, list[int]] = {}
         for number, leaf in enumerate(leaves):
             if isinstance(leaf, torch.Tensor):
@@ -62,7 +62,7 @@ class Aliases:
 
 
 def _memory_of(leaf: object) -> int:
-    """A number that the views of one storage have in common."""
+    """Return a number that the views of one storage have in common."""
     if isinstance(leaf, torch.Tensor) and _compat.address_of(leaf):
         return leaf.untyped_storage().data_ptr()
     return id(leaf)
@@ -73,7 +73,7 @@ def share_elements(one: torch.Tensor, other: torch.Tensor) -> bool:
 
 
 def _overlap(one: torch.Tensor, other: torch.Tensor) -> bool:
-    """Whether two views of one storage have an element in common. Their rows may interleave."""
+    """Return whether two views of one storage share an element. Their rows may interleave."""
     if one is other:
         return True
     starts = [each.data_ptr() for each in (one, other)]

@@ -90,7 +90,7 @@ class CallCheck:
         torch_check: Callable[..., object] | None = None,
         module: torch.nn.Module | None = None,
     ) -> Arguments:
-        """The arguments as the program takes them.
+        """Return the arguments as the program takes them.
 
         `torch_check(module, args, kwargs)` is asked only for its words, when ours refuses.
         """
@@ -103,7 +103,7 @@ class CallCheck:
             if module is None:
                 groups.find(self.rank)
             else:
-                groups.bind(module, self.rank)
+                groups.attach(module, self.rank)
         if self.reads.fields:
             self._refuse_dropped_fields(args, kwargs)
         leaves = self.leaves_of(args, kwargs)
@@ -186,7 +186,7 @@ class CallCheck:
         return with_torchs_words(refusal, ask_torch)
 
     def leaves_of(self, args: tuple[object, ...], kwargs: dict[str, object]) -> list[Any] | None:
-        """The leaves of a call, or None unless it has exactly the exported containers."""
+        """Return the leaves of a call, or None unless it has exactly the exported containers."""
         leaves: list[Any] = []
         if len(args) != self.count or list(kwargs) != self.keywords:
             return None
@@ -213,14 +213,14 @@ class CallCheck:
         return tuple(map(_shape, self.leaves, leaves))
 
     def has_constants(self, leaves: Sequence[Any]) -> bool:
-        """Whether each constant has the value that it was exported with."""
+        """Return whether each constant has the value that it was exported with."""
         for number, value in self.constants:
             if type(leaves[number]) is not type(value) or leaves[number] != value:
                 return False
         return True
 
     def _are_plain(self, leaves: Sequence[object]) -> bool:
-        """Whether tensors and constants stand where they did, so that only sizes can be wrong."""
+        """Return whether tensors and constants are in their places, so only sizes can differ."""
         if not self.is_whole:
             return False
         if not self.constants:
@@ -269,7 +269,7 @@ def has_proxy(values: Sequence[object]) -> bool:
 
 
 def _is_being_traced(leaves: Sequence[object]) -> bool:
-    """Whether the call is a trace, which starts no collective and may be done anywhere."""
+    """Return whether the call is a trace, which starts no collective and may be done anywhere."""
     return bool(capture.current.get()) or any(map(_compat.is_traced, leaves)) or has_proxy(leaves)
 
 
@@ -288,7 +288,7 @@ def _is_number(value: object) -> bool:
 
 
 def _kind(value: object) -> type:
-    """What decides the dtype of a result. A numpy scalar counts as Python's."""
+    """Return what decides the dtype of a result. A numpy scalar counts as Python's."""
     if isinstance(value, bool | torch.SymBool):
         return bool
     if isinstance(value, numbers.Integral | torch.SymInt):

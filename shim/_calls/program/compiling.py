@@ -55,7 +55,7 @@ def _call_passes(
 
 
 def leaves_pass(traceable: TraceableCheck, leaves: Sequence[object], sizes: bool) -> bool:
-    """Whether the leaves pass while dynamo traces this. After a graph break it says no."""
+    """Return whether the leaves pass while dynamo traces this. After a graph break it says no."""
     if not (torch.compiler.is_dynamo_compiling() and traceable.check.has_constants(leaves)):
         return False
     if sizes and traceable.check.is_whole:

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch.fx import GraphModule, Node
 
 from ..._compat import nodes_in
-from ..._errors import StructureError
+from ..._errors import StructureError, made_by
 from ..graph.editing import Emitter
 from ..graph.nodes import NodeInfo
 from ..graph.programs import copied
@@ -44,7 +44,7 @@ def collectives_in(module: GraphModule) -> Iterator[Node]:
 
 
 def live_groups() -> dict[str, Group]:
-    """Each process group that this rank is in, by torch's name for it."""
+    """Return each process group that this rank is in, by torch's name for it."""
     if not is_initialized():
         return {}
     return {
@@ -54,7 +54,7 @@ def live_groups() -> dict[str, Group]:
 
 
 def find(rank: Rank) -> dict[str, str]:
-    """This process's name for each recorded group. Raises if the program cannot run here.
+    """Return this process's name for each recorded group. Raises if the program cannot run here.
 
     It runs on its own rank, and on the same place of a data-parallel replica.
     """
@@ -67,7 +67,7 @@ def find(rank: Rank) -> dict[str, str]:
         moved = {each + shift for each in peers}
         is_in_world = min(moved) >= 0 and max(moved) < dist.get_world_size()
         if not is_in_world or (shift and not moved.isdisjoint(peers)):
-            raise RankError(wanted)
+            raise RankError(f"{wanted}\n{made_by('rank-record')}")
     live = live_groups()
     names = {}
     for name, members in rank.groups.items():
@@ -83,7 +83,7 @@ def find(rank: Rank) -> dict[str, str]:
 
 
 def _fitting(live: dict[str, Group], name: str, recorded: Group) -> list[str]:
-    """The groups of the same members, best first: by their backend, and then by their name.
+    """Return the groups of the same members, best first: by their backend, and then by their name.
 
     A fake group moves no data, so it serves only where the default group is fake too.
     """
@@ -95,7 +95,7 @@ def _fitting(live: dict[str, Group], name: str, recorded: Group) -> list[str]:
 
 
 def names_in(module: torch.nn.Module, rank: Rank) -> dict[str, str]:
-    """What the graph of a program's module now calls each recorded group."""
+    """Return what the graph of a program's module now calls each recorded group."""
     return dict(vars(module)["meta"].get(_NAMES) or {name: name for name in rank.groups})
 
 
@@ -104,7 +104,7 @@ def forget_names(module: GraphModule) -> None:
     module.meta.pop(_NAMES, None)
 
 
-def bind(module: torch.nn.Module, rank: Rank) -> None:
+def attach(module: torch.nn.Module, rank: Rank) -> None:
     """Make the collectives of a program's module use this process's groups."""
     found = find(rank)
     current = names_in(module, rank)

@@ -24,7 +24,7 @@ def take_input_check(module: torch.fx.GraphModule) -> Callable[..., Any] | None:
 
 
 def check_sizes_of_unflattened(module: Any, args: object, kwargs: object) -> None:
-    """Torch's own check, without the call that follows it."""
+    """Run torch's own check of an unflattened module, without the call that follows it."""
     from torch._export.utils import _check_input_constraints_for_graph as check
 
     inputs = pytree.tree_leaves_with_path((args, kwargs))
@@ -32,7 +32,7 @@ def check_sizes_of_unflattened(module: Any, args: object, kwargs: object) -> Non
 
 
 def without_tensors(program: ExportedProgram) -> ExportedProgram:
-    """A copy that describes the program, and keeps neither its weights nor its example alive."""
+    """Copy a program's description, which keeps neither its weights nor its example alive."""
     copied = copy.copy(program)
     copied._state_dict = {}
     copied._constants = {}
@@ -43,7 +43,7 @@ def without_tensors(program: ExportedProgram) -> ExportedProgram:
 def with_values(
     program: ExportedProgram, state_dict: dict[str, Any], constants: dict[str, Any]
 ) -> ExportedProgram:
-    """A copy of a program that holds other weights and constants."""
+    """Return a copy of a program that holds other weights and constants."""
     copied = copy.copy(program)
     copied._state_dict = state_dict
     copied._constants = constants

@@ -25,7 +25,7 @@ _device: ContextVar[torch.device | None] = ContextVar("device_of_meta_weights", 
 def device_of_inputs(
     weights: Iterable[torch.Tensor], inputs: Iterable[object]
 ) -> torch.device | None:
-    """The device that meta weights stand for. None if there is none, or the inputs are meta too."""
+    """Return the device that meta weights stand for, or None unless only weights are meta."""
     if not any(each.is_meta for each in weights):
         return None
     devices = [each.device for each in inputs if isinstance(each, torch.Tensor)]
@@ -36,7 +36,7 @@ def device_of_inputs(
 
 
 def device_for(program: ExportedProgram) -> torch.device | None:
-    """The device that a program's meta weights stand for, if it has any."""
+    """Return the device that a program's meta weights stand for, if it has any."""
     weights = Weights(program).values()
     has_any = any(each.is_meta for each in weights)
     return device_of_inputs(weights, traced_inputs(program)) if has_any else None

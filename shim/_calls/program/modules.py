@@ -70,7 +70,7 @@ def _own_the_meta(module: Any, program: ExportedProgram) -> None:
 
 
 def check_of(model: object) -> CallCheck | None:
-    """The check of a module that was made from a program, unless its `forward` was replaced."""
+    """Return the check of a module made from a program, unless its `forward` was replaced."""
     check = getattr(getattr(model, "forward", None), "check", None)
     return check if isinstance(check, CallCheck) else None
 
@@ -87,7 +87,7 @@ def _install(cls: Any, check: CallCheck, checked: Any) -> None:
 
 
 def _is_symbolic(*arguments: object) -> bool:
-    """Whether fx is tracing the call. It skips the pre-hook in which torch has its check."""
+    """Return whether fx is tracing the call. It skips the pre-hook in which torch has its check."""
     return not torch.compiler.is_dynamo_compiling() and has_proxy(pytree.tree_leaves(arguments))
 
 
@@ -201,7 +201,7 @@ def _attach_to_unflattened(module: Any, program: ExportedProgram) -> None:
 
 
 def _is_for_adapter(check: CallCheck, args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
-    """Whether torch would hand the call to the adapter: right keywords, another structure."""
+    """Return whether torch would give the call to the adapter, as only its structure differs."""
     if set(kwargs) != set(check.keywords):
         return False
     ordered = {name: kwargs[name] for name in check.keywords}

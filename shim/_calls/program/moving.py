@@ -21,7 +21,7 @@ _GPU_ATTENTIONS = {f"_scaled_dot_product_{x}_attention" for x in ("flash", "effi
 
 
 def moved_to_cpu(program: ExportedProgram) -> ExportedProgram:
-    """A copy whose graph, weights and example are on the CPU, or the program itself if they are.
+    """Return a copy whose graph, weights and example are on the CPU, unless they already are.
 
     Weights on the meta device stay there.
     """

@@ -39,7 +39,7 @@ class Mesh(NamedTuple):
         return tuple(position // step % n for step, n in zip(strides, self.shape, strict=True))
 
     def row(self, rank: int, axis: int) -> tuple[int, ...]:
-        """The ranks that differ from this one only along `axis`."""
+        """Return the ranks that differ from this one only along `axis`."""
         stride = math.prod(self.shape[axis + 1 :])
         start = self.ranks.index(rank) - self.coordinates(rank)[axis] * stride
         return self.ranks[start::stride][: self.shape[axis]]
@@ -105,7 +105,7 @@ class Rank(NamedTuple):
     backends: Mapping[str, str] = {}
 
     def shard_of(self, name: str, own_shape: Sequence[int]) -> Shard:
-        """The part of the whole that this rank has of a weight. A plain tensor is the whole."""
+        """Return the part of a weight that this rank has. For a plain tensor that is all."""
         if name not in self.weights:
             return Shard(name, tuple(own_shape))
         mesh, placements, shape = self.weights[name]
@@ -124,12 +124,12 @@ class Rank(NamedTuple):
         return [*self.weights.values(), *filter(None, self.outputs)]
 
     def mesh(self) -> Mesh | None:
-        """The largest mesh that a DTensor of the model lay on."""
+        """Return the largest mesh that a DTensor of the model lay on."""
         meshes = (each.mesh for each in self.shardings())
         return max(meshes, key=lambda mesh: math.prod(mesh.shape), default=None)
 
     def peers(self) -> set[tuple[int, ...]]:
-        """Each set of ranks that this one communicates with, or shares a tensor with."""
+        """Return each set of ranks that this one communicates with, or shares a tensor with."""
         found = set(self.groups.values())
         for mesh, placements in {each[:2] for each in self.shardings()}:
             if self.rank not in mesh.ranks:
@@ -166,7 +166,7 @@ class Rank(NamedTuple):
 
 
 def _chunk(tensor: torch.Tensor, dim: int, chunks: int, position: int) -> torch.Tensor:
-    """One result of `torch.chunk`, or an empty tensor where that gives too few."""
+    """Return one result of `torch.chunk`, or an empty tensor where that gives too few."""
     length = math.ceil(tensor.shape[dim] / chunks)
     piece: torch.Tensor = torch.ops.aten.slice(
         tensor, dim, position * length, (position + 1) * length

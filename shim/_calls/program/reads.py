@@ -9,7 +9,7 @@ from ..._compat import Json
 from ..._specs.arguments.conform import Change
 from ..sizes.capture import Capture
 from ..sizes.contract import as_tuples
-from ..sizes.layouts import storages_in
+from ..sizes.provenance import storages_in
 from .refills import Refill
 
 
@@ -31,7 +31,7 @@ class Reads(NamedTuple):
 
     @classmethod
     def of(cls, capture: Capture, inputs: Sequence[object]) -> Reads:
-        """What a trace has read of the tensors that its graph holds for the leaves."""
+        """Return what a trace has read of the tensors that its graph holds for the leaves."""
         dtypes = capture.dtypes.reads_by_storage()
         layouts = capture.layouts.visible_roots()
         storages = [(leaf, x) for leaf, each in enumerate(inputs) for x in storages_in(each)]
@@ -41,7 +41,7 @@ class Reads(NamedTuple):
         )
 
     def merged(self, other: Reads) -> Reads:
-        """What both have read of the same leaves."""
+        """Return what both have read of the same leaves."""
         pairs = zip(self, other, strict=True)
         return Reads._make(tuple(dict.fromkeys((*ours, *theirs))) for ours, theirs in pairs)
 

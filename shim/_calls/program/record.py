@@ -41,7 +41,7 @@ class Record(NamedTuple):
 
     @classmethod
     def of(cls, program: ExportedProgram) -> Record:
-        """A program's record. It has no contract if a pass has since changed the inputs."""
+        """Return a program's record. It has no contract if a pass has since changed the inputs."""
         text = program.graph_module.meta.get(_KEY)
         record = parse(text) if text and has_call(program) else cls(None, None)
         if record.contract and not SizeCheck.describes(record.contract, traced_inputs(program)):

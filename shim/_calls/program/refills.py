@@ -33,7 +33,7 @@ class Refill(NamedTuple):
 
 
 def steps_to_nodes(root: TreeNode, steps: Steps = ()) -> dict[TreeNode, Steps]:
-    """The way to each node of a tree. Those below a key that JSON lacks have none."""
+    """Return the way to each node of a tree. Those below a key that JSON lacks have none."""
     found = {root: steps}
     keys: Sequence[object] = root.keys if root.kind is Kind.MAPPING else range(len(root.children))
     for key, child in zip(keys, root.children, strict=True):

@@ -32,7 +32,7 @@ class StandaloneCheck(torch.nn.Module):
 
     @staticmethod
     def text_of(check: CallCheck) -> str | None:
-        """The text to make one from. None for a program without a contract."""
+        """Return the text to make one from, or None for a program without a contract."""
         if check.sizes is None:
             return None
         exact = [leaf for leaf, is_exact, _ in check.reads.dtypes if is_exact]
@@ -61,7 +61,7 @@ class StandaloneCheck(torch.nn.Module):
 
 
 def _shape_of(leaf: Any, rank: int) -> Sequence[int]:
-    """A dynamic int counts as one axis, and any other number or constant as none."""
+    """Return a dynamic int counts as one axis, and any other number or constant as none."""
     if isinstance(leaf, torch.Tensor):
         return leaf.shape
     return (leaf,) if rank else ()

@@ -18,8 +18,8 @@ from ..._specs.programs.inputs import user_inputs
 from ..graph.aliasing import written_placeholders
 from ..graph.nodes import NodeInfo
 from ..sizes import capture
-from ..sizes.dtypes import Read
 from ..sizes.functions import GIVE_CONTIGUOUS
+from ..sizes.provenance import Read
 from ..sizes.shape_env import example_of
 from .reads import Reads
 
@@ -72,7 +72,7 @@ class TensorCheck:
                     problems.add(self._leaves[at].path, f"{text}; the program is for two tensors")
 
     def repairs(self, leaves: Sequence[Any]) -> dict[int, torch.Tensor]:
-        """A copy in the traced layout, of each tensor whose own layout a view would not take."""
+        """Copy each tensor whose layout a view would refuse into the layout that was traced."""
         found = {}
         for at in self._repaired:
             leaf = leaves[at]
@@ -89,7 +89,7 @@ class TensorCheck:
         return has_order(tensor, order) if strides is None else tensor.stride() == strides
 
     def _layout_at(self, at: int) -> tuple[tuple[int, ...], tuple[int, ...] | None]:
-        """The order of a traced input's axes in memory, and its strides if it had gaps."""
+        """Return the order of a traced input's axes in memory, and its strides if it had gaps."""
         traced = self._leaves[at].value
         with torch._C.DisableTorchFunction():
             shape, strides = example_of([traced.shape, traced.stride()])
@@ -100,7 +100,7 @@ class TensorCheck:
 
 
 def _feeding(program: ExportedProgram, operators: frozenset[str]) -> set[Node]:
-    """The nodes whose layout may reach one of these operators, or a branch that may have one."""
+    """Return the nodes whose layout may reach one of these operators, even within a branch."""
     found: set[Node] = set()
     for node in reversed(program.graph.nodes):
         name = NodeInfo(node).name if node.op == "call_function" else ""

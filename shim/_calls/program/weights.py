@@ -23,14 +23,14 @@ class Weights(dict[str, torch.Tensor]):
         self._program = program
 
     def placeholders(self) -> dict[Node, str]:
-        """The name of the weight behind each placeholder that has one."""
+        """Return the name of the weight behind each placeholder that has one."""
         specs = self._program.graph_signature.input_specs
         # A graph begins with its placeholders, in the order of the signature.
         pairs = zip(self._program.graph.nodes, specs, strict=False)
         return {node: spec.target for node, spec in pairs if spec.target}
 
     def written(self) -> dict[str, torch.Tensor]:
-        """Those that the program writes to."""
+        """Return those that the program writes to."""
         nodes = written_placeholders(self._program)
         names = {name for node, name in self.placeholders().items() if node in nodes}
         return {name: tensor for name, tensor in self.items() if name in names}

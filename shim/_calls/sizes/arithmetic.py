@@ -42,7 +42,7 @@ def _choose(relation: str, choose: Callable[..., Any], left: torch.SymInt, right
 
 
 def _capture_of_the_model() -> Capture | None:
-    """The running capture, unless it is torch that asks. Torch asks such things all the time."""
+    """Return the running capture, or None if the question comes from torch's own code."""
     capture = of_this_thread()
     if capture is None or capture.is_dispatching or capture.is_answering:
         return None

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from .check import SizeCheck
 from .contract import Contract
 from .expressions import COMPARISONS, Expr, Place, Shapes, evaluator, passes, places, size
+from .search import SizeSearch
 
 _NEARBY = 64  # how many sizes on each side of the example's are tried
 _LARGEST_BITS = 40
@@ -53,7 +54,7 @@ class Assertions:
 
 
 def _needed(check: SizeCheck) -> Iterator[tuple[Expr, str]]:
-    """The contract's guards, and then each assumption of torch's that is seen to matter."""
+    """Yield the contract's guards, and then each assumption of torch's that is seen to matter."""
     contract = check.contract
     dynamic = {axis.place for axis in contract.axes}
     guards = [x for x in contract.conditions() if not dynamic.isdisjoint(places(x.holds))]
@@ -73,7 +74,7 @@ def _needed(check: SizeCheck) -> Iterator[tuple[Expr, str]]:
 
 
 def _without_not(condition: Expr) -> Expr:
-    """The same condition with opposite comparisons in place of `not`, which IREE may lack."""
+    """Rewrite a condition with opposite comparisons in place of `not`, which IREE may lack."""
     match condition:
         case "not", ("not", operand):
             return _without_not(operand)
@@ -88,12 +89,28 @@ def _without_not(condition: Expr) -> Expr:
 
 def _candidates(contract: Contract) -> Iterator[tuple[Expr, Iterator[Shapes]]]:
     """Conditions that may matter, each with shapes that break it. The likeliest come first."""
+    search = SizeSearch(contract)
+    groups = [search.dims_in(each.holds) for each in contract.guards]
+
+    def varied(dim: Place, length: int) -> Iterator[Shapes]:
+        tied = {other for group in groups if dim in group for other in group}
+        return search.varied(dim, length, sorted(tied))
+
+    def breaking(condition: Expr) -> Iterator[Shapes]:
+        test = evaluator(condition)
+        # Only a dim of the condition can break it, or one whose companion that is.
+        own = search.dims_in(condition)
+        related = own.union(*(group for group in groups if group & own)) or search.example
+        for dim in sorted(related):
+            lengths = _lengths_around(search.example[dim])
+            found = (shapes for each in lengths for shapes in varied(dim, each))
+            yield from (shapes for shapes in found if not passes(test, shapes))
+
     parts = [part for each in filter(None, contract.torch_guards) for part in _conjuncts(each)]
     for each in sorted(parts, key=lambda x: (_is_an_inequality(x), len(set(places(x))))):
-        yield each, _breaking(each, contract)
-    for place in _free_places(contract):
-        for small in (0, 1):
-            yield ("!=", size(place), small), _varied(contract, place, small)
+        yield each, breaking(each)
+    for dim, small in itertools.product(search.example, (0, 1)):
+        yield ("!=", size(dim), small), varied(dim, small)
 
 
 def _conjuncts(condition: Expr) -> Sequence[Expr]:
@@ -108,39 +125,8 @@ def _is_an_inequality(condition: Expr) -> bool:
     return isinstance(condition, tuple) and condition[0] == "!="
 
 
-def _free_places(contract: Contract) -> list[Place]:
-    return [x.place for x in contract.axes if x.equals is None or x.place in places(x.equals)]
-
-
-def _breaking(condition: Expr, contract: Contract) -> Iterator[Shapes]:
-    """Shapes that break a condition by another size above 1 for one dim, the nearest first."""
-    test = evaluator(condition)
+def _lengths_around(traced: int) -> list[int]:
+    """Return sizes above 1 to try for a dim, the nearest to the traced one first."""
     steps = [*range(1, _NEARBY), *(2**bits for bits in range(6, _LARGEST_BITS))]
-    for leaf, axis in _free_places(contract):
-        traced = contract.example[leaf][axis]
-        sizes = [traced + sign * step for step in steps for sign in (1, -1)]
-        for each in dict.fromkeys(max(x, 2) for x in (*sizes, *range(_NEARBY, 1, -1))):
-            varied = _varied(contract, (leaf, axis), each)
-            yield from (shapes for shapes in varied if not passes(test, shapes))
-
-
-def _varied(contract: Contract, place: Place, length: int) -> Iterator[Shapes]:
-    """The example with another size for a dim: alone, then with each that a guard ties to it."""
-    alone = _resized(contract, contract.example, place, length)
-    yield alone
-    change = length - contract.example[place[0]][place[1]]
-    groups = (set(places(each.holds)) for each in contract.guards)
-    tied = {other for group in groups if place in group for other in group}
-    for leaf, axis in sorted(tied.intersection(_free_places(contract)) - {place}):
-        if alone[leaf][axis] + change >= 0:
-            yield _resized(contract, alone, (leaf, axis), alone[leaf][axis] + change)
-
-
-def _resized(contract: Contract, before: Shapes, place: Place, length: int) -> Shapes:
-    """Shapes with another size for one axis, and for those that follow from it."""
-    shapes = list(map(list, before))
-    shapes[place[0]][place[1]] = length
-    for axis in contract.axes:
-        if axis.equals is not None and axis.place != place and place in places(axis.equals):
-            shapes[axis.place[0]][axis.place[1]] = evaluator(axis.equals)(shapes)
-    return tuple(map(tuple, shapes))
+    lengths = [traced + sign * step for step in steps for sign in (1, -1)]
+    return list(dict.fromkeys(max(each, 2) for each in (*lengths, *range(_NEARBY, 1, -1))))

@@ -1,7 +1,7 @@
 """Note each answer about a size that is given during a trace, and make a contract of them.
 
-An answer binds unless the call that it was given in is forgiven; hooks.py says which are. Torch's
-guards are no substitute: they do not say who asked, and lack whatever torch knew already.
+An answer is required unless the call that it was given in is forgiven; hooks.py says which are.
+Torch's guards are no substitute: they do not say who asked, and lack whatever torch knew already.
 """
 
 from __future__ import annotations
@@ -71,7 +71,7 @@ class _Open(NamedTuple):
 
 
 def of_this_thread() -> Capture | None:
-    """The capture of the trace that this thread runs, if it runs one."""
+    """Return the capture of the trace that this thread runs, if it runs one."""
     capture = current.get()
     return capture if capture and capture.thread == threading.get_ident() else None
 
@@ -116,7 +116,7 @@ class Capture:
         # The contract and the sizes of each exported program that the model has called.
         self.called: list[tuple[Callable[[], Contract], Shapes]] = []
         self.forgiven: list[Answer] = []
-        # The frames of the running calls whose answers may turn out not to bind.
+        # The frames of the running calls whose answers may still be forgiven.
         self._frames: list[FrameType] = []
         # The answers that have been given within those calls.
         self._open: list[_Open] = []
@@ -142,13 +142,13 @@ class Capture:
             current.reset(token)
 
     def note(self, answer: Answer) -> None:
-        """Take an answer. It binds at once, unless it is given in a call that may be forgiven."""
+        """Require an answer at once, unless it comes in a call that may be forgiven."""
         if self._frames:
             self._open.append(_Open(answer, self._calls_beyond_foreign_code()))
         else:
-            self.bind(answer)
+            self.require(answer)
 
-    def bind(self, answer: Answer) -> None:
+    def require(self, answer: Answer) -> None:
         """Make an answer part of the contract, with the model's line that is running."""
         if answer not in self._bound:
             self._bound[answer] = current_line()
@@ -159,11 +159,11 @@ class Capture:
         return Mark(len(self._open), len(self.calls), len(self._frames) - 1)
 
     def leave(self) -> None:
-        """End the innermost call. Once the last has ended, what was not forgiven binds."""
+        """End the innermost call. Once the last has ended, require what was not forgiven."""
         self._frames.pop()
         if not self._frames:
             for each in self._open:
-                self.bind(each.answer)
+                self.require(each.answer)
             self._open.clear()
         elif self._open and self._open[-1].outside > self.depth:
             self._open = [x._replace(outside=min(x.outside, self.depth)) for x in self._open]
@@ -212,13 +212,13 @@ class Capture:
         return remaining
 
     def line_that_fixed(self, size: int | torch.SymInt, value: int) -> str:
-        """Where a dynamic size became `value`. Empty if that is not known."""
+        """Return where a dynamic size became `value`, or nothing if that is not known."""
         symbol = own_expr(size) if isinstance(size, torch.SymInt) else None
         lines = [line for (_, each), line in self.fixed.items() if each == value and line]
         return self.replaced.get(symbol) or " or ".join(dict.fromkeys(lines))
 
     def guards(self, inputs: Sequence[object]) -> list[Guard]:
-        """What has been bound so far, about the sizes of these inputs."""
+        """Return what is required so far, about the sizes of these inputs."""
         symbols = Symbols(inputs)
         guards = (guard for each in self._bound.items() for guard in symbols.guards_for(*each))
         return [each for each in guards if _can_fail(each.holds)]
@@ -231,7 +231,7 @@ class Capture:
         *,
         is_first_trace: bool = False,
     ) -> Contract:
-        """The contract of the traced graph.
+        """Return the contract of the traced graph.
 
         `inputs` has what the graph holds for each leaf, and `declared` the dim of each axis.
 
@@ -260,7 +260,7 @@ class Capture:
         return _without_repeats(contract)
 
     def _settle(self, nodes: Sequence[torch.fx.Node]) -> tuple[dict[Answer, str], list[TracedCall]]:
-        """The answers that bind, with their lines, and the calls that the graph lacks."""
+        """Return the required answers with their lines, and the calls that the graph lacks."""
         bound = dict(self._bound)
         forgiven = list(self.forgiven)
         calls = [*self.calls, *self.erased.values()]
@@ -297,7 +297,7 @@ def axes_of(
 
 
 def _unused(nodes: Sequence[torch.fx.Node]) -> Iterator[TracedCall]:
-    """The calls that nothing reads. They count as dropped, since saving may drop them."""
+    """Yield the calls that nothing reads. They count as dropped, since saving may drop them."""
     unused: set[torch.fx.Node] = set()
     for node in reversed(nodes):
         if node.op == "call_function" and unused.issuperset(node.users) and not node.is_impure():
@@ -335,7 +335,7 @@ def _without_repeats(contract: Contract) -> Contract:
 
 
 def _can_fail(holds: Expr) -> bool:
-    """Whether a condition depends on a size. In `n - n <= 0` the sizes cancel."""
+    """Return whether a condition depends on a size. In `n - n <= 0` the sizes cancel."""
     read = list(places(holds))
     if len(read) == len(set(read)) or not (isinstance(holds, tuple) and holds[0] in COMPARISONS):
         return bool(read)
@@ -348,7 +348,7 @@ def _can_fail(holds: Expr) -> bool:
 
 
 def _linear_terms(expr: Expr, factor: int = 1) -> Counter[Expr]:
-    """The coefficient of each term of a sum. That of its number is under 1."""
+    """Return the coefficient of each term of a sum. That of its number is under 1."""
     terms = Counter[Expr]()
     match expr:
         case int():

@@ -34,7 +34,7 @@ class SizeCheck:
         inputs: Sequence[object] = (),
         graph_module: torch.fx.GraphModule | None = None,
     ) -> None:
-        """Without a graph, the contract must hold all operators, as `standalone` has them."""
+        """Take a contract. Without a graph it must hold all operators, as `standalone` does."""
         self.contract = contract
         self._paths = paths
         self._inputs = inputs
@@ -47,14 +47,14 @@ class SizeCheck:
 
     @staticmethod
     def declared_by_torch(program: ExportedProgram, inputs: Sequence[object]) -> Contract:
-        """A contract for a program without a record: its ranges, and its operators' shapes."""
+        """Make a contract for a program without a record, from its ranges and its operators."""
         return capture.Capture().contract(
             program.graph_module, inputs, torch_bounds(program, inputs)
         )
 
     @staticmethod
     def describes(contract: Contract, inputs: Sequence[object]) -> bool:
-        """Whether a contract is for inputs of these ranks and static sizes."""
+        """Return whether a contract is for inputs of these ranks and static sizes."""
         shapes = list(map(sizes_of, inputs))
         dynamic = {axis.place for axis in contract.axes}
         if list(map(len, shapes)) != list(map(len, contract.example)):
@@ -74,13 +74,13 @@ class SizeCheck:
             raise with_patch(SizeError(refusal), "size-contract")
 
     def has_traced_shapes(self, shapes: Shapes) -> bool:
-        """Whether each operator gives the shape that it was traced to give, as a compiler needs."""
+        """Return whether each operator gives its traced shape, as compiled code needs."""
         problems = Problems()
         self._check_operators(shapes, problems, is_excused=False)
         return not problems
 
     def standalone(self) -> Contract:
-        """The contract with every operator in it, so that it can be checked without the graph."""
+        """Return the contract with every operator in it, which needs no graph to be checked."""
         return self.contract._replace(dropped=tuple(self._replay.operations))
 
     def _refusal_while_tracing(self, shapes: Shapes) -> str | None:
@@ -105,7 +105,7 @@ class SizeCheck:
         return tuple(tuple(map(int, shape)) for shape in shapes)
 
     def _refusal(self, shapes: Shapes) -> str | None:
-        """Why the program does not take these sizes, or None if it does."""
+        """Return why the program does not take these sizes, or None if it does."""
         problems = Problems()
         advice: list[str] = []
         if list(map(len, shapes)) != self._ranks:
@@ -161,7 +161,7 @@ class SizeCheck:
         return self._replay.first_difference(shapes, assumed.union(small), assumed)
 
     def _places_in(self, guards: list[Expr]) -> list[Place]:
-        """The axes that guards are about. A plain `False` may be about any."""
+        """Return the axes that guards are about. A plain `False` may be about any."""
         found = (list(places(each)) or self._places for each in guards)
         return list(dict.fromkeys(place for each in found for place in each))
 
@@ -181,7 +181,7 @@ class SizeCheck:
 
 
 def _broken(tests: Sequence[tuple[_Item, _Test]], shapes: Shapes) -> list[_Item]:
-    """The items whose test does not hold at these shapes."""
+    """Return the items whose test does not hold at these shapes."""
     try:
         return [each for each, test in tests if not test(shapes)]
     except (ArithmeticError, ValueError):

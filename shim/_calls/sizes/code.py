@@ -48,17 +48,17 @@ class CodeThatRan:
         self._inner: set[int] = set()  # the ids of the functions that are defined inside those
 
     def mentions(self, *words: str) -> bool:
-        """Whether any of it has one of these: a name, an instruction, `+=`, or `.name =`."""
+        """Return whether any of it has one of these: a name, an instruction, `+=`, or `.name =`."""
         codes = self._codes.values()
         return not self.is_complete or any(not _words_in(x).isdisjoint(words) for x in codes)
 
     def compares_identities(self, codes: Iterable[CodeType] | None = None) -> bool:
-        """Whether any of it, or any of these functions, asks `a is b` or has something ask that."""
+        """Return whether this code or one of these functions tests `a is b`, even indirectly."""
         found = self.identity_tests if codes is None else self.identity_tests.intersection(codes)
         return bool(found) or not self.is_complete
 
     def rebound_variables(self) -> list[str]:
-        """The variables that it assigns to by `nonlocal`, and that outlive the call."""
+        """Return the variables that it assigns to by `nonlocal`, and that outlive the call."""
         codes = [code for key, code in self._codes.items() if key not in self._inner]
         return [x for code in codes for x in code.co_freevars if f"nonlocal {x}" in _words_in(code)]
 
@@ -210,7 +210,7 @@ def _words_in(code: CodeType) -> frozenset[str]:
 
 @functools.lru_cache(4096)
 def _compares_identities(code: CodeType) -> bool:
-    """Whether it asks `a is b` of two values that may be tensors, and not `a is None`."""
+    """Return whether it asks `a is b` of two values that may be tensors, and not `a is None`."""
     if _words_in(code).isdisjoint(("IS_OP", "id", "is_", "is_not")):
         return False
     for before, each in itertools.pairwise(dis.get_instructions(code)):
@@ -223,7 +223,7 @@ def _compares_identities(code: CodeType) -> bool:
 
 @functools.lru_cache(4096)
 def calls_on_a_result(code: CodeType, offset: int | None, method: str) -> bool:
-    """Whether the call at an offset is like `x.t().method()`, on a tensor in no variable."""
+    """Return whether the call at an offset is like `x.t().method()`, on a tensor in no variable."""
     before = [each for each in dis.get_instructions(code) if each.offset <= (offset or 0)]
     for previous, each in reversed(list(itertools.pairwise(before))):
         if each.opname in ("LOAD_METHOD", "LOAD_ATTR") and each.argval == method:

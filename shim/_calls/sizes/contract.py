@@ -46,11 +46,11 @@ class Guard(NamedTuple):
     findings: tuple[tuple[Expr, Finding], ...] = ()
 
     def excuses(self) -> list[Expr]:
-        """The conditions under which a call may break it."""
+        """Return the conditions under which a call may break it."""
         return [at for at, found in self.findings if found in (Finding.AGREES, Finding.VOUCHED)]
 
     def demanded(self) -> Expr:
-        """What a call has to meet: the guard, or one of its excuses."""
+        """Return what a call has to meet: the guard, or one of its excuses."""
         excuses = self.excuses()
         return ("|", self.holds, *excuses) if excuses else self.holds
 
@@ -58,11 +58,11 @@ class Guard(NamedTuple):
         return self.is_excusable and not self.findings
 
     def with_findings(self, findings: Iterable[tuple[Expr, Finding]] = ()) -> Guard:
-        """The guard after its trials. All sizes that they have left out count as untried."""
+        """Return the guard after its trials. All sizes that they have left out count as untried."""
         return self._replace(findings=(*findings, (True, Finding.UNTRIED)))
 
     def only_chooses_a_layout(self) -> bool:
-        """Whether it tests for size 1 as torch's kernels do, for strides or broadcasting."""
+        """Return whether it tests for size 1 as torch's kernels do, for strides or broadcasting."""
         match self.holds:
             case ("!=", _, _) | (">=", _, 2) | ("<=", 2, _) | (">", _, 1) | ("<", 1, _):
                 return self.awaits_trial()
@@ -106,7 +106,7 @@ class Contract(NamedTuple):
     needs_torch_guards: bool = False
 
     def conditions(self) -> Iterator[Guard]:
-        """All that it demands of the sizes themselves."""
+        """Yield all that it demands of the sizes themselves."""
         axes = {axis.place: axis for axis in self.axes}
         for leaf, shape in enumerate(self.example):
             for index, traced in enumerate(shape):
@@ -122,7 +122,7 @@ class Contract(NamedTuple):
         yield from self.guards
 
     def traced_again(self, new: Contract) -> Contract:
-        """The contract of a program that was made from this one's, and may assume more."""
+        """Return the contract of a program that was made from this one's, and may assume more."""
         before = {axis.place: axis for axis in self.axes}
         guards = tuple(each for each in new.guards if not each.only_chooses_a_layout())
         return Contract(

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 
 from ..._compat import Operator, name_of_function
-from .layouts import Storage, storage_of, tensors_in
+from .provenance import Origin, Read, Storage, reached_by, storage_of, tensors_in
 
 # The functions and attributes that tell a dtype, and those that tell only its kind.
 TELL_THE_KIND = frozenset({"is_floating_point", "is_complex"})
@@ -28,20 +27,9 @@ class Recorded(NamedTuple):
     arguments: object
 
 
-class Read(NamedTuple):
-    """What was read of a dtype. If not all of it, then whether it is of floats or complex."""
-
-    is_exact: bool
-    line: str
-
-
-@dataclass(eq=False, slots=True)
-class _Origin:
-    """A tensor's storage, and those that its dtype follows from: exactly, or by their kind."""
-
-    storage: Storage
-    tensor: torch.Tensor  # kept alive, so that no other storage gets its address
-    sources: list[tuple[_Origin, bool]] = field(default_factory=list)
+# The tensor is kept alive, so that no other storage gets its address. A read that is not exact
+# tells only whether a dtype is of floats, or complex.
+_Origin = Origin[tuple[Storage, torch.Tensor]]
 
 
 class Dtypes:
@@ -71,27 +59,27 @@ class Dtypes:
         self._reads += [(self._origin_of(each), read) for each in tensors_in(tensors)]
 
     def reads_by_storage(self) -> dict[Storage, Read]:
-        """The strictest read that each storage's dtype has gone into."""
+        """Return the strictest read that each storage's dtype has gone into."""
         found: dict[Storage, Read] = {}
-        for last, read in sorted(self._reads, key=lambda each: not each[1].is_exact):
-            pending = [(last, read.is_exact)]
-            while pending:
-                origin, is_exact = pending.pop()
-                known = found.get(origin.storage)
-                if known is None or is_exact > known.is_exact:
-                    found[origin.storage] = Read(is_exact, read.line)
-                    pending += [(each, is_exact and exactly) for each, exactly in origin.sources]
+        exact_first = sorted(self._reads, key=lambda each: not each[1].is_exact)
+        for (storage, _), read in reached_by(exact_first):
+            if storage not in found or read.is_exact > found[storage].is_exact:
+                found[storage] = read
         return found
 
     def _origin_of(self, tensor: torch.Tensor) -> _Origin:
         storage = storage_of(tensor)
         if storage not in self._origins:
-            self._origins[storage] = _Origin(storage, tensor)
+            self._origins[storage] = Origin((storage, tensor))
         return self._origins[storage]
 
 
 def is_fixed_by(name: str, arguments: object, recorded: Sequence[Recorded]) -> bool:
-    """Whether the operators that stand for a function may be right for the traced dtypes alone."""
+    """Return whether a call may have written the traced dtypes into the graph.
+
+    `recorded` are the operators that the call has become. If torch chose them, or one of their
+    arguments, by a dtype, then the graph may be wrong for an input of another dtype.
+    """
     if name in ("new", "new_tensor"):  # they make a constant of their tensor's dtype
         return True
     computing = [each for each in recorded if not _keeps_any_dtype(each.operator)]
@@ -110,7 +98,7 @@ def _keeps_any_dtype(operator: Operator) -> bool:
 
 
 def _names_a_dtype(name: str, arguments: object) -> bool:
-    """Whether the call says which dtype its result has, outright or by another tensor."""
+    """Return whether the call says which dtype its result has, outright or by another tensor."""
     if name in _CASTS or (name == "to" and len(tensors_in(arguments)) > 1):
         return True
     return any(_dtypes_in(arguments))
@@ -125,7 +113,7 @@ def _dtypes_in(value: object) -> Iterator[torch.dtype]:
 
 
 def _follows_exactly(given: torch.dtype, result: torch.dtype) -> bool | None:
-    """Whether any change of an argument's dtype may change the result's, or only one of its kind.
+    """Return whether the result's dtype follows an argument's exactly, and not only in kind.
 
     None if no change does, as with a comparison or `argmax`.
     """
@@ -135,7 +123,7 @@ def _follows_exactly(given: torch.dtype, result: torch.dtype) -> bool | None:
 
 
 def _rank(dtype: torch.dtype) -> int:
-    """The place of a dtype's kind in torch's promotion: bool, integer, float, complex."""
+    """Return the place of a dtype's kind in torch's promotion: bool, integer, float, complex."""
     if dtype.is_complex or dtype.is_floating_point:
         return 3 if dtype.is_complex else 2
     return int(dtype is not torch.bool)

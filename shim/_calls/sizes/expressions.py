@@ -24,7 +24,7 @@ COMPARISONS = {"==": "!=", "!=": "==", "<": ">=", "<=": ">", ">": "<=", ">=": "<
 
 
 def _bits(number: Any) -> int:
-    """How many bits an exact number takes. A float counts as none, since it cannot grow."""
+    """Return how many bits an exact number takes. A float counts as none, since it cannot grow."""
     if type(number) is Fraction:
         return max(_bits(number.numerator), _bits(number.denominator))
     return number.bit_length() if type(number) is int else 0
@@ -100,12 +100,12 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
 
 
 def size(place: Place) -> Expr:
-    """The expression that reads one axis of a call."""
+    """Return the expression that reads one axis of a call."""
     return ("size", *place)
 
 
 def evaluator(expr: Expr) -> Callable[[Shapes], Any]:
-    """A function that computes the expression. It works on symbolic sizes too."""
+    """Return a function that computes the expression. It works on symbolic sizes too."""
     if not isinstance(expr, tuple):
         return lambda shapes: expr
     if expr[0] == "size":
@@ -121,7 +121,7 @@ def evaluator(expr: Expr) -> Callable[[Shapes], Any]:
 
 
 def passes(test: Callable[[Shapes], object], shapes: Shapes) -> bool:
-    """Whether a condition's evaluator says yes. One that divides by a size of 0 does not."""
+    """Return whether a condition's evaluator says yes. One that divides by a size of 0 does not."""
     try:
         return bool(test(shapes))
     except (ArithmeticError, ValueError):
@@ -133,7 +133,7 @@ def holds_at(condition: Expr, shapes: Shapes) -> bool:
 
 
 def places(data: object) -> Iterator[Place]:
-    """The axes that an expression reads, or any tuple that holds expressions."""
+    """Yield the axes that an expression reads, or any tuple that holds expressions."""
     match data:
         case "size", int(leaf), int(axis):
             yield leaf, axis
@@ -143,7 +143,7 @@ def places(data: object) -> Iterator[Place]:
 
 
 def numbers_in(data: object) -> Iterator[int]:
-    """The magnitudes of the whole numbers in an expression."""
+    """Yield the magnitudes of the whole numbers in an expression."""
     if type(data) is int:
         yield abs(data)
     elif isinstance(data, tuple) and data[0] != "size":
@@ -166,7 +166,7 @@ def validate(expr: object) -> None:
 
 
 def substitute(data: Any, new: Callable[[Place], Expr]) -> Any:
-    """An expression over other sizes, or any plain tuple that holds expressions."""
+    """Return an expression over other sizes, or any plain tuple that holds expressions."""
     match data:
         case "size", int(leaf), int(axis):
             return new((leaf, axis))

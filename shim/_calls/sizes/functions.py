@@ -39,7 +39,7 @@ _HOMES = torch, torch.Tensor, torch._C.TensorBase, torch.nn.functional, torch._C
 
 
 def own_name(function: object) -> str:
-    """The name of one of torch's own functions or operators. Empty for a namesake."""
+    """Return the name of one of torch's own functions or operators, or nothing for a namesake."""
     name = _compat.name_of_function(function)
     if isinstance(function, torch._ops.OpOverloadPacket):
         return name if function._qualified_op_name.startswith("aten::") else ""
@@ -56,5 +56,5 @@ def _functions_called(name: str) -> tuple[object, ...]:
 
 
 def reads_a_layout(function: object) -> bool:
-    """Whether a function reads strides. A name suffices, as a namesake only binds more."""
+    """Tell whether a function reads strides. A namesake would only make the contract stricter."""
     return _compat.name_of_function(function) in _READ_A_LAYOUT

@@ -1,7 +1,7 @@
 """The hooks through which a trace reaches its `Capture`, and the answers that they forgive.
 
-Each wraps a named function of torch, as a row of the table. What none of them forgives binds, so
-an answer that comes by a new route makes the contract refuse too much, and never too little.
+Each wraps a named function of torch, as a row of the table. What none of them forgives is required,
+so an answer that comes by a new route makes the contract refuse too much, and never too little.
 """
 
 from __future__ import annotations
@@ -21,11 +21,11 @@ from torch.utils import _pytree as pytree
 from ... import _compat
 from . import code, dtypes, functions, internals, shape_env
 from .capture import Capture, of_this_thread, running
-from .dtypes import Read, Recorded
+from .dtypes import Recorded
 from .functions import INDEXING, SAME_VALUES, VIEW_OR_COPY
-from .layouts import storages_in, tensors_in
 from .lines import current_line, frames_of_the_model
 from .operations import TracedCall
+from .provenance import Read, storages_in, tensors_in
 from .shape_env import Answer
 
 if TYPE_CHECKING:
@@ -69,14 +69,14 @@ def evaluate(
 def _evaluate_in_another_thread(
     ask: Callable[..., Any], env: ShapeEnv, question: object, /, *args: object, **kwargs: object
 ) -> object:
-    """Bind an answer that is given in a thread which the model has started.
+    """Require an answer that is given in a thread which the model has started.
 
     Nothing is forgiven there. A contract passes over answers about the sizes of other traces.
     """
     value = ask(env, question, *args, **kwargs)
     if shape_env.is_answer(question, value):
         for capture in list(running):
-            capture.bind(Answer(env, question, value))
+            capture.require(Answer(env, question, value))
     return value
 
 
@@ -242,7 +242,7 @@ def call_function(
 
 @functools.cache
 def _watcher() -> Callable[..., Any]:
-    """`_watch_function`, hidden from dynamo, which would compile it within `cond`."""
+    """Return `_watch_function` hidden from dynamo, which would compile it within `cond`."""
     return _compat.outside_dynamo(_watch_function)
 
 
@@ -306,7 +306,7 @@ def _is_view_or_copy(name: str, arguments: object) -> bool:
 def _choosing(
     name: str, arguments: object, result: object, answers: Sequence[Answer]
 ) -> Sequence[Answer]:
-    """The answers that may have chosen the layout of a function's result.
+    """Return the answers that may have chosen the layout of a function's result.
 
     A reshape that gave a view would give one too where more sizes or strides are equal.
     """
@@ -400,7 +400,7 @@ def interpret_code(init: Callable[..., Any], tx: Any, /, *args: object, **kwargs
 
 
 def _interpreting(tx: Any) -> object:
-    """The interpreter that is calling a new one. Early releases have none before the first."""
+    """Return the interpreter that calls a new one. Early releases have none for the first."""
     with suppress(AttributeError, IndexError):
         return tx.output.current_tx
     return None
@@ -481,7 +481,7 @@ def _note_layout_read(capture: Capture, function: object, arguments: object) -> 
 def discarding_guards(
     function: Callable[..., _Result], /, *args: object, **kwargs: object
 ) -> _Result:
-    """Run a function that decides nothing about the graph, so that its guards bind no call."""
+    """Run a function that decides nothing about the graph, and keep none of its guards."""
     capture = of_this_thread()
     if capture is None:
         return function(*args, **kwargs)
@@ -513,7 +513,7 @@ def call_module(
 
 
 def find_user_frame(find: Callable[..., Any]) -> FrameType | None:
-    """The nearest frame outside torch and the shim, whose locals torch words its advice with."""
+    """Return the nearest frame outside torch and the shim. Torch words advice by its locals."""
     frame: FrameType | None = sys._getframe()
     folders = _compat.TORCH_FOLDER, _compat.SHIM_FOLDER
     while frame and frame.f_code.co_filename.startswith(folders):

@@ -17,7 +17,7 @@ def inherit(contract: Contract, inputs: Sequence[object]) -> None:
     outer = capture.current.get()
     if outer:
         outer.called.append((lambda: contract, shapes))
-    # The contract binds these. Torch must know them too, to trace the graph's shapes again.
+    # The contract requires these. Torch must know them too, to trace the graph's shapes again.
     for axis in contract.axes:
         size = shapes[axis.place[0]][axis.place[1]]
         if axis.equals is not None:

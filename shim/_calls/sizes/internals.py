@@ -49,7 +49,7 @@ _DYNAMO = tuple(os.path.join(TORCH_FOLDER, "_dynamo", each) for each in _INTERPR
 
 
 def model_stack() -> list[Any]:
-    """The frames of the model's code that dynamo is interpreting, if it is."""
+    """Return the frames of the model's code that dynamo is interpreting, if it is."""
     from torch._guards import TracingContext
 
     return list(TracingContext.extract_stack())
@@ -65,13 +65,13 @@ def hide_wrappers() -> None:
 
 @functools.lru_cache
 def is_users(filename: str) -> bool:
-    """Whether the file is neither torch's nor the shim's, nor a wrapper's that they run through."""
+    """Return whether a file is the user's, and not torch's, the shim's or a wrapper's."""
     is_standard = os.path.dirname(filename) == os.path.dirname(os.__file__)
     return not (is_standard or _TURBINE in filename or filename.startswith(_LIBRARIES))
 
 
 def is_foreign(frame: FrameType) -> bool:
-    """Whether a frame runs other code than torch's, the shim's or Python's own."""
+    """Return whether a frame runs other code than torch's, the shim's or Python's own."""
     filename = frame.f_code.co_filename
     if filename == "<string>":  # a method that a dataclass has generated, or `python -c`
         return not str(frame.f_globals.get("__name__")).startswith(("torch.", "namedtuple_"))
@@ -79,7 +79,7 @@ def is_foreign(frame: FrameType) -> bool:
 
 
 def is_asked_by_the_model(*, or_by_dynamo: bool = True) -> bool:
-    """Whether the hook that calls this was reached from the model's code, and not a tracer's."""
+    """Return whether the calling hook was reached from the model's code, and not a tracer's."""
     frame = sys._getframe()
     while frame.f_back and _passes_on(frame):
         frame = frame.f_back
@@ -96,7 +96,7 @@ def _passes_on(frame: FrameType) -> bool:
 
 
 def is_asked_by_dtensor() -> bool:
-    """Whether DTensor is the caller, which copies a shard's strides into its own records."""
+    """Return whether DTensor is the caller, which copies a shard's strides into its own records."""
     files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
     distributed = (
         os.path.join(TORCH_FOLDER, "distributed"),
@@ -141,7 +141,7 @@ def _silenced(logger: str) -> Iterator[None]:
 
 
 def only_computes_tensors(operator: Any) -> bool:
-    """Whether it is one of torch's tensor operators. Others print, seed, send or open files."""
+    """Return whether an operator only computes tensors. Others print, seed or open files."""
     # A fake tensor never reaches the real kernel of a collective.
     if operator.namespace == "_c10d_functional":
         return bool(operator.has_kernel_for_dispatch_key(torch._C.DispatchKey.Meta))

@@ -1,4 +1,4 @@
-"""Find the forgiven answers that bind after all, because the model can see what they decided.
+"""Find the forgiven answers that are required after all, since the model can see their effect.
 
 A replay checks shapes, and not strides or which tensors share their memory. The model sees those
 if it reads a layout, or if it writes to a tensor that may be a view or a copy of another.
@@ -9,25 +9,26 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from types import CodeType
+from typing import NamedTuple
 
 import torch
 
 from .code import CodeThatRan
+from .provenance import Origin, Read, Storage, reached_by, storages_in
 from .shape_env import Answer
 
-# Identifies memory. A traced tensor and its views have the same number.
-Storage = int
 _COPIES = torch.ops.aten.clone.default, torch.ops.aten._to_copy.default
 
 
-@dataclass(eq=False, slots=True)
-class _Origin:
-    """A call that made a storage or a view of it, after the calls that its layout depends on."""
+class _Call(NamedTuple):
+    """The answers of a call that made a storage, or a view of it."""
 
-    answers: Sequence[Answer]
-    choosing: Sequence[Answer]  # the answers that chose among layouts
-    earlier: list[_Origin]
+    answers: Sequence[Answer] = ()
+    choosing: Sequence[Answer] = ()  # those that chose among layouts
     root: Storage | None = None  # for a storage that no call has made, such as an input's
+
+
+_Origin = Origin[_Call]
 
 
 @dataclass(eq=False)
@@ -50,7 +51,7 @@ class Layouts:
         self._unwritten: dict[Storage, list[_ViewOrCopy]] = {}
         # Copies whose source has been written since. A view would differ, if it is used again.
         self._stale: dict[Storage, list[_ViewOrCopy]] = {}
-        self._seen: list[tuple[_Origin, str, bool]] = []  # the line, and whether it was read there
+        self._seen: list[tuple[_Origin, Read]] = []  # a write is a read that is not exact
         self._may_be_self: list[tuple[_Origin, str, Sequence[CodeType]]] = []
 
     def note_call(
@@ -66,27 +67,23 @@ class Layouts:
         given = storages_in(arguments)
         for storage in storages_in(result):
             is_view = storage in given
-            if is_contiguous:
-                origin = _Origin((), (), self._origins_of([storage] if is_view else []))
-            else:
-                origin = _Origin(
-                    answers, choosing, self._origins_of([storage] if is_view else given)
-                )
-            self._origins[storage] = origin
+            call = _Call() if is_contiguous else _Call(answers, choosing)
+            sources = [storage] if is_view else [] if is_contiguous else given
+            self._origins[storage] = self._origin(call, sources)
             if is_view:
                 self._of_views.setdefault(storage, []).extend(answers)
             else:
                 self._of_views.pop(storage, None)
 
     def answers_of_views(self, tensor: object) -> list[Answer]:
-        """What was answered when views of a tensor's storage were made."""
+        """Return what was answered when views of a tensor's storage were made."""
         return [x for storage in storages_in(tensor) for x in self._of_views.get(storage, ())]
 
     def note_view_or_copy(
         self, source: object, result: object, answers: Sequence[Answer], line: str
     ) -> None:
         """Note a call that chose between a view and a copy, which a later write may reveal."""
-        origin = _Origin(answers, answers, self._origins_of(storages_in(source)))
+        origin = self._origin(_Call(answers, answers), storages_in(source))
         choice = _ViewOrCopy(origin, line, storages_in(result), (source, result))
         for storage in storages_in((source, result)):
             self._unwritten.setdefault(storage, []).append(choice)
@@ -117,79 +114,40 @@ class Layouts:
             self._see(choice for each in self._stale.values() for choice in each)
 
     def _see(self, choices: Iterable[_ViewOrCopy]) -> None:
-        self._seen += [(each.origin, each.line, False) for each in choices]
+        self._seen += [(each.origin, Read(False, each.line)) for each in choices]
 
     def note_read(self, tensor: object, line: str) -> None:
         """Note that the model reads a tensor's layout."""
-        self._seen.append((_Origin((), (), self._origins_of(storages_in(tensor))), line, True))
+        self._seen.append((self._origin(_Call(), storages_in(tensor)), Read(True, line)))
 
     def note_may_be_self(
         self, tensor: object, line: str, answers: Sequence[Answer], running: Sequence[CodeType]
     ) -> None:
         """Note a call that returns this tensor itself in some layouts, and the running code."""
-        origin = _Origin(answers, answers, self._origins_of(storages_in(tensor)))
+        origin = self._origin(_Call(answers, answers), storages_in(tensor))
         self._may_be_self.append((origin, line, running))
 
     @property
-    def _suspected(self) -> list[tuple[_Origin, str, bool]]:
+    def _suspected(self) -> list[tuple[_Origin, Read]]:
         """Those calls whose code went on to ask `a is b`, which tells a layout past every hook."""
         calls = self._may_be_self
-        return [(x, line, True) for x, line, code in calls if self._code.compares_identities(code)]
+        asks = self._code.compares_identities
+        return [(origin, Read(True, line)) for origin, line, code in calls if asks(code)]
 
     def visible_answers(self) -> Iterator[tuple[Answer, str]]:
-        """The forgiven answers that a read of a layout or a write can see.
+        """Yield the forgiven answers that a read of a layout or a write can see.
 
         A read sees all that went into a layout. A write sees only the choices of one.
         """
-        for origin, line, is_read in _behind([*self._seen, *self._suspected]):
-            visible = origin.answers if is_read else origin.choosing
-            yield from ((answer, line) for answer in visible)
+        for call, read in reached_by([*self._seen, *self._suspected]):
+            visible = call.answers if read.is_exact else call.choosing
+            yield from ((answer, read.line) for answer in visible)
 
     def visible_roots(self, *, suspected: bool = False) -> dict[Storage, str]:
-        """The storages from outside the trace whose layout the model sees, or is suspected to."""
-        origins = _behind(self._suspected if suspected else self._seen)
-        return dict(reversed([(x.root, line) for x, line, _ in origins if x.root is not None]))
+        """Return the storages from outside the trace whose layout the model may see."""
+        calls = reached_by(self._suspected if suspected else self._seen)
+        return dict(reversed([(x.root, read.line) for x, read in calls if x.root is not None]))
 
-    def _origins_of(self, storages: Sequence[Storage]) -> list[_Origin]:
-        return [self._origins.get(each) or _Origin((), (), [], each) for each in storages]
-
-
-def _behind(seen: Iterable[tuple[_Origin, str, bool]]) -> Iterator[tuple[_Origin, str, bool]]:
-    """Each origin that was seen, and all the earlier ones that it depends on."""
-    visited: set[tuple[_Origin, bool]] = set()
-    for last, line, is_read in seen:
-        pending = [last]
-        while pending:
-            origin = pending.pop()
-            if (origin, is_read) not in visited:
-                visited.add((origin, is_read))
-                pending += origin.earlier
-                yield origin, line, is_read
-
-
-def storages_in(value: object) -> list[Storage]:
-    return list(map(storage_of, tensors_in(value)))
-
-
-def tensors_in(value: object) -> list[torch.Tensor]:
-    """The tensors in containers, in dynamo's nodes and in tensor subclasses."""
-    if isinstance(value, torch.fx.Node):
-        return tensors_in(value.meta.get("example_value"))
-    if isinstance(value, list | tuple | dict):
-        items = value.values() if isinstance(value, dict) else value
-        return [tensor for each in items for tensor in tensors_in(each)]
-    if not isinstance(value, torch.Tensor):
-        return []
-    if not hasattr(value, "__tensor_flatten__"):
-        return [value]
-    # With torch functions enabled, the tracer would record the reads of inner tensors.
-    with torch._C.DisableTorchFunction():
-        return tensors_in([getattr(value, name) for name in value.__tensor_flatten__()[0]])
-
-
-def storage_of(tensor: torch.Tensor) -> Storage:
-    with torch._C.DisableTorchFunction():
-        try:
-            return int(getattr(tensor, "elem", tensor).untyped_storage()._cdata)
-        except (RuntimeError, NotImplementedError):  # a sparse or a batched tensor has none
-            return 0
+    def _origin(self, call: _Call, sources: Sequence[Storage]) -> _Origin:
+        earlier = (self._origins.get(each) or Origin(_Call(root=each)) for each in sources)
+        return Origin(call, [(each, True) for each in earlier])

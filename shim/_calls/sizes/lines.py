@@ -22,7 +22,7 @@ _PIPELINE = os.path.join(_compat.SHIM_FOLDER, "_export", "")  # where a trace be
 
 
 def current_line() -> str:
-    """The user's line that is being interpreted or run. At worst it is the call of export."""
+    """Return the user's line that is being interpreted or run, or else the call of export."""
     interpreted = [(each.filename, each.lineno) for each in reversed(internals.model_stack())]
     running = ((each.f_code.co_filename, n) for each, n in traceback.walk_stack(sys._getframe()))
     recorded = _frames_in(torch.fx.traceback.get_current_meta().get("stack_trace"))
@@ -63,7 +63,7 @@ forget_lines = _summary_of.cache_clear  # a file may be edited between two trace
 
 
 def frames_of_the_model() -> Iterator[FrameType]:
-    """The user's frames within the trace, from the innermost."""
+    """Yield the user's frames within the trace, from the innermost."""
     frame: FrameType | None = sys._getframe()
     while frame and not frame.f_code.co_filename.startswith(_PIPELINE):
         if internals.is_users(frame.f_code.co_filename):

@@ -42,7 +42,7 @@ class TracedCall(NamedTuple):
 def operations_in(
     root: torch.fx.GraphModule, symbols: Symbols, only: Collection[str] = ()
 ) -> list[Operation]:
-    """The calls whose shapes can vary, of all operators or `only` of those with these names.
+    """Return the calls whose shapes can vary, of all operators or `only` of those with these names.
 
     The like calls of repeated layers count once.
     """
@@ -101,7 +101,7 @@ def run(operation: Operation, shapes: Shapes) -> list[Any]:
 
 
 def is_pure(operation: Operation) -> bool:
-    """Whether a file may name it: on fake tensors, it runs nothing but torch's shape arithmetic."""
+    """Return whether an operator runs only torch's shape arithmetic, so a file may name it."""
     try:
         function = _function(operation)
     except (AttributeError, LookupError, RuntimeError):
@@ -114,7 +114,7 @@ def size_at(expr: Expr | None, shapes: Shapes) -> int:
 
 
 def _fits_at_any_size(target: Any, args: Any, kwargs: Any, results: Any) -> bool:
-    """Whether the traced shapes alone show that a call fits at any size, without a replay."""
+    """Return whether the traced shapes show that a call fits at any size, without a replay."""
     shapes = [each[1] for each in (*args, *dict(kwargs).values()) if each[0] == "tensor"]
     if any(None in shape for shape in shapes):  # two unknown sizes need not be equal
         return False
@@ -129,7 +129,7 @@ def _fits_at_any_size(target: Any, args: Any, kwargs: Any, results: Any) -> bool
 
 
 def _key(node: torch.fx.Node) -> object:
-    """A key that is equal for like calls, and much quicker to make than their descriptions."""
+    """Return a key that is equal for like calls, and quicker to make than their descriptions."""
 
     def key(value: object) -> object:
         value = traced_value(value)
@@ -145,7 +145,7 @@ def _key(node: torch.fx.Node) -> object:
 
 
 def traced_value(argument: object) -> Any:
-    """What was traced for a node, by dynamo or after it. A node that has nothing stays."""
+    """Return what was traced for a node, by dynamo or after it. A node that has nothing stays."""
     if not isinstance(argument, torch.fx.Node):
         return argument
     return argument.meta.get("val", argument.meta.get("example_value", argument))

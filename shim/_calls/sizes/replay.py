@@ -39,7 +39,7 @@ class Replay:
     def first_difference(
         self, shapes: Shapes, suspects: Set[Place], needs_proof: Set[Place]
     ) -> Difference | None:
-        """The first operator whose shapes differ, among those that read a suspect size.
+        """Return the first operator whose shapes differ, among those that read a suspect size.
 
         One that fails at the example too needs more than shapes, and cannot be replayed. That
         counts as a difference if it reads a size in `needs_proof`.

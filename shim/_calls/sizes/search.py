@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from typing import NamedTuple
 
 from .contract import Contract
-from .expressions import Expr, Place, Shapes, evaluator, numbers_in, passes, places
+from .expressions import Expr, Place, Shapes, evaluator, numbers_in, passes, places, size
 
 Sizes = Mapping[Place, int]  # a size for some dims, each under the first axis that has it
 
@@ -37,7 +37,7 @@ class SizeSearch:
     def __init__(
         self, contract: Contract, demands: Iterable[Expr] | None = None, fixed: Collection[int] = ()
     ) -> None:
-        """`demands` take the place of the contract's own. The leaves in `fixed` do not vary."""
+        """Take a contract, or `demands` in place of its own. Leaves in `fixed` do not vary."""
         self._contract = contract
         axes = [axis for axis in contract.axes if axis.place[0] not in fixed]
         # A derived dim whose root is on no axis is stated in terms of itself.
@@ -50,24 +50,44 @@ class SizeSearch:
         self._demands = [*demands, *((">=", ("size", *place), 0) for place in self.tied)]
 
     def shapes(self, sizes: Sizes) -> tuple[tuple[int, ...], ...]:
-        """The example's shapes with these sizes, and with those that follow from them."""
+        """Return the example's shapes with these sizes, and with those that follow from them."""
         shapes = list(map(list, self._contract.example))
         self._fill(shapes, sizes, self.tied)
         return tuple(map(tuple, shapes))
 
+    def varied(self, dim: Place, length: int, companions: Iterable[Place]) -> Iterator[Shapes]:
+        """Yield the example with another size for a dim, then with each companion moved as far."""
+        yield self.shapes({dim: length})
+        step = length - self.example[dim]
+        for other in companions:
+            if other != dim and self.example[other] + step >= 0:
+                yield self.shapes({dim: length, other: self.example[other] + step})
+
+    @functools.cached_property
+    def distinct_dims(self) -> list[Place]:
+        """The first axis of each dim, derived ones included."""
+        dims: dict[Expr, Place] = {}
+        for axis in self._contract.axes:
+            if axis.place in self.example or axis.place in self.tied:
+                dims.setdefault(axis.equals or size(axis.place), axis.place)
+        return list(dims.values())
+
     def is_affordable(self, shapes: Shapes) -> bool:
-        """Whether inputs of these shapes are small, or not much larger than the example."""
+        """Return whether inputs of these shapes are small, or not much larger than the example."""
         return elements_in(shapes) <= max(_MOST_ELEMENTS, 2 * elements_in(self._contract.example))
 
+    def meets_demands(self, shapes: Shapes) -> bool:
+        return not self._failures(self._own, shapes)[_DEMANDED]
+
     def dims_in(self, expr: Expr) -> frozenset[Place]:
-        """The dims on which an expression depends."""
+        """Return the dims on which an expression depends."""
         roots = (each for place in places(expr) for each in (place, *places(self.tied.get(place))))
         return frozenset(filter(self.example.__contains__, roots))
 
     def near(
         self, target: Sizes, wanted: Sequence[Expr] = (), preferred: Sequence[Expr] = ()
     ) -> tuple[tuple[int, ...], ...] | None:
-        """Shapes that meet the demands and the `wanted` conditions, or None if none are found.
+        """Find shapes that meet the demands and the `wanted` conditions, or return None.
 
         They meet as many as they can of the `preferred` conditions and of what torch's operators
         have assumed, and are near to the target. A dim that the target lacks is as in the example.
@@ -107,7 +127,7 @@ class SizeSearch:
     def _options(
         self, dims: Sequence[Place], sizes: Sizes, target: Sizes, tests: Sequence[_Test]
     ) -> list[int]:
-        """The sizes that are worth trying for a dim, from the nearest to its target."""
+        """Return the sizes that are worth trying for a dim, from the nearest to its target."""
         aim = target[dims[0]]
         traced = self.example[dims[0]]
         # A condition turns at one of its numbers, or at another of its sizes.
@@ -128,7 +148,7 @@ class SizeSearch:
         target: Sizes,
     ) -> list[int]:
         self._fill(shapes, change, followers)
-        distance = sum(abs(size - target[dim]) for dim, size in change.items())
+        distance = sum(abs(length - target[dim]) for dim, length in change.items())
         return [*self._failures(tests, shapes), distance]
 
     def _failures(self, tests: Sequence[_Test], shapes: Shapes) -> list[int]:
@@ -140,8 +160,8 @@ class SizeSearch:
         return counts
 
     def _fill(self, shapes: list[list[int]], sizes: Sizes, followers: Iterable[Place]) -> None:
-        for (leaf, axis), size in sizes.items():
-            shapes[leaf][axis] = size
+        for (leaf, axis), length in sizes.items():
+            shapes[leaf][axis] = length
         for leaf, axis in followers:
             try:
                 shapes[leaf][axis] = int(self._followers[leaf, axis](shapes))
@@ -167,8 +187,8 @@ class SizeSearch:
     def _moves(self) -> list[list[Place]]:
         """What changes in one step: each dim, and those that are equal in the example together."""
         equal: dict[int, list[Place]] = {}
-        for dim, size in self.example.items():
-            equal.setdefault(size, []).append(dim)
+        for dim, length in self.example.items():
+            equal.setdefault(length, []).append(dim)
         return [*(x for x in equal.values() if len(x) > 1), *([dim] for dim in self.example)]
 
 
@@ -186,4 +206,4 @@ class _Lifted(Sequence[Sequence[int]]):
         return len(self._shapes)
 
     def __getitem__(self, leaf: int) -> Sequence[int]:  # type: ignore[override]
-        return [max(size, 2) for size in self._shapes[leaf]]
+        return [max(length, 2) for length in self._shapes[leaf]]

@@ -76,13 +76,13 @@ class Answer(NamedTuple):
 
 
 def is_answer(question: sympy.Basic, value: object) -> bool:
-    """Whether torch has decided a question, and not only simplified it."""
+    """Return whether torch has decided a question, and not only simplified it."""
     is_question = bool(question.args or question.is_Symbol)
     return is_question and value is not None and not getattr(value, "free_symbols", None)
 
 
 def denies_an_equality(answer: Answer) -> bool:
-    """Whether it says that two sizes differ, or that one is neither 0 nor 1."""
+    """Return whether it says that two sizes differ, or that one is neither 0 nor 1."""
     relation = getattr(answer.expr, "rel_op", None)
     value = bool(answer.value)
     if relation in ("==", "!="):
@@ -91,13 +91,13 @@ def denies_an_equality(answer: Answer) -> bool:
 
 
 def guessed(question: torch.SymBool, value: bool) -> Answer:
-    """The answer for a question that torch has settled by a default."""
+    """Return the answer for a question that torch has settled by a default."""
     shape_env = shape_env_of_size(question)
     return Answer(shape_env, own_expr(question), value, is_guess=True)
 
 
 def folded(left: torch.SymInt, relation: str, right: object, result: object) -> Answer | None:
-    """A comparison that sympy decided alone, because it takes every symbol to be positive."""
+    """Restate a comparison that sympy decided alone, as it takes each symbol to be positive."""
     import sympy
 
     outcome = own_expr(result) if isinstance(result, torch.SymBool) else result
@@ -109,7 +109,7 @@ def folded(left: torch.SymInt, relation: str, right: object, result: object) -> 
 
 
 def chosen(left: torch.SymInt, right: object, result: object, relation: str) -> Answer | None:
-    """The comparison behind a `max` or `min` for which sympy has picked one operand alone."""
+    """Restate the comparison by which sympy has picked one operand of a `max` or `min`."""
     if not isinstance(right, int | torch.SymInt):
         return None
     exprs = [own_expr(n) if isinstance(n, torch.SymInt) else n for n in (left, right)]
@@ -121,14 +121,14 @@ def chosen(left: torch.SymInt, right: object, result: object, relation: str) -> 
 
 
 def replacements_since(shape_env: ShapeEnv, known: int) -> Iterator[tuple[Any, list[Any]]]:
-    """Each symbol that was replaced, with its source's name and value if that is a number."""
+    """Yield each symbol that was replaced, with its source's name and value if that is a number."""
     for symbol, value in list(shape_env.replacements.items())[known:]:
         sources = shape_env.var_to_sources.get(symbol, [])[:1] if value.is_Integer else []
         yield symbol, [(_compat.source_name(each), int(value)) for each in sources]
 
 
 def example_of(shapes: Shapes) -> tuple[tuple[Any, ...], ...]:
-    """The sizes that symbolic ones stand for; None for one that depends on data."""
+    """Return the sizes that symbolic ones stand for; None for one that depends on data."""
     return tuple(
         tuple(each.node.hint if isinstance(each, torch.SymInt) else each for each in shape)
         for shape in shapes
@@ -136,7 +136,7 @@ def example_of(shapes: Shapes) -> tuple[tuple[Any, ...], ...]:
 
 
 def torch_bounds(program: ExportedProgram, inputs: Sequence[object]) -> dict[Place, DimHint]:
-    """The range that torch holds for each symbolic axis."""
+    """Return the range that torch holds for each symbolic axis."""
     found = {}
     for place, each in symbolic_axes(inputs):
         bounds = program.range_constraints.get(settled_size(each))
@@ -191,7 +191,7 @@ class Symbols:
         return int(evaluator(self.restate(value))(shapes))
 
     def guards_for(self, answer: Answer, line: str) -> Iterator[Guard]:
-        """What a call must meet to get the same answer."""
+        """Yield what a call must meet to get the same answer."""
         # Another `ShapeEnv` is another trace's, or dynamo's, which checks its guards against ours.
         if answer.shape_env is not self.shape_env:
             return
@@ -226,7 +226,7 @@ class Symbols:
         )
 
     def torch_guards(self) -> Iterator[Expr]:
-        """Torch's guards, from which all other answers follow for sizes of 2 or more."""
+        """Yield torch's guards, from which all other answers follow for sizes of 2 or more."""
         shape_env: Any = self.shape_env
         deferred = [each for group in shape_env.deferred_runtime_asserts.values() for each in group]
         for guard in [*shape_env.guards, *deferred]:
@@ -285,7 +285,7 @@ class Symbols:
 
 
 def _as_answered(expr: Expr, value: Any) -> Expr:
-    """The condition that `expr` has this value."""
+    """Return the condition that `expr` has this value."""
     if not (isinstance(value, bool) or getattr(value, "is_Boolean", False)):
         return ("==", expr, int(value) if value == int(value) else float(value))
     if value:
@@ -296,7 +296,7 @@ def _as_answered(expr: Expr, value: Any) -> Expr:
 
 
 def _holds_from(least: int, answer: Answer) -> bool:
-    """Whether sympy or interval arithmetic proves the answer for all sizes of `least` or more."""
+    """Return whether sympy or interval arithmetic proves the answer for sizes from `least`."""
     symbols = answer.expr.free_symbols
     roots = {each: settled(each, answer.shape_env) for each in symbols}
     if _holds_for_roots(least, answer, roots):
@@ -308,7 +308,7 @@ def _holds_from(least: int, answer: Answer) -> bool:
 
 
 def _holds_at_every_small_size(answer: Answer) -> bool:
-    """Whether an answer about a single size, such as `n * n >= n`, holds at 0 and at 1."""
+    """Return whether an answer about a single size, such as `n * n >= n`, holds at 0 and at 1."""
     symbols = answer.expr.free_symbols
     if len(symbols) != 1 or any(settled(each, answer.shape_env) != each for each in symbols):
         return False
@@ -318,7 +318,7 @@ def _holds_at_every_small_size(answer: Answer) -> bool:
 
 
 def _holds_for_roots(least: int, answer: Answer, roots: dict[sympy.Symbol, sympy.Expr]) -> bool:
-    """The same, with each symbol of the answer written in terms of its root."""
+    """Try the proof again, with each symbol of the answer written in terms of its root."""
     import sympy
     from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 

@@ -12,7 +12,7 @@ _DERIVED = re.compile(r"(?:(\d+)\*)?([^\W\d]\w*)(?: ([+-]) (\d+))?")  # as torch
 
 
 def root_of_name(name: str) -> str | None:
-    """`n` for the dim `2*n + 1`, and None for a dim that is not derived."""
+    """Return `n` for the dim `2*n + 1`, and None for a dim that is not derived."""
     derived = _DERIVED.fullmatch(name)
     return derived[2] if derived and derived[2] != name else None
 
@@ -59,7 +59,7 @@ class Wording:
         )
 
     def demand(self, guard: Guard) -> str:
-        """What a condition asks of a call, for a message that cannot hold the call's sizes."""
+        """Say what a condition asks of a call, for a message that cannot hold its sizes."""
         leaf, index = next(places(guard.holds))
         what = "the int" if leaf in self._ints else f"axis {index}"
         at = f" at {guard.line}" if guard.line else ""
@@ -78,7 +78,7 @@ class Wording:
         return f"{self._paths[leaf]}: the program was traced for {self.show(condition)}"
 
     def sizes(self, involved: Sequence[Place], shapes: Shapes) -> tuple[str, str]:
-        """The first argument's path, and the sizes in words."""
+        """Return the first argument's path, and the sizes in words."""
         first = self._paths[involved[0][0]]
         parts = []
         for leaf, index in involved[:3]:

@@ -1,8 +1,8 @@
 """Run one rank in eager without the others, to compare it with its program.
 
-A real collective would hang a rank that exports alone. So each gets a stand-in, which makes a
+A real collective would hang a rank that exports alone. So each is faked, and makes a
 result of the right shape from this rank's own values. A model and a program that agree under the
-stand-ins compute the same around their collectives.
+fakes compute the same around their collectives.
 """
 
 from __future__ import annotations
@@ -29,13 +29,13 @@ def alone(
     """
 
     def run_alone(*args: object, **kwargs: object) -> object:
-        with traceable(), _StandIns():  # type: ignore[no-untyped-call]
+        with traceable(), _FakeCollectives():  # type: ignore[no-untyped-call]
             return pytree.tree_map(_as_plain, function(*args, **kwargs))
 
     return run_alone
 
 
-class _StandIns(TorchDispatchMode):
+class _FakeCollectives(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # DTensor learns a result's shape from fake tensors.
         if any(each.__name__ not in ("Tensor", "Parameter", "FakeTensor") for each in types):

@@ -1,9 +1,10 @@
-"""Call a program and its reference alike, and say whether they agree. This runs in a sandbox."""
+"""Call a program and its reference alike, and say whether they agree."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +15,7 @@ from ..sizes.expressions import Shapes
 from . import running, subjects
 from .running import Outcome, State, Subject
 from .thresholds import Questions, QuestionsNoted
-from .tolerance import Tolerance, widened
+from .tolerance import Tolerance, in_float64
 
 
 class Side(NamedTuple):
@@ -22,6 +23,7 @@ class Side(NamedTuple):
 
     subject: Subject
     arguments: Callable[[Sequence[Any]], Arguments]
+    paths: Sequence[str] = ()  # what messages call the leaves; without these they have numbers
 
     def run(self, leaves: Sequence[Any], state: State | None = None) -> Outcome:
         """Call it on copies of the leaves, starting from `state` where that has a value."""
@@ -34,18 +36,28 @@ class Side(NamedTuple):
             return self.subject.function(*args, **kwargs)
 
         copies = [each.clone() if isinstance(each, torch.Tensor) else each for each in leaves]
-        inputs = {f"input {at}": x for at, x in enumerate(copies) if isinstance(x, torch.Tensor)}
+        paths = self.paths or [f"input {at}" for at in range(len(copies))]
+        inputs = {path: x for path, x in zip(paths, copies, strict=True) if torch.is_tensor(x)}
         return running.run(self.subject._replace(function=call), self.arguments(copies), inputs)
 
     def attempt(self, leaves: Sequence[Any], state: State | None = None) -> Outcome | None:
-        """The same, or None if the subject raises."""
+        """Run the subject, and return None if it raises."""
         try:
             return self.run(leaves, state)
         except Exception:
             return None
 
+    def run_in_float64(self, leaves: Sequence[Any], state: State | None = None) -> Outcome:
+        return self.run(list(map(in_float64, leaves)), state)
+
+    @contextmanager
+    def in_a_row(self) -> Iterator[Side]:
+        """Give the block a side whose calls each start from the state that the last has left."""
+        with self.subject.state_preserved(), running.generators_preserved():
+            yield self._replace(subject=self.subject.unrestored())
+
     def within(self, context: Callable[[], AbstractContextManager[object]]) -> Side:
-        """This side, with each of its calls made in a context."""
+        """Return this side, with each of its calls made in a context."""
 
         def call(*args: object, **kwargs: object) -> object:
             with context():
@@ -57,7 +69,7 @@ class Side(NamedTuple):
         self, actual: Outcome | None, expected: Outcome | None, leaves: Sequence[Any]
     ) -> Finding:
         """Compare another side's outcome with the one that this side has given for these leaves."""
-        return judge(actual, expected, lambda: self.run(list(map(widened, leaves))))
+        return judge(actual, expected, lambda: self.run_in_float64(leaves))
 
 
 def judge(
@@ -71,11 +83,20 @@ def judge(
         return Finding.FAILS
     if actual is None:
         return Finding.DIFFERS
-    compared = actual.compared(expected), expected.compared(actual)
-    found = (tolerance or Tolerance()).differences(
-        *compared, lambda: run_in_float64().compared(actual)
-    )
+    found = differences(actual, expected, run_in_float64, tolerance or Tolerance())
     return Finding.DIFFERS if any(found) else Finding.AGREES
+
+
+def differences(
+    actual: Outcome, expected: Outcome, run_in_float64: Callable[[], Outcome], tolerance: Tolerance
+) -> Iterator[tuple[str, str]]:
+    """Yield each path at which two outcomes differ, and how.
+
+    Trials, `verify`, `diff` and the check of compiled code all compare here. `run_in_float64`
+    repeats the run that gave `expected`, and is called only to tell rounding from a fault.
+    """
+    compared = actual.compared(expected), expected.compared(actual)
+    return tolerance.differences(*compared, lambda: run_in_float64().compared(actual))
 
 
 class Pair:
@@ -94,7 +115,7 @@ class Pair:
         self._outcomes: dict[tuple[Shapes, int], Outcome | None] = {}
 
     def expected_at(self, shapes: Shapes, seed: int) -> Outcome | None:
-        """The reference's outcome from its first state. It is kept for the trials that follow."""
+        """Return the reference's outcome from its first state, and keep it for later trials."""
         if (shapes, seed) not in self._outcomes:
             leaves = subjects.inputs_at(self.example, shapes, seed)
             self._outcomes[shapes, seed] = self.reference.attempt(leaves)
@@ -113,11 +134,8 @@ class Pair:
         watched = self.reference.within(notes.active) if most_watched else self.reference
         expected = watched.attempt(leaves, state)
         actual = expected and self.program.attempt(leaves, state)
-
-        def run_in_float64() -> Outcome:
-            return self.reference.run(list(map(widened, leaves)), state)
-
-        finding = judge(actual, expected, run_in_float64, tolerance)
+        repeat = functools.partial(self.reference.run_in_float64, leaves, state)
+        finding = judge(actual, expected, repeat, tolerance)
         if expected and finding is Finding.AGREES:
             self._state |= {name: expected.state[name] for name in expected.changed}
             if self._state and not state:

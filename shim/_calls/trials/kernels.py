@@ -55,7 +55,7 @@ def _check_values(name: str, arguments: Mapping[str, Any]) -> None:
 
 
 def _indices(name: str, arguments: Mapping[str, Any]) -> Iterator[tuple[torch.Tensor, int, int]]:
-    """Each index of a call, with the least value that it may have and the length of its axis."""
+    """Yield each index of a call, with its least allowed value and the length of its axis."""
     index = arguments.get("index", arguments.get("indices"))
     if name.startswith("nll_loss"):
         target = arguments["target"]

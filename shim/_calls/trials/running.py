@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import random
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
@@ -29,7 +29,7 @@ class Subject(NamedTuple):
     is_alone: bool = True  # whether the random generators are put back after each call
 
     def unrestored(self) -> Subject:
-        """The function for calls in a row, of which only the results are noted."""
+        """Return the function for calls in a row, of which only the results are noted."""
         return self._replace(state=dict, state_preserved=lambda: nullcontext({}), is_alone=False)
 
 
@@ -37,12 +37,12 @@ class Outcome(NamedTuple):
     """What one call has given and written."""
 
     results: dict[str, Any]  # the output's leaves and the inputs, which may have been written to
-    state: State  # weights and buffers, after the call
-    changed: set[str]  # the names in `state` that the call changed
+    state: Mapping[str, torch.Tensor] = {}  # weights and buffers, after the call
+    changed: Set[str] = frozenset()  # the names in `state` that the call changed
     is_random: bool = False  # whether it has drawn from torch's generator
 
     def compared(self, other: Outcome) -> dict[str, Any]:
-        """The results to compare, with the state that both sides have and either has changed."""
+        """Return the results to compare, and the shared state that either side has changed."""
         names = (self.changed | other.changed) & self.state.keys() & other.state.keys()
         return self.results | {f"{name} after the call": self.state[name] for name in sorted(names)}
 
@@ -60,7 +60,7 @@ class SavedState:
         watched: Iterable[torch.Tensor] = (),
         python: Iterable[PythonState] = (),
     ) -> None:
-        """The `watched` tensors are too large to copy, and are expected to stay as they are."""
+        """Take a snapshot. The `watched` tensors are too large to copy, and must not change."""
         self._python = list(python)
         self._copies = {x: _copied(x) for each in copied for x in _plain_parts(each)}
         others = [x for each in watched for x in _plain_parts(each) if x not in self._copies]
@@ -92,7 +92,7 @@ class SavedState:
 def of_modules(
     function: Callable[..., object], roots: Sequence[torch.nn.Module], saved: SavedState
 ) -> Subject:
-    """A function whose state is in these modules."""
+    """Return a function whose state is in these modules."""
     named = [each for root in roots for each in root.named_modules()]
     return Subject(function, functools.partial(_state_of, named), saved.preserved)
 
@@ -118,7 +118,7 @@ def run(subject: Subject, arguments: Arguments, inputs: Mapping[str, torch.Tenso
 
 
 def python_generators() -> PythonState:
-    """The state of the generators behind the functions of `random` and `numpy.random`."""
+    """Return the state of the generators behind the functions of `random` and `numpy.random`."""
     functions = {"random": random.random, "numpy.random": sys.modules.get("numpy.random")}
     functions["numpy.random"] = getattr(functions["numpy.random"], "get_state", None)
     return PythonState({name: getattr(each, "__self__", None) for name, each in functions.items()})
@@ -167,7 +167,7 @@ def _copied(value: object) -> Any:
 
 
 def _plain_parts(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
-    """The plain tensors inside a subclass, which may be unable to copy or compare itself."""
+    """Yield the plain tensors inside a subclass, which may be unable to copy or compare itself."""
     if type(tensor) in _PLAIN_CLASSES:
         if _is_plain(tensor):
             yield tensor

@@ -33,16 +33,13 @@ class Samples:
         settled = [each.demanded() for each in contract.conditions() if not each.awaits_trial()]
         self.search = SizeSearch(contract, settled, fixed=ints)
         self._dynamic = {axis.place for axis in contract.axes}
-        dims = {size(place): place for place in self.search.example}
-        for place, equals in self.search.tied.items():
-            dims.setdefault(equals, place)
-        self.dims = list(dims.values())
+        self.dims = self.search.distinct_dims
         self._on_trial = {x: evaluator(x.holds) for x in contract.guards if x.awaits_trial()}
         self._asked = {dim for each in self._on_trial for dim in self.search.dims_in(each.holds)}
         self.groups = self._grouped()
 
     def pins(self) -> Iterator[Pins]:
-        """The ways of being small that are tried: each group, each pair, and all at once."""
+        """Yield the ways of being small that are tried: each group, each pair, and all at once."""
         ones = dict.fromkeys(self.groups, 1)
         for count in 1, 2:
             for sizes in itertools.product((1, 0), repeat=count):
@@ -53,7 +50,7 @@ class Samples:
         yield from (ones | {group: 0} for group in self.groups)
 
     def at(self, pins: Pins, least: int = 2, aims: Mapping[Place, int] = {}) -> Shapes | None:
-        """Sizes with these groups small, and each other dim near its aim or just above `least`.
+        """Find sizes with these groups small, and other dims near their aims or above `least`.
 
         Dims that differ in the example differ here, so that a model which mixes them up shows it.
         """
@@ -68,7 +65,7 @@ class Samples:
         return self.search.near(free, wanted, preferred)
 
     def step_of(self, dim: Place) -> int:
-        """How many elements its input gains if a dim grows by 1, with all other dims at 1."""
+        """Count the elements that an input gains if this dim grows by 1, with others at 1."""
         leaf, _ = dim
         sizes = enumerate(self._example[leaf])
         return math.prod(size for axis, size in sizes if (leaf, axis) not in self._dynamic)
@@ -77,17 +74,17 @@ class Samples:
         return tuple(min(shapes[leaf][axis], 2) for leaf, axis in self.dims)
 
     def pins_of(self, shapes: Shapes) -> Pins:
-        """Each dim that is small in these shapes, as a group of its own."""
+        """Return each dim that is small in these shapes, as a group of its own."""
         pairs = zip(self.dims, self.pattern_of(shapes), strict=True)
         return {(dim,): value for dim, value in pairs if value < 2}
 
     def condition(self, pattern: Pattern) -> Expr:
-        """The condition that a call's sizes have this pattern."""
+        """Return the condition that a call's sizes have this pattern."""
         pairs = zip(self.dims, pattern, strict=True)
         return ("&", *((">=" if n == 2 else "==", size(place), n) for place, n in pairs))
 
     def broken_at(self, shapes: Shapes) -> list[Guard]:
-        """The guards on trial that these sizes break."""
+        """Return the guards on trial that these sizes break."""
         return [guard for guard, test in self._on_trial.items() if not passes(test, shapes)]
 
     def _is_asked(self, group: Group) -> bool:

@@ -158,7 +158,7 @@ class Sandbox(Generic[_Subjects]):
 
 
 def can_fork(program: ExportedProgram) -> bool:
-    """Whether a child can run the program. It cannot use a GPU, and only Linux forks safely."""
+    """Return whether a child can run the program: it needs Linux, and cannot use a GPU."""
     nodes = list(Graphs(program).nodes())
     devices = {getattr(value_of(node), "fake_device", None) for node in nodes}
     is_on_the_cpu = all(each.type == "cpu" for each in devices if each)
@@ -168,7 +168,7 @@ def can_fork(program: ExportedProgram) -> bool:
 
 
 def _compiled_in_eager() -> set[str]:
-    """The custom operators that turbine compiles when they run, on threads that a child lacks."""
+    """Return the custom operators that turbine compiles as they run. A child cannot do that."""
     turbine = sys.modules.get("iree.turbine.runtime.op_reg.base")
     if turbine is None:
         return set()

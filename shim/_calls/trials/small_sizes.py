@@ -65,7 +65,7 @@ class _Survey:
         self._static_questions: set[object] = set()
 
     def findings(self) -> dict[Guard, list[tuple[Expr, Finding]]]:
-        """For each guard, the conditions on a call's sizes under which something is known."""
+        """Return, for each guard, the sizes at which a trial has shown a result."""
         samples = self._samples
         singles: dict[tuple[Group, int], _Tried] = {}
         for pins in samples.pins():
@@ -189,7 +189,7 @@ class _Survey:
                 yield from ((each, seed and 3) for each in found if each and is_new(each))
 
     def _numbers_asked(self, first: Shapes, seed: int, pins: Pins, asked: Questions) -> set[int]:
-        """The numbers that the model has set against a dynamic size, which another size reveals."""
+        """Find the numbers that the model compares with a dynamic size, by running at others."""
         unknown = asked.keys() - self._static_questions
         larger = {dim: first[dim[0]][dim[1]] + 1 for dim in self._samples.search.example}
         second = self._samples.at(pins, aims=larger) if unknown else None
@@ -207,7 +207,7 @@ class _Survey:
         return self._trials.run(Pair.compare_at, shapes, seed, most) or (Finding.UNTRIED, {})
 
     def _most_watched(self, shapes: Shapes) -> int:
-        """The largest size that may be made of the dims that are not small. 0 if all are small."""
+        """Return the largest product of the dims that are not small, or 0 if all are small."""
         sizes = [shapes[leaf][axis] for leaf, axis in self._samples.dims if shapes[leaf][axis] > 1]
         return math.prod(sizes) + len(self._samples.dims) if sizes else 0
 
@@ -221,7 +221,7 @@ def _shows_nothing(tried: _Tried) -> bool:
 
 
 def _asked_by_operators(contract: Contract, program: ExportedProgram) -> Iterator[Guard]:
-    """A guard for each size of 0 or 1 at which an operator such as `squeeze` differs in shape."""
+    """Make a guard for each size of 0 or 1 at which an operator like `squeeze` changes shape."""
     if not contract.axes:
         return
     recorded = operations_in(program.graph_module, Symbols(traced_inputs(program)), _ASKING)

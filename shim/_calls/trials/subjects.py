@@ -12,13 +12,13 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
 from ... import _compat
 from ..._specs.arguments.snapshot import contents_of
 from ..._specs.arguments.tensors import resized, tensors_in
 from ..._specs.programs.inputs import traced_inputs
+from ..graph.running import graph_inputs, run_graph
 from ..program.weights import Weights
 from ..python_state import PythonState
 from ..sizes.expressions import Shapes
@@ -36,7 +36,7 @@ def of_model(
     python: Sequence[PythonState],
     is_apart: bool,
 ) -> Subject:
-    """The model of a program, with what it keeps in Python. `is_apart` is true in a child."""
+    """Make a subject of a model and its Python state. `is_apart` is true in a forked child."""
     weights = Weights(program)
     written = weights.written()
     own = [*model.named_parameters(), *model.named_buffers()]
@@ -47,7 +47,7 @@ def of_model(
 
 
 def of_program(program: ExportedProgram, is_apart: bool) -> Subject:
-    """The graph of a program, which checks no call."""
+    """Return the graph of a program, which checks no call."""
     state = Weights(program)
     # Only the statistics of a norm are written with no schema to say so, and those are buffers.
     buffers = [each for each in state.values() if not isinstance(each, torch.nn.Parameter)]
@@ -57,7 +57,7 @@ def of_program(program: ExportedProgram, is_apart: bool) -> Subject:
 
 
 def of_callable(function: Callable[..., object]) -> Subject:
-    """Any function, whose state is in the modules that it is, holds or names."""
+    """Return any function, whose state is in the modules that it is, holds or names."""
     roots = _modules_behind(function)
     python = PythonState({str(number): each for number, each in enumerate(roots)})
     tensors = [each for root in roots for each in tensors_in(root)]
@@ -66,7 +66,7 @@ def of_callable(function: Callable[..., object]) -> Subject:
 
 
 def example_of(program: ExportedProgram) -> list[Any]:
-    """The leaves of a program's example. For a file that holds none, they are zeros."""
+    """Return the leaves of a program's example. For a file that holds none, they are zeros."""
     if program.example_inputs:
         return pytree.tree_leaves(program.example_inputs)
     inputs = traced_inputs(program)
@@ -151,32 +151,13 @@ def _storage_of(tensor: torch.Tensor) -> int:
 
 def _call_graph(program: ExportedProgram, /, *args: object, **kwargs: object) -> object:
     """Run a program's graph, and store what it returns for its state and its inputs."""
-    signature = program.graph_signature
-    held = program.state_dict | program.constants
-    leaves = iter(pytree.tree_leaves((args, kwargs)))
-    inputs = {}
-    # The placeholders come first in a graph. On 2.3 the spec of a constant has no name.
-    for node, spec in zip(program.graph.nodes, signature.input_specs, strict=False):
-        if spec.kind == InputKind.USER_INPUT:
-            inputs[node.name] = next(leaves)
-        else:
-            # An input without a target is a token that orders effects, for which torch passes an
-            # empty tensor.
-            inputs[node.name] = held[spec.target] if spec.target else torch.empty(0)
-    results = []
-    # Call `forward` directly, since fx's `__call__` prints each failure to stderr.
-    outputs = program.graph_module.forward(*inputs.values())
-    for output, value in zip(signature.output_specs, outputs, strict=True):
-        if output.kind == OutputKind.USER_OUTPUT:
-            results.append(value)
-        elif output.target:
-            holder = inputs if output.kind == OutputKind.USER_INPUT_MUTATION else held
-            holder[output.target].data.copy_(value)  # a pending backward pass sees no write
-    return pytree.tree_unflatten(results, program.call_spec.out_spec)
+    leaves = pytree.tree_leaves((args, kwargs))
+    inputs = graph_inputs(program, leaves, program.state_dict | program.constants)
+    return pytree.tree_unflatten(run_graph(program, inputs), program.call_spec.out_spec)
 
 
 def _modules_behind(function: object) -> list[torch.nn.Module]:
-    """The modules that a callable is, holds or names, also through the functions beside it."""
+    """Find the modules that a callable is, holds or names, also through functions it names."""
     seen = {id(function): function}
     pending = [function]
     while pending:

@@ -41,7 +41,7 @@ _MOST = 2**31  # a larger number stands for no limit
 def in_program(
     program: ExportedProgram, contract: Contract, search: SizeSearch
 ) -> dict[Place, set[int]]:
-    """For each dim, the numbers that the graph and the model's conditions set against it."""
+    """Return, for each dim, the numbers that the graph and the contract compare it with."""
     symbols = Symbols(traced_inputs(program))
     found: dict[Place, set[int]] = {dim: set() for dim in search.example}
     pairs = [(each.holds, list(numbers_in(each.holds))) for each in contract.guards]

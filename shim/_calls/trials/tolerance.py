@@ -33,7 +33,7 @@ class Tolerance(NamedTuple):
 
     rtol: float | None = None
     atol: float | None = None
-    slack: int = 1  # widens the default for float32 and float64
+    slack: int = 1  # multiplies the default limits for float32 and float64
     is_free_of_chance: bool = False  # no compared result depends on a random number
     sides: tuple[str, str] = ("program", "model")  # what messages call the two
 
@@ -41,10 +41,10 @@ class Tolerance(NamedTuple):
         self,
         actual: Mapping[str, Any],
         expected: Mapping[str, Any],
-        run_widened: Callable[[], Mapping[str, Any]],
+        run_in_float64: Callable[[], Mapping[str, Any]],
     ) -> Iterator[tuple[str, str]]:
-        """Each path that differs, and how. The reference runs again only if one seems to."""
-        exact = functools.cache(lambda: _in_float64(run_widened, self.is_free_of_chance))
+        """Yield each path that differs, and how. The reference runs again only if one seems to."""
+        exact = functools.cache(lambda: _exact_results(run_in_float64, self.is_free_of_chance))
         one, other = self.sides
         for path in {**expected, **actual}:
             if path not in actual or path not in expected:
@@ -63,7 +63,7 @@ class Tolerance(NamedTuple):
                     yield path, text
 
     def limits_for(self, expected: torch.Tensor) -> tuple[float, float]:
-        """The `rtol` and `atol` for a result. Unless one is given, `atol` follows its values."""
+        """Return `rtol` and `atol` for a result. By default `atol` follows its values."""
         if not is_inexact(expected):
             return 0, 0
         rtol, atol, slack, *_ = self
@@ -84,8 +84,8 @@ def is_inexact(value: Any) -> bool:
     return torch.is_tensor(value) and (value.is_floating_point() or value.is_complex())
 
 
-def widened(value: object) -> Any:
-    """A tensor or a dtype of floats in double precision. Any other value stays."""
+def in_float64(value: object) -> Any:
+    """Return a tensor or a dtype of floats in double precision. Any other value stays."""
     if torch.is_tensor(value):
         return value.to(_WIDER.get(value.dtype, value.dtype))
     return _WIDER.get(value, value) if isinstance(value, torch.dtype) else value
@@ -102,7 +102,7 @@ def _difference(actual: torch.Tensor, expected: torch.Tensor, tolerance: Toleran
         return None
     rtol, atol = tolerance.limits_for(expected)
     if is_inexact(expected):
-        wrong = ~torch.isclose(widened(actual), widened(expected), rtol, atol, equal_nan=True)
+        wrong = ~torch.isclose(in_float64(actual), in_float64(expected), rtol, atol, equal_nan=True)
     else:
         wrong = actual != expected
     if not wrong.any():
@@ -114,7 +114,7 @@ def _difference(actual: torch.Tensor, expected: torch.Tensor, tolerance: Toleran
 def _is_as_near(
     actual: torch.Tensor, expected: torch.Tensor, exact: Exact | None, path: str
 ) -> bool:
-    """Whether `actual` is about as near to the result in float64 as `expected` is."""
+    """Return whether `actual` is about as near to the result in float64 as `expected` is."""
     truth = exact.results.get(path) if exact else None
     if exact is None or not torch.is_tensor(truth) or truth.shape != expected.shape:
         return False
@@ -122,7 +122,7 @@ def _is_as_near(
         return bool(((actual == expected) | (actual == truth)).all())
     # An infinity, or the `finfo.min` of a mask, must be the same as in one of the two.
     is_ordinary = _is_ordinary(expected) & truth.isfinite()
-    odd = [widened(each)[~is_ordinary] for each in (actual, expected, truth)]
+    odd = [in_float64(each)[~is_ordinary] for each in (actual, expected, truth)]
     matches = [torch.isclose(odd[0], each, 1e-2, 0, equal_nan=True) for each in odd[1:]]
     if not (matches[0] | matches[1]).all():
         return False
@@ -144,21 +144,21 @@ def _distance(one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
 
 
 def _is_ordinary(tensor: torch.Tensor) -> torch.Tensor:
-    sizes: torch.Tensor = widened(tensor).abs()
+    sizes: torch.Tensor = in_float64(tensor).abs()
     return sizes < torch.finfo(tensor.dtype).max / 2
 
 
 def _typical(tensor: torch.Tensor) -> float:
-    """The lower quartile of its magnitudes, which neither zeros nor a mask's huge values move."""
+    """Return the lower quartile of the magnitudes, which zeros and a mask's values leave alone."""
     sample = tensor.detach().flatten()[:: 1 + 2 * (tensor.numel() // _MOST_SAMPLED)]
-    sizes = widened(sample).abs()[_is_ordinary(sample) & (sample != 0)]
+    sizes = in_float64(sample).abs()[_is_ordinary(sample) & (sample != 0)]
     return float(sizes.quantile(0.25)) if len(sizes) else 1.0
 
 
-def _in_float64(run: Callable[[], Mapping[str, Any]], is_free_of_chance: bool) -> Exact | None:
+def _exact_results(run: Callable[[], Mapping[str, Any]], is_free_of_chance: bool) -> Exact | None:
     """Run the reference in float64. None if it cannot, or draws numbers that differ by dtype."""
     try:
-        with _Widening() as mode:  # type: ignore[no-untyped-call]
+        with _Float64Mode() as mode:  # type: ignore[no-untyped-call]
             results = run()
     except Exception:
         return None
@@ -167,7 +167,7 @@ def _in_float64(run: Callable[[], Mapping[str, Any]], is_free_of_chance: bool) -
     return Exact(results, 3, 0.1) if mode.saw_halves else Exact(results, 16, 1e-3)
 
 
-class _Widening(TorchDispatchMode):
+class _Float64Mode(TorchDispatchMode):
     """Runs torch's operators in float64. A written tensor keeps its dtype, and so does a view."""
 
     saw_halves = False
@@ -183,7 +183,7 @@ class _Widening(TorchDispatchMode):
             # A custom kernel may misread doubles, and a wrong run here would excuse any error.
             call = pytree.tree_map(_without_doubles, call)
         elif not func.is_view:
-            call = pytree.tree_map(widened, call)
+            call = pytree.tree_map(in_float64, call)
         result, is_random = run_noting_chance(func, lambda: func(*call[0], **call[1]))
         self.is_random |= is_random
         return result

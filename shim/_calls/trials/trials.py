@@ -47,7 +47,7 @@ class Trials(Sandbox[_Pair]):
         *,
         runs_python: bool,
     ) -> None:
-        """`example` has the leaves of a call. With `runs_python`, the reference is a model."""
+        """Prepare trials of a program. `example` has the leaves of a call."""
 
         @contextmanager
         def prepare(is_apart: bool) -> Iterator[_Pair]:

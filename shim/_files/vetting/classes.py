@@ -33,7 +33,7 @@ def look_up(module: str, qualname: str) -> object:
 
 
 def is_allowed(value: object) -> bool:
-    """Whether a file may have it built or called, with arguments of the file's choice."""
+    """Return whether a file may have it built or called, with arguments of the file's choice."""
     users: list[object] = getattr(torch.serialization, "get_safe_globals", list)()
     if any(value is (each[0] if isinstance(each, tuple) else each) for each in users):
         return True
@@ -52,12 +52,12 @@ def is_allowed(value: object) -> bool:
 
 
 def is_of_a_library(cls: type) -> bool:
-    """Whether it is a class of the user's or of a library, and not Python's own or torch's."""
+    """Return whether a class is the user's or a library's, and not Python's or torch's."""
     return str(cls.__module__).partition(".")[0] not in (*sys.stdlib_module_names, "torch")
 
 
 def of_libraries_in(objects: Iterable[object]) -> set[type]:
-    """Those classes, of these objects and of all that they hold."""
+    """Return those classes, of these objects and of all that they hold."""
     seen: dict[int, object] = {}
     pending = list(objects)
     while pending and len(seen) < _MOST_OBJECTS:
@@ -93,7 +93,7 @@ def refusal(module: str, qualname: str) -> Unsafe:
 
 
 def _is_plain_namedtuple(cls: type) -> bool:
-    """Whether it is a namedtuple whose constructor only stores its arguments."""
+    """Return whether it is a namedtuple whose constructor only stores its arguments."""
     owner = next((each for each in cls.__mro__ if "__new__" in vars(each)), cls)
     has_own_init = any("__init__" in vars(each) for each in cls.__mro__[:-1])
     return issubclass(cls, tuple) and "_fields" in vars(owner) and not has_own_init

@@ -55,7 +55,7 @@ def check_size(text: str) -> None:
 
 
 def has_variable_power(text: str) -> bool:
-    """Whether a size that has been checked may have a symbol in an exponent, as `2**s0` has."""
+    """Return whether a checked size may have a symbol in an exponent, as `2**s0` has."""
     if not any(each in text for each in ("**", "<<", ">>", *_POWERS)):
         return False
     exponents = (_exponent_of(node) for node in ast.walk(ast.parse(text, mode="eval")))
@@ -63,12 +63,12 @@ def has_variable_power(text: str) -> bool:
 
 
 def is_guard(text: str) -> bool:
-    """Whether it is arithmetic on the inputs `L[...]`, and stays text between double quotes."""
+    """Return whether text is arithmetic on the inputs `L[...]`, and safe within double quotes."""
     return is_quotable(text) and _is_arithmetic(text, _GUARD_FUNCTIONS, _is_input)
 
 
 def is_quotable(text: str) -> bool:
-    """Whether torch can put it between double quotes, where it escapes nothing."""
+    """Return whether torch can put it between double quotes, where it escapes nothing."""
     return '"' not in text and "\\" not in text and text.isprintable()
 
 
@@ -141,7 +141,7 @@ def _exponent_of(node: ast.AST) -> ast.expr | None:
 
 
 def _is_linear(exponent: ast.expr) -> bool:
-    """Whether an exponent has no power and no large number, by which it could dwarf its symbols."""
+    """Return whether an exponent has neither a power nor a large number in it."""
     parts = [each for each in ast.walk(exponent) if isinstance(each, ast.expr)]
     numbers = [abs(_number_of(each) or 0) for each in parts]
     is_short = len(parts) <= 16 and max(numbers) <= _MOST_DEGREE
@@ -174,7 +174,7 @@ def _is_symbol(node: ast.expr) -> bool:
 
 
 def _is_input(node: ast.expr) -> bool:
-    """Whether it is a constant, or reads an input, as in `L['cache'].key.size()[0]`."""
+    """Return whether it is a constant, or reads an input, as in `L['cache'].key.size()[0]`."""
     match node:
         case ast.Name(id="L" | "inf") | ast.Attribute(value=ast.Name(id="math"), attr="inf"):
             return True

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
+from ..._errors import made_by
 from . import expressions
 from .loading import Unsafe
 
@@ -23,7 +24,8 @@ def without_code(
     for node, path in zip(placeholders, paths_for_placeholders, strict=False):
         value = node.meta.get("val")
         if not expressions.is_guard(f"L{pytree.keystr(path)}"):
-            raise Unsafe(f"torch cannot write a guard for the input {pytree.keystr(path)!r:.200}")
+            reason = f"torch cannot write a guard for the input {pytree.keystr(path)!r:.200}"
+            raise Unsafe(f"{reason}\n{made_by('quoted-guards')}")
         if not isinstance(value, str) or (expressions.is_quotable(value) and "'" not in value):
             kept.append((node, path))
     return write_guards([x for x, _ in kept], range_constraints, [x for _, x in kept])

@@ -34,7 +34,7 @@ current: ContextVar[Loading | None] = ContextVar("loading", default=None)
 
 
 def is_trusted() -> bool:
-    """Whether the user has switched the checks off, by the variable that `torch.load` reads."""
+    """Return whether the user has switched the checks off, by the variable of `torch.load`."""
     return os.environ.get(TRUST, "").lower() in ("1", "y", "yes", "true")
 
 

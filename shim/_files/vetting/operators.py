@@ -96,7 +96,7 @@ def _positions_of_callees(name: str) -> tuple[int, ...]:
 
 @functools.lru_cache(4096)
 def resolves_quietly(name: str) -> bool:
-    """Whether torch can look a name up without importing a module or running a property."""
+    """Return whether torch can look a name up without importing a module or running a property."""
     root, *parts = name.split(".")
     if not root.startswith(("torch", "math", "_operator")):
         return not root.startswith("#")

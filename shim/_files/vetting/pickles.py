@@ -110,12 +110,12 @@ def _bytes(text: str, encoding: str) -> bytes:
 
 
 def _list_for_a_deque(items: object = (), maxlen: object = None) -> list[object]:
-    """The unpickler fills only lists. The example gets its deques back from its structure."""
+    """Make a list in place of a deque, since the unpickler fills only lists."""
     return list(items) if isinstance(items, list | tuple) else []
 
 
 def _cause(error: Exception) -> str:
-    """What the unpickler has met. Torch wraps that in a page of advice."""
+    """Return what the unpickler has met. Torch wraps that in a page of advice."""
     return str(error.__context__ or error).partition("\n")[0][:300].rstrip(".")
 
 

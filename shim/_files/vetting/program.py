@@ -165,5 +165,5 @@ def _check_paths(paths: Iterable[str]) -> None:
 
 
 def _is_normal(name: str) -> bool:
-    """Whether Python reads it as written. In an identifier, a fullwidth letter reads as plain."""
+    """Return whether Python reads a name as written. It reads fullwidth letters as plain ones."""
     return not name.isidentifier() or unicodedata.is_normalized("NFKC", name)

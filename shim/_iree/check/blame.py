@@ -24,7 +24,7 @@ from ..lower.spellings.ordering import POOLS
 from ..run.entry import as_array, as_tensor
 from ..run.machine import Array, Invocation
 from . import exposing
-from .comparing import TOLERANCE, Finding, Reference, descendants
+from .comparing import TOLERANCE, Mismatch, Reference, descendants
 
 _PICKS_AMONG_TIES = overloads_of(
     "argmax argmin argsort sort topk max min median kthvalue mode cummax cummin"
@@ -42,12 +42,12 @@ class Cause(NamedTuple):
 
 def explain(
     program: ExportedProgram,
-    finding: Finding,
+    mismatch: Mismatch,
     run: Callable[[ExportedProgram, Invocation], list[Array]],
 ) -> Cause | None:
     """Say why the results differ. None if it is rounding or a tie. `run` compiles and calls."""
     nodes = exposing.tensor_nodes(program)
-    placeholders = zip(program.graph.nodes, finding.inputs, strict=False)
+    placeholders = zip(program.graph.nodes, mismatch.inputs, strict=False)
     taken = [each for node, each in placeholders if isinstance(value_of(node), _TAKEN)]
     try:
         invocation = Invocation("main", list(map(as_array, taken)))
@@ -57,12 +57,12 @@ def explain(
     values = {x: as_tensor(each, value_of(x).dtype) for x, each in zip(nodes, arrays, strict=True)}
     steps = _Steps(program, values)
     try:
-        steps.results(finding.inputs)
+        steps.results(mismatch.inputs)
     except Exception as error:
         return steps.fault or Cause(f"The operator could not be looked for: {error}")
     by_ties = descendants(steps.unsteady)
-    for path, node in finding.producers.items():
-        if node not in by_ties and _has_vanished(finding, path, values.get(node)):
+    for path, node in mismatch.producers.items():
+        if node not in by_ties and _has_vanished(mismatch, path, values.get(node)):
             return Cause(
                 "The fault vanishes when the result of each operator is looked at, so it lies in "
                 "how IREE fuses them, or in how it stores a weight or a write."
@@ -70,10 +70,10 @@ def explain(
     return None
 
 
-def _has_vanished(finding: Finding, path: str, looked_at: torch.Tensor | None) -> bool:
-    """Whether most of a result's error is gone in the program that gives every tensor."""
-    actual = finding.actual.get(path)
-    expected = finding.expected[path]
+def _has_vanished(mismatch: Mismatch, path: str, looked_at: torch.Tensor | None) -> bool:
+    """Return whether most of a result's error is gone in the program that gives every tensor."""
+    actual = mismatch.actual.get(path)
+    expected = mismatch.expected[path]
     if looked_at is None or actual is None or actual.shape != expected.shape:
         return True
     before, now = (tolerance.largest_error(each, expected) for each in (actual, looked_at))
@@ -123,10 +123,10 @@ class _Steps(Reference):
         if is_discrete and any(not torch.equal(each, expected) for each in _nudged(again)):
             self.unsteady.add(n)
 
-        def run_widened() -> dict[str, Any]:
-            return {"": again(tolerance.widened)}
+        def run_in_float64() -> dict[str, Any]:
+            return {"": again(tolerance.in_float64)}
 
-        found = TOLERANCE.differences({"": actual}, {"": expected}, run_widened)
+        found = TOLERANCE.differences({"": actual}, {"": expected}, run_in_float64)
         text = dict(found).get("")
         if text is None or actual.shape != expected.shape:
             return text
@@ -136,7 +136,7 @@ class _Steps(Reference):
         return text
 
     def _is_a_tie(self, call: Node, actual: torch.Tensor, expected: torch.Tensor) -> bool:
-        """Whether both pick equal values, where torch leaves open which or in what order."""
+        """Return whether both pick equal values, where torch leaves open which or in what order."""
         if call.target in POOLS:
             return actual.dtype == torch.int64 and self._pools_alike(call, actual, expected)
         if call.target not in _PICKS_AMONG_TIES:
@@ -158,7 +158,7 @@ class _Steps(Reference):
         return same_values(*picks)
 
     def _pools_alike(self, call: Node, actual: torch.Tensor, expected: torch.Tensor) -> bool:
-        """Whether the indices of a max pool point at equal values, within each one's window."""
+        """Return whether the indices of a max pool point at equal values in each window."""
         image, *options = self.fetch_args_kwargs_from_env(call)[0]
         first = image.dim() - POOLS[call.target]
         values = image.flatten(first)
@@ -177,7 +177,7 @@ class _Steps(Reference):
 
 
 def _nudged(again: Callable[..., Any]) -> Iterator[torch.Tensor]:
-    """The result, with each float of the inputs off by about its rounding, in both directions."""
+    """Compute the result with each float input moved up and down by about its rounding."""
     for sign in (1, -1):
         generator = torch.Generator().manual_seed(0)
 
@@ -194,11 +194,11 @@ def _nudged(again: Callable[..., Any]) -> Iterator[torch.Tensor]:
 def _is_within(
     actual: torch.Tensor, expected: torch.Tensor, nudged: Iterator[torch.Tensor]
 ) -> bool:
-    """Whether it lies among the nudged results. IREE keeps more digits within fused operators."""
+    """Return whether a result lies among the nudged ones, as a fused operator's may."""
     others: Sequence[torch.Tensor] = [expected, *nudged]
     if not tolerance.is_inexact(expected):
         return bool(torch.stack([actual == each for each in others]).any(0).all())
-    actual, expected, *others = map(tolerance.widened, (actual, *others))
+    actual, expected, *others = map(tolerance.in_float64, (actual, *others))
     spread = torch.stack([(each - expected).abs() for each in others]).amax(0).nan_to_num(0, 0, 0)
     rtol, atol = TOLERANCE.limits_for(expected)
     allowed = atol + rtol * expected.abs() + spread + 4 * spread.square().mean().sqrt()

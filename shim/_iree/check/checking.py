@@ -75,7 +75,7 @@ class Checker(NamedTuple):
         return self._compare(entry, leaves, state, expected, "on this call")
 
     def _expectation(self, entry: Entry, leaves: Sequence[Any], state: State) -> Expectation:
-        """What the program gives, on the archives' weights and from `state` if there is any."""
+        """Run the program on the archives' weights, and from `state` if there is any."""
         changed = self.archives.changed_file()
         if changed:
             raise CannotCheck(f"{changed} has changed or is gone")
@@ -97,12 +97,12 @@ class Checker(NamedTuple):
             arrays, *after = run_apart(self.setup, invocations)[len(restore) :]
             is_hidden = not module.accessible and any(each.is_state for each in module.globals)
             stored = None if is_hidden else by_name(entry, module.state_in(after))
-            finding = expected.compare(*entry.results(arrays), stored)
-        if finding is None:
+            mismatch = expected.compare(*entry.results(arrays), stored)
+        if mismatch is None:
             return Right(expected.results)
         with phase("looking for the operator that is wrong"):
-            cause = blame.explain(entry.program, finding, self._compile_and_run)
-        differences = _listed(finding.texts)
+            cause = blame.explain(entry.program, mismatch, self._compile_and_run)
+        differences = _listed(mismatch.texts)
         if cause is None:
             log.info("compile_iree takes this for rounding or a tie: %s", "; ".join(differences))
             return Right(expected.results)

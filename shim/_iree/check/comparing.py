@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,10 @@ from torch.fx import Interpreter, Node
 from ... import _compat
 from ..._calls.graph.nodes import value_of
 from ..._calls.graph.programs import Graphs
-from ..._calls.trials.tolerance import Tolerance, largest_error, run_noting_chance, widened
+from ..._calls.graph.running import graph_inputs, run_graph
+from ..._calls.trials.comparison import differences
+from ..._calls.trials.running import Outcome
+from ..._calls.trials.tolerance import Tolerance, in_float64, largest_error, run_noting_chance
 from ..._progress import log
 from ..run.entry import Entry
 
@@ -40,12 +44,18 @@ class Reference(Interpreter):
         return result
 
     def results(self, inputs: Sequence[Any]) -> Sequence[Any]:
-        with torch.random.fork_rng(devices=[]), torch.no_grad(), torch._C._DisableAutocast():
+        with _plain_eager():
             results: Sequence[Any] = self.run(*inputs, enable_io_processing=False)
         return results
 
 
-class Finding(NamedTuple):
+@contextmanager
+def _plain_eager() -> Iterator[None]:
+    with torch.random.fork_rng(devices=[]), torch.no_grad(), torch._C._DisableAutocast():
+        yield
+
+
+class Mismatch(NamedTuple):
     """A call in which some results differ."""
 
     inputs: list[Any]  # one for each placeholder
@@ -74,7 +84,7 @@ class Expectation:
             raise CannotCheck(f"the program fails in eager: {error}") from error
 
     def lost_in_copying(self) -> dict[str, str]:
-        """How the results of the program that the user gave differ from its copy's, by path."""
+        """Say, by path, how the results of the user's program differ from those of its copy."""
         entry = self._entry
         if _calls(entry.given) == _calls(entry.program):
             return {}
@@ -84,21 +94,21 @@ class Expectation:
         except Exception as error:
             return {"output": f"the program that was given fails in eager: {error}"}
 
-        def run_widened() -> dict[str, Any]:
-            wide = {name: widened(each) for name, each in weights.items()}
-            return _in_place(entry, list(map(widened, leaves)), wide)
+        def run_in_float64() -> Outcome:
+            wide = {name: in_float64(each) for name, each in weights.items()}
+            return Outcome(_in_place(entry, list(map(in_float64, leaves)), wide))
 
         if self._reference.random:
             given = {path: given[path] for path in self._steady_producers() if path in given}
         ours = {path: self.results[path] for path in given if path in self.results}
-        return dict(TOLERANCE.differences(ours, given, run_widened))
+        return dict(differences(Outcome(ours), Outcome(given), run_in_float64, TOLERANCE))
 
     def compare(
         self,
         returned: Sequence[Any],
         written: Mapping[int, torch.Tensor],
         state: Mapping[str, torch.Tensor] | None,
-    ) -> Finding | None:
+    ) -> Mismatch | None:
         """Compare with what the compiled code gave. `state` is None if it cannot be read."""
         entry = self._entry
         actual = dict(zip(self._places, returned, strict=False))
@@ -110,20 +120,20 @@ class Expectation:
         actual = {path: actual[path] for path in producers if path in actual}
         expected = {path: self.results[path] for path in producers}
 
-        def run_widened() -> dict[str, Any]:
-            return self._run(list(map(widened, self._inputs)))
+        def run_in_float64() -> Outcome:
+            return Outcome(self._run(list(map(in_float64, self._inputs))))
 
-        texts = dict(TOLERANCE.differences(actual, expected, run_widened))
+        texts = dict(differences(Outcome(actual), Outcome(expected), run_in_float64, TOLERANCE))
         if not texts:
             return None
-        return Finding(self._inputs, {x: producers[x] for x in texts}, actual, expected, texts)
+        return Mismatch(self._inputs, {x: producers[x] for x in texts}, actual, expected, texts)
 
     def _run(self, inputs: Sequence[Any]) -> dict[str, Any]:
         outputs = self._reference.results(inputs)
         return {path: outputs[place] for path, place in self._places.items()}
 
     def _steady_producers(self) -> dict[str, Node]:
-        """The node of each result that depends on no random number."""
+        """Return the node of each result that depends on no random number."""
         outputs = value_of(Graphs(self._entry.program).output.args[0])
         by_chance = descendants(self._reference.random)
         random = [path for path, at in self._places.items() if outputs[at] in by_chance]
@@ -134,7 +144,7 @@ class Expectation:
 
 
 def descendants(nodes: Iterable[Node]) -> set[Node]:
-    """The nodes, and all whose values depend on theirs. A size does not."""
+    """Return the nodes, and all whose values depend on theirs. A size does not."""
     found = set()
     pending = list(nodes)
     while pending:
@@ -164,13 +174,14 @@ def _in_place(
         is_real = torch.is_tensor(before[at]) and _compat.has_values(before[at])
         if is_real and (spec.kind != InputKind.PARAMETER or name in written):
             after[at] = before[at].clone()
-    outputs = Reference(program).results(after)
+    with _plain_eager():
+        results = run_graph(program, after)
     changed = {
         name: new
         for name, old, new in zip(names, before, after, strict=True)
         if new is not old and largest_error(new, old) != 0
     }
-    return changed | {path: outputs[at] for path, at in _places(program, entry).items()}
+    return changed | dict(zip(entry.check.result_paths, results, strict=True))
 
 
 def _after(name: str) -> str:
@@ -178,7 +189,7 @@ def _after(name: str) -> str:
 
 
 def _places(program: ExportedProgram, entry: Entry) -> dict[str, int]:
-    """Where the graph returns each leaf of the output, each written input and its state."""
+    """Return where the graph returns each leaf of the output, each written input and its state."""
     places = {}
     returned = []
     inputs = [x.arg for x in program.graph_signature.input_specs if x.kind == InputKind.USER_INPUT]
@@ -195,13 +206,9 @@ def _places(program: ExportedProgram, entry: Entry) -> dict[str, int]:
 def _graph_inputs(
     program: ExportedProgram, leaves: Sequence[Any], weights: Mapping[str, torch.Tensor]
 ) -> list[Any]:
-    rest = iter(leaves)
-    inputs = []
-    for node, spec in zip(program.graph.nodes, program.graph_signature.input_specs, strict=False):
-        value = next(rest) if spec.kind == InputKind.USER_INPUT else weights.get(spec.target or "")
-        if torch.is_tensor(value):
-            if node.users and not _compat.has_values(value):
-                raise CannotCheck(f"{spec.target or spec.arg.name} has no values")
-            value = value.detach()
-        inputs.append(value)
-    return inputs
+    inputs = graph_inputs(program, leaves, weights)
+    specs = program.graph_signature.input_specs
+    for node, spec, value in zip(program.graph.nodes, specs, inputs, strict=False):
+        if node.users and not _compat.has_values(value):
+            raise CannotCheck(f"{spec.target or spec.arg.name} has no values")
+    return [each.detach() if torch.is_tensor(each) else each for each in inputs]

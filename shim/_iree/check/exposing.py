@@ -17,13 +17,13 @@ from ..lower.rules import aten
 
 
 def tensor_nodes(program: ExportedProgram) -> list[Node]:
-    """The calls whose result is one tensor, and is read."""
+    """Return the calls whose result is one tensor, and is read."""
     calls = (node for node in program.graph.nodes if node.op == "call_function")
     return [node for node in calls if torch.is_tensor(value_of(node)) and node.users]
 
 
 def giving(program: ExportedProgram, nodes: Sequence[Node]) -> ExportedProgram:
-    """A copy that gives these nodes, takes its weights as inputs, and runs on one device."""
+    """Return a copy that gives these nodes, takes its weights as inputs, and runs on one device."""
     copy = editable(program)
     copied = {node.name: node for node in copy.graph.nodes}
     for node in filter(names_a_device, copy.graph.nodes):

@@ -24,7 +24,7 @@ _SECONDS = 60
 
 
 def named_in(error: CompileError, programs: Sequence[ExportedProgram]) -> Node | None:
-    """The call that IREE's front end has named in its error. No other target would take it."""
+    """Return the call that IREE's front end names in its error. No other target would take it."""
     text = "\n".join(error.errors)
     calls = [node for each in programs for node in Graphs(each).calls()]
     named = [node for node in calls if str(node.target).removesuffix(".default") in error.operators]
@@ -35,7 +35,7 @@ def named_in(error: CompileError, programs: Sequence[ExportedProgram]) -> Node |
 def explained(
     error: CompileError, programs: Sequence[ExportedProgram], target: Target, flags: Sequence[str]
 ) -> CompileError:
-    """The error, with the first operator that cannot be compiled."""
+    """Return the error, with the first operator that cannot be compiled."""
     if any("iree-compile: " in line for line in error.errors):  # it is about a flag
         return error
     node = named_in(error, programs)

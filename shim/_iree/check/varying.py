@@ -90,7 +90,7 @@ def _above_one(search: SizeSearch) -> list[Expr]:
 
 
 def _is_constant(leaf: Any) -> bool:
-    """Whether it is a tensor of several floats that are all the same."""
+    """Return whether it is a tensor of several floats that are all the same."""
     if not (torch.is_tensor(leaf) and leaf.is_floating_point() and leaf.numel() > 1):
         return False
     values = leaf.detach().float()

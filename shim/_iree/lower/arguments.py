@@ -28,7 +28,7 @@ def keep_in_use(function: ir.Operation) -> None:
 
 
 def _values_read_in(body: ir.Block) -> set[ir.Value]:
-    """Each value whose contents reach a result, a write or a check."""
+    """Return each value whose contents reach a result, a write or a check."""
     read: set[ir.Value] = set()
     for operation in reversed([each.operation for each in body.operations]):
         is_needed = not operation.results or not read.isdisjoint(operation.results)

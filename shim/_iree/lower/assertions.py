@@ -66,7 +66,7 @@ class _Sizes:
         self.narrowed: list[Expr] = []
 
     def soundly(self, condition: Expr) -> ir.Value:
-        """Whether it holds. It does not if it would divide by 0 or overflow."""
+        """Return whether it holds. It does not if it would divide by 0 or overflow."""
         holds = self._condition(condition)
         return functools.reduce(_on_bools("&"), self._provisos, holds)
 
@@ -155,5 +155,5 @@ def _quotient(left: ir.Value, right: ir.Value) -> ir.Value:
 
 
 def _is_exact(factor: float) -> bool:
-    """Whether the product of a size and this factor, such as 1.5, is not rounded."""
+    """Return whether the product of a size and this factor, such as 1.5, is not rounded."""
     return 0 < factor < 2**10 and (factor * 2**10).is_integer()

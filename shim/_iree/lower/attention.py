@@ -80,13 +80,13 @@ def softmax_of_halves(emit: Emitter, node: Node) -> Replacement | None:
 
 
 def _is_broadcast(arguments: NamedArguments) -> bool:
-    """Whether the batches of query, key and value differ in more than a grouping of heads."""
+    """Return whether the batches of query, key and value differ in more than grouped heads."""
     may_group = arguments.get("enable_gqa", True)  # the flash kernel always may
     return _differ_before(arguments, -3 if may_group else -2)
 
 
 def _differ_before(arguments: NamedArguments, axis: int) -> bool:
-    """Whether query, key and value differ in their rank, or in a size ahead of this axis."""
+    """Return whether query, key and value differ in their rank, or in a size ahead of this axis."""
     shapes = [value_of(arguments[name]).shape for name in ("query", "key", "value")]
     # Sizes are compared as text, since comparing symbolic ones would add a guard.
     return len({(len(shape), str(shape[:axis])) for shape in shapes}) > 1
@@ -130,7 +130,7 @@ def _with_a_mask_of_floats(emit: Emitter, arguments: NamedArguments) -> Node:
 
 
 def _heads(tensor: Node) -> str:
-    """The number of heads as text, which can be compared without a guard."""
+    """Return the number of heads as text, which can be compared without a guard."""
     return str(value_of(tensor).shape[-3:-2])
 
 
@@ -172,7 +172,7 @@ def _spelt_out(emit: Emitter, arguments: NamedArguments) -> Node:
 
 
 def _product(emit: Emitter, left: Node, right: Node) -> Node:
-    """Multiply matrices. What torch asks to choose between a view and a copy must bind no call."""
+    """Multiply matrices, without the guards by which torch chooses between a view and a copy."""
     return discarding_guards(emit, aten.matmul.default, left, right)
 
 

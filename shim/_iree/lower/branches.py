@@ -62,5 +62,5 @@ def _module_of(branch: object) -> GraphModule:
 
 
 def _shape_of(result: Node) -> str:
-    """The shape as text, which can be compared without a guard."""
+    """Return the shape as text, which can be compared without a guard."""
     return str(getattr(value_of(result), "shape", None))

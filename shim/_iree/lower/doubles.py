@@ -19,7 +19,7 @@ _DOUBLES = (torch.float64, torch.complex128)
 
 
 def are_in(mlir: ir.Operation, programs: Sequence[ExportedProgram]) -> bool:
-    """Whether a module has tensors of doubles."""
+    """Return whether a module has tensors of doubles."""
     values = (value_of(node) for each in programs for node in Graphs(each).nodes())
     takes_doubles = re.search(r"func\.func .*f64", mlir.get_asm(large_elements_limit=8))
     return bool(takes_doubles) or any(getattr(x, "dtype", None) in _DOUBLES for x in values)

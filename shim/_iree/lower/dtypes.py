@@ -25,7 +25,7 @@ _MOVE_BITS = overloads_of(
     """cat stack clone copy flip repeat select_scatter slice_scatter _unsafe_view view_copy
     lift_fresh_copy empty empty_like zeros bitwise_and bitwise_or bitwise_xor bitwise_not"""
 )
-# Indexing only moves bits too, and must not have a mask of bytes widened into indices.
+# Indexing only moves bits too, and must not have a mask of bytes upcast into indices.
 _INDEXING = overloads_of("index index_put index_select gather scatter embedding")
 # Torch counts these as views, since they may return their input.
 _CASTS = overloads_of("to type_as")
@@ -52,14 +52,14 @@ def unsigned_bytes(emit: Emitter, node: Node) -> Replacement | None:
     keeps_bytes = getattr(value_of(node), "dtype", None) == torch.uint8
     if is_view or node.target in _INDEXING or (node.target in _MOVE_BITS and keeps_bytes):
         return None
-    return _widened(emit, node, _FROM_BYTES)
+    return _upcast(emit, node, _FROM_BYTES)
 
 
 @rule("iree-operators", *_ORDER_OR_ADD, aten.add.Tensor, aten.add.Scalar)
 def bools(emit: Emitter, node: Node) -> Replacement | None:
     """Order and add bools as int32. IREE takes `True` for -1, and adds bools without a carry."""
     takes_bools = getattr(value_of(node.args[0]), "dtype", None) == torch.bool
-    return _widened(emit, node, {torch.bool: torch.int32}) if takes_bools else None
+    return _upcast(emit, node, {torch.bool: torch.int32}) if takes_bools else None
 
 
 @rule("iree-operators", aten.index_put.default)
@@ -99,20 +99,20 @@ def range_of_floats(emit: Emitter, node: Node) -> Node | None:
 @rule("half-reductions", *_REDUCTIONS)
 def half_reductions(emit: Emitter, node: Node) -> Replacement | None:
     """Compute a reduction or a norm of float16 or bfloat16 in float32."""
-    return _widened(emit, node, _FROM_HALVES)
+    return _upcast(emit, node, _FROM_HALVES)
 
 
 @rule("half-products", *overloads_of("linear matmul mv dot"))
 def half_products(emit: Emitter, node: Node) -> Replacement | None:
     """Compute a product of float16 or bfloat16 in float32."""
-    return _widened(emit, node, _FROM_HALVES)
+    return _upcast(emit, node, _FROM_HALVES)
 
 
 @rule("size-operands", *_TAKE_A_WIDE_NUMBER)
 def half_by_a_number(emit: Emitter, node: Node) -> Replacement | None:
     """Compute with halves in float32, as eager does, if a half may be unable to hold a number."""
     numbers = map(value_of, (*node.args, *node.kwargs.values()))
-    return _widened(emit, node, _FROM_HALVES) if any(map(_may_exceed_a_half, numbers)) else None
+    return _upcast(emit, node, _FROM_HALVES) if any(map(_may_exceed_a_half, numbers)) else None
 
 
 def _may_exceed_a_half(number: object) -> bool:
@@ -148,15 +148,15 @@ def round_numbers(program: ExportedProgram) -> None:
 
 
 def _nearest(number: float, dtype: torch.dtype) -> float:
-    """The nearest finite value of a dtype, if rounding towards 0 would miss it."""
+    """Return the nearest finite value of a dtype, if rounding towards 0 would miss it."""
     rounded = torch.tensor(number, dtype=torch.float64, device="cpu").to(dtype).item()
     return rounded if abs(number) < abs(rounded) < math.inf else number
 
 
-def _widened(
+def _upcast(
     emit: Emitter, node: Node, wider: Mapping[torch.dtype, torch.dtype]
 ) -> Replacement | None:
-    """The same call in the wider dtypes, cast back. None if it has none of the narrow ones."""
+    """Repeat a call in wider dtypes and cast it back. Return None if it has no narrow dtype."""
     results = pytree.tree_leaves(value_of(node))
     values = [*results, *map(value_of, node.all_input_nodes)]
     is_narrow = any(torch.is_tensor(each) and each.dtype in wider for each in values)
@@ -165,7 +165,7 @@ def _widened(
     if node.target is torch.ops.prims.convert_element_type.default and _is_safe_cast(node):
         return None
 
-    def widened(argument: object) -> object:
+    def upcast(argument: object) -> object:
         if isinstance(argument, bool) and node.target in (aten.add.Tensor, aten.add.Scalar):
             return int(argument)
         if isinstance(argument, torch.dtype):
@@ -178,7 +178,7 @@ def _widened(
         wide = emit.cast(argument, wider[dtype])
         return emit(aten.bitwise_and.Scalar, wide, 0xFF) if dtype == torch.uint8 else wide
 
-    args, kwargs = pytree.tree_map(widened, (node.args, dict(node.kwargs)))
+    args, kwargs = pytree.tree_map(upcast, (node.args, dict(node.kwargs)))
     wide = emit(NodeInfo(node).target, *args, **kwargs)
     if torch.is_tensor(value_of(node)):
         return emit.cast(wide, results[0].dtype)
@@ -187,7 +187,7 @@ def _widened(
 
 
 def _is_safe_cast(node: Node) -> bool:
-    """Whether it is one of the casts that widening itself adds."""
+    """Return whether it is one of the casts that upcasting itself adds."""
     if value_of(node).dtype == torch.uint8:
         return bool(value_of(node.args[0]).dtype == torch.int32)
     readers = [(user.target, user.args[1:]) for user in node.users]

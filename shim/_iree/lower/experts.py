@@ -33,7 +33,7 @@ def histogram(x: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Ten
 
 
 def is_grouped_product(node: Node) -> bool:
-    """Whether `expand` takes this call: rows, a stack of matrices, offsets, and nothing else."""
+    """Return whether `expand` takes this call: rows, a stack of matrices and offsets alone."""
     if str(node.target).removesuffix(".default") not in _NAMES:
         return False
     given = [value_of(x) for x in NodeInfo(node).arguments.values() if x is not None]

@@ -26,7 +26,7 @@ def functional(program: ExportedProgram) -> ExportedProgram:
 
 
 def _is_refused_write(node: Node) -> bool:
-    """Whether it is an in-place operator of aten, or writes to an input, a buffer or a view.
+    """Return whether it is an in-place operator of aten, or writes to an input, a buffer or a view.
 
     A custom operator that writes to a fresh tensor does import, and turbine may expand it.
     """

@@ -74,7 +74,7 @@ def _in_memory(emit: Emitter, tensor: Node) -> Node:
 
 
 def _is_strided(node: Node) -> bool:
-    """Whether it stems from a slice that leaves gaps between its elements."""
+    """Return whether it stems from a slice that leaves gaps between its elements."""
     if node.target in _SLICES:
         arguments = NodeInfo(node).arguments
         if arguments["dim"] != 0 or arguments.get("step", 1) != 1:

@@ -46,7 +46,7 @@ class Use(NamedTuple):
 
 
 def uses_in(node: Node) -> Iterator[Use]:
-    """The uses of indices in one call. A mask, or a probability for each class, is none."""
+    """Yield the uses of indices in one call. A mask, or a probability for each class, is none."""
     if NodeInfo(node).namespace == "aten":
         for use in _operands_of(node):
             if value_of(use.indices).dtype in (torch.int32, torch.int64):

@@ -24,14 +24,14 @@ RENAMED_BY_IREE = (
 
 
 def composite_kernel(operator: Operator) -> Callable[..., Any] | None:
-    """The function that computes an operator from other operators, if it is a composite."""
+    """Return the function that computes an operator from other operators, if it is a composite."""
     if not operator.has_kernel_for_dispatch_key(_COMPOSITE):
         return None
     return operator.py_kernels.get(_COMPOSITE) or functools.partial(operator._op_dk, _COMPOSITE)
 
 
 def registered_decomposition(operator: Operator) -> Callable[..., Any] | None:
-    """Torch's decomposition of an operator of aten, or aten's spelling of one of prims."""
+    """Return torch's decomposition of an operator of aten, or aten's spelling of one of prims."""
     if operator.namespace == "prims":
         return getattr(operator, "impl_aten", None)
     return decomposition_table.get(operator)

@@ -166,7 +166,7 @@ def import_program(
 
 
 def lowered_in(module: compiled_module.CompiledModule, program: ExportedProgram) -> Lowered:
-    """What has been made of one of a module's programs."""
+    """Return what has been made of one of a module's programs."""
     return _LOWERED.get(module, {}).get(program, Lowered(program, program))
 
 
@@ -212,7 +212,7 @@ def _lower(program: ExportedProgram) -> Lowered:
 
 @step("iree-operators", otherwise=unchanged)
 def _importable(program: ExportedProgram) -> ExportedProgram:
-    """The program on the CPU, with plain tensors as weights, and functional."""
+    """Return the program on the CPU, with plain tensors as weights, and functional."""
     try:
         return functional(portable(program))
     except (RuntimeError, AssertionError):

@@ -34,12 +34,12 @@ class Measured(NamedTuple):
         return set(self.outcomes) == {RIGHT} and use not in self.failing_uses
 
     def on_installed_release(self) -> str:
-        """The outcome on the latest swept release that is not later, or else on the first."""
+        """Return the outcome on the last swept release up to this one, or else on the first."""
         return self.outcomes[sum(Releases(each).has_installed_iree() for each in SWEPT[1:])]
 
 
 def of(node: Node, sizes: str | None = None) -> Measured:
-    """What was measured for a node's operator: at "static" or "dynamic" sizes, or at the node's."""
+    """Return what was measured for a node's operator, at its own kind of sizes by default."""
     return table().get((str(node.target), sizes or sizes_of(node)), Measured())
 
 
@@ -75,7 +75,7 @@ def sizes_of(node: Node) -> str:
 
 
 def use_of(node: Node) -> str:
-    """What tells calls of one operator apart: ranks, modes, a dtype, and which results are read."""
+    """Describe what tells calls of an operator apart: ranks, modes, a dtype and used results."""
     words = []
     for value in map(value_of, pytree.tree_leaves((node.args, node.kwargs))):
         if isinstance(value, torch.Tensor):

@@ -34,13 +34,13 @@ def integer(value: int) -> ir.Value:
 
 
 def constant_of(value: ir.Value) -> float | None:
-    """The number that a value is, or None if it is no constant number."""
+    """Return the number that a value is, or None if it is no constant number."""
     attributes = getattr(value.owner, "attributes", {})
     return attributes["value"].value if "value" in attributes else None
 
 
 def operations_in(function: ir.Operation, *names: str) -> list[ir.Operation]:
-    """The operations of these names in its body, in order."""
+    """Return the operations of these names in its body, in order."""
     operations = (each.operation for each in function.regions[0].blocks[0].operations)
     return [each for each in operations if each.name in names]
 
@@ -111,13 +111,13 @@ def dynamic_sizes(tensor: ir.Value) -> list[ir.Value]:
 
 
 def builtin_type(value: ir.Value, *, keep_sign: bool = False) -> ir.Type:
-    """`tensor<?x4xi64>` for a `!torch.vtensor<[?,4],si64>`."""
+    """Return `tensor<?x4xi64>` for a `!torch.vtensor<[?,4],si64>`."""
     sizes = "".join("?x" if size is None else f"{size}x" for size in shape_of(value))
     dtype = dtype_of(value) if keep_sign else dtype_of(value).lstrip("su")
     return ir.Type.parse(f"tensor<{sizes}{dtype}>", value.type.context)
 
 
 def opaque_true() -> ir.Value:
-    """A tensor that is true, which IREE cannot fold."""
+    """Return a tensor that is true, which IREE cannot fold."""
     tensor = constant("torch.vtensor.literal", "!torch.vtensor<[],i1>", "dense<true> : tensor<i1>")
     return awaited(tensor)

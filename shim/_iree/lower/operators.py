@@ -73,7 +73,7 @@ def as_torch_does(emit: Emitter, node: Node) -> Replacement | None:
 
 
 def goes_as_it_is(node: Node) -> bool:
-    """Whether this use of an operator has been measured right, and needs no decomposition."""
+    """Return whether this use of an operator has been measured right without decomposing."""
     has_dynamic_sizes = len(node.all_input_nodes) > 1
     if node.target in _SPLITS and (has_dynamic_sizes or is_in_force("split-tensors")):
         return False
@@ -121,7 +121,7 @@ def judge(program: ExportedProgram) -> None:
 
 
 def is_known(node: Node) -> bool:
-    """Whether the installed IREE has heard of the operator at all."""
+    """Return whether the installed IREE has heard of the operator at all."""
     if node.target in internals.RENAMED_BY_IREE:
         return True
     name = f"torch.{node.target}".removesuffix(".default")

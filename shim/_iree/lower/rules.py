@@ -70,7 +70,7 @@ def spelling(id: str, *overloads: object) -> Callable[[Callable[..., Any]], Rule
 
 
 def overloads_of(names: str) -> frozenset[Operator]:
-    """All overloads of these operators of aten. An older torch may lack one of them."""
+    """Return all overloads of these operators of aten. An older torch may lack one of them."""
     packets = (getattr(aten, name) for name in names.split() if hasattr(aten, name))
     return frozenset(getattr(each, overload) for each in packets for overload in each.overloads())
 
@@ -91,7 +91,7 @@ def _static_axes_of_inputs(node: Node) -> list[list[bool]]:
 
 
 def _follows_from_shapes(node: Node) -> bool:
-    """Whether the node gives tensors, whose shapes do not depend on data."""
+    """Return whether the node gives tensors, whose shapes do not depend on data."""
     info = NodeInfo(node)
     if not (info.is_operator or node.target is operator.getitem):
         return False

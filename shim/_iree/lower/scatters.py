@@ -40,7 +40,7 @@ def _computed(tensor: ir.Value) -> ir.Value:
 
 
 def _is_variable(tensor: ir.Value, function: ir.Operation) -> bool:
-    """Whether following each first tensor leads to an argument, a mutable global or a scatter."""
+    """Return whether a chain of first operands ends at an argument, a global or a scatter."""
     while not isinstance(tensor.owner, ir.Block):
         source = tensor.owner.operation
         if source.name == "util.global.load":

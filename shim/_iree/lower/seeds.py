@@ -42,7 +42,7 @@ def add_function(module: ir.Operation) -> None:
 
 
 def _draws(node: Node) -> bool:
-    """Whether a call draws numbers. Attention and dropout have the tag at a rate of 0 too."""
+    """Return whether a call draws numbers. Attention and dropout have the tag even at rate 0."""
     if not NodeInfo(node).has_tag(torch.Tag.nondeterministic_seeded):
         return False
     arguments = NodeInfo(node).arguments

@@ -87,7 +87,7 @@ def _length(sort: Node) -> int | torch.SymInt:
 
 
 def _last_value(dtype: torch.dtype, is_descending: bool) -> float:
-    """The value that no other one comes after."""
+    """Return the value that no other one comes after."""
     if dtype.is_floating_point:
         return -math.inf if is_descending else math.inf
     return torch.iinfo(dtype).min if is_descending else torch.iinfo(dtype).max

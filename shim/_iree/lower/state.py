@@ -47,7 +47,7 @@ def parameters_as_buffers(program: ExportedProgram) -> None:
 
 @step("stored-state", otherwise=unchanged)
 def with_stores(programs: list[ExportedProgram]) -> list[ExportedProgram]:
-    """The programs of one module, in a form in which the importer stores all that they write."""
+    """Rewrite the programs of one module so that the importer stores all that they write."""
     refuse_views(programs, _written_tensors(programs))
     programs = _with_bools_as_bytes(programs)
     for each in programs:
@@ -126,7 +126,7 @@ def _declare(module_builder: ModuleBuilder, tensor: torch.Tensor, name: str) -> 
 
 
 def _written_tensors(programs: Sequence[ExportedProgram]) -> dict[torch.Tensor, str]:
-    """Each buffer that one of the programs writes, with its name."""
+    """Return each buffer that one of the programs writes, with its name."""
     return {
         Weights(program)[spec.target]: spec.target
         for program in programs

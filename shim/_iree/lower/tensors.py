@@ -33,7 +33,7 @@ def size(tensor: ir.Value, axis: int) -> Size:
 
 
 def shifted_quotient(dividend: Size, shift: int, divisor: int) -> Size:
-    """`(dividend + shift) // divisor`."""
+    """Compute `(dividend + shift) // divisor`."""
     if isinstance(dividend, int):
         return (dividend + shift) // divisor
     total = mlir.create("torch.aten.add.int", "!torch.int", dividend, mlir.integer(shift))

@@ -46,7 +46,7 @@ class _Bits(torch.Tensor):
 
 
 def is_small_bfloat16(tensor: torch.Tensor) -> bool:
-    """Whether IREE would copy it into a kernel, and there fail to widen it as a resource."""
+    """Return whether IREE would copy a weight into a kernel, and fail to upcast it there."""
     return tensor.dtype == torch.bfloat16 and 0 < tensor.nbytes <= _MOST_INLINED
 
 

@@ -106,7 +106,7 @@ def update_a_copy(emit: Emitter, node: Node) -> Node | None:
 
 
 def _reads_values(node: Node, tensor: Node) -> bool:
-    """Whether a user of a tensor needs more than its shape, itself or by a view."""
+    """Return whether a user of a tensor needs more than its shape, itself or by a view."""
     if NodeInfo(node).is_view:
         return any(_reads_values(each, node) for each in node.users)
     if node.target in _READ_A_SHAPE and tensor not in node.args[1:]:
@@ -139,7 +139,7 @@ def keep_copies(program: ExportedProgram) -> None:
 
 
 def lineage_of(node: object) -> Iterator[Node]:
-    """A tensor, then the only one that it is made from, and so on. IREE may fold them into one."""
+    """Yield a tensor, the only one that it is made from, and so on. IREE may fold them."""
     while isinstance(node, Node) and torch.is_tensor(value_of(node)):
         yield node
         tensors = [each for each in node.all_input_nodes if torch.is_tensor(value_of(each))]
@@ -152,7 +152,7 @@ def lineage_of(node: object) -> Iterator[Node]:
 
 
 def computed_copy(emit: Emitter, tensor: Node) -> Node:
-    """The same values, by arithmetic that IREE does not see through."""
+    """Copy a tensor by arithmetic that IREE does not see through."""
     dtype = value_of(tensor).dtype
     if dtype == torch.bool:
         return emit(aten.gt.Scalar, emit.cast(tensor, torch.float32), 0.5)
@@ -166,7 +166,7 @@ def computed_copy(emit: Emitter, tensor: Node) -> Node:
 
 @step("copied-inputs", otherwise=lambda _: False)
 def may_race(program: ExportedProgram) -> bool:
-    """Whether a write to an input may overtake a read. An update of a cache in place cannot."""
+    """Return whether a write to an input may overtake a read. A cache's update cannot."""
     nodes = {node.name: node for node in program.graph.nodes}
     for new, old in program.graph_signature.user_inputs_to_mutate.items():
         readers = [each for each in nodes[old].users if not NodeInfo(each).is_arithmetic]
@@ -178,7 +178,7 @@ def may_race(program: ExportedProgram) -> bool:
 
 
 def _scatters_into(node: Any, written: Node) -> bool:
-    """Whether it is `written` itself, after views and at least one scatter."""
+    """Return whether it is `written` itself, after views and at least one scatter."""
     has_scatter = False
     while node is not written:
         if node.target in SCATTERS:

@@ -48,11 +48,11 @@ class Archives:
                 )
 
     def changed_file(self) -> str | None:
-        """The name of an archive that has been replaced or removed since it was first read."""
+        """Name an archive that has been replaced or removed since it was first read."""
         return next((file for file, stamp in self._stamps.items() if _stamp(file) != stamp), None)
 
     def values(self) -> dict[str, torch.Tensor]:
-        """The tensor of each external global, by its symbol. Each is a view of a mapped file."""
+        """Return each external global by its symbol, as a view of the mapped file."""
         entries = _first_of_each(dict(self._open()))
         by_key = {key: as_tensor(entries[key], each.like) for key, each in self._wanted.items()}
         return {each.symbol: by_key[each.external] for each in self._globals if each.external}

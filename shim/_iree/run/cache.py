@@ -42,7 +42,7 @@ def path_of(
     target: Target,
     archives: Archives,
 ) -> Path:
-    """Where the entry for this build is, or is to be."""
+    """Return where the entry for this build is, or is to be."""
     digest = hashlib.sha256()
     compiler.mlir.write_bytecode(SimpleNamespace(write=digest.update))
     # The programs count too, since the check compared the code with them.

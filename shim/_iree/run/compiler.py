@@ -52,7 +52,7 @@ def require_one_release() -> None:
 
 
 def expanded(flags: Sequence[str], depth: int = 0) -> list[str]:
-    """The flags, with each `@file` replaced by those that it holds."""
+    """Return the flags, with each `@file` replaced by those that it holds."""
     if depth > _MOST_NESTED_FILES:
         raise StructureError(f"files of flags name each other more than {depth - 1} deep")
     found = []
@@ -79,7 +79,7 @@ class Compiler:
             self.mlir = _without_checks(mlir)
 
     def attempts(self, target: Target) -> list[Target]:
-        """What to try in turn: the tuned code for a target, and then the plain."""
+        """Return what to try in turn: the tuned code for a target, and then the plain."""
         both = [target, target._replace(is_tuned=False)]
         tuned, plain = map(Tuning.of, both)
         differ = tuned != plain and (tuned.affects(self.mlir) or plain.affects(self.mlir))

@@ -68,7 +68,7 @@ class Entry:
     def leaves_of(
         self, args: tuple[object, ...], kwargs: dict[str, object], *, is_trial: bool = True
     ) -> list[Any]:
-        """The leaves of a call. Raise unless the compiled function is safe to run on them."""
+        """Return the leaves of a call, or raise if the compiled function is unsafe on them."""
         check = self._for_trials if is_trial else self.check
         leaves = check.checked_leaves(args, kwargs)
         problems = Problems()
@@ -87,13 +87,13 @@ class Entry:
         return Invocation(self.name, inputs, list(map(self.taken.index, self.written)))
 
     def seeding(self) -> list[Invocation]:
-        """The one invocation that seeds a call from torch's generator, or none if it draws none."""
+        """Return the invocation that seeds a call from torch's generator, if it needs one."""
         if not self._is_random:
             return []
         return [Invocation(seeds.FUNCTION, [as_array(torch.randint(2**62, (), device="cpu"))])]
 
     def results(self, arrays: Sequence[Array]) -> tuple[list[Any], dict[int, torch.Tensor]]:
-        """The leaves of the output, and the new value of each written input by its number."""
+        """Return the leaves of the output, and each written input's new value by its number."""
         rest = iter(arrays)
         outputs = [
             each.value if isinstance(each, ConstantArgument) else as_tensor(next(rest), each.dtype)

@@ -51,7 +51,7 @@ class Indices:
                 )
 
     def _leaf_behind(self, node: Node) -> int | None:
-        """The input whose values the node holds, if no operator has computed with them."""
+        """Return the input whose values the node holds, if no operator has computed with them."""
         while node not in self._inputs:
             only_moves = node.target in _COPIES or NodeInfo(node).is_view
             if not (only_moves or names_a_device(node)) or not node.all_input_nodes:

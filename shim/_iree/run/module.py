@@ -74,7 +74,7 @@ class Module(NamedTuple):
         return any(each.external for each in self.globals)
 
     def with_accessors(self) -> Module:
-        """A copy with two more functions, since the runtime can neither read nor write a global."""
+        """Return a copy with functions that read and write globals, as the runtime cannot."""
         state = [each for each in self.globals if each.is_state]
         if not state:
             return self
@@ -92,11 +92,11 @@ class Module(NamedTuple):
         return self._replace(mlir=mlir, accessible=state)
 
     def reading_state(self) -> list[Invocation]:
-        """The one invocation that gives the state, or none if there is no state."""
+        """Return the one invocation that gives the state, or none if there is no state."""
         return [Invocation(_GET_STATE)] if self.accessible else []
 
     def writing_state(self, state: State) -> list[Invocation]:
-        """The one invocation that sets the state, or none if there is no state."""
+        """Return the one invocation that sets the state, or none if there is no state."""
         if not state:
             return []
         values = (state[each.symbol] for each in self.accessible)
@@ -104,14 +104,14 @@ class Module(NamedTuple):
         return [Invocation(_SET_STATE, list(map(as_array, as_stored)))]
 
     def state_in(self, answers: Sequence[Sequence[Array]]) -> State:
-        """What the invocations of `reading_state` have given."""
+        """Return what the invocations of `reading_state` have given."""
         arrays = [array for each in answers for array in each]
         pairs = zip(self.accessible, arrays, strict=True)
         return {each.symbol: as_tensor(array, each.dtypes[0]) for each, array in pairs}
 
 
 def by_name(entry: Entry, by_symbol: State) -> dict[str, torch.Tensor]:
-    """The values of globals, under the names that a program has for them."""
+    """Return the values of globals, under the names that a program has for them."""
     return {name: by_symbol[x] for name, x in entry.symbols.items() if x in by_symbol}
 
 

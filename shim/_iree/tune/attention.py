@@ -48,7 +48,7 @@ def _weighted_mean(value: ir.Value, scores: ir.Value) -> ir.Value:
 
 
 def _computed_once(mask: ir.Value, dtype: str) -> ir.Value:
-    """A mask as it was before it was expanded, behind a barrier.
+    """Return a mask as it was before it was expanded, behind a barrier.
 
     IREE would otherwise compute it within each product, and then fail to tile that.
     """

@@ -71,7 +71,7 @@ def as_a_product(convolution: ir.Operation, lanes: int) -> ir.Value | None:
 
 
 def _axes_of(convolution: ir.Operation) -> list[_Axis] | None:
-    """The axes of a convolution, or None if it is of a kind that is left to IREE."""
+    """Return the axes of a convolution, or None if it is of a kind that is left to IREE."""
     image, weight, _, stride, padding, dilation, *rest, groups = convolution.operands
     shape = shape_of(weight)
     is_transposed = bool(rest) and constant_of(rest[0])
@@ -105,7 +105,7 @@ def _windows(image: ir.Value, axes: Sequence[_Axis], tiles: Sequence[Size]) -> i
 
 
 def _gathered(source: ir.Value, indices: Sequence[str], like: ir.Value) -> ir.Value:
-    """A tensor whose element at `d0, d1, ...` is the source's at these affine indices."""
+    """Return a tensor whose element at `d0, d1, ...` is the source's at these affine indices."""
     rank = len(shape_of(like))
     loops = ", ".join(f"d{at}" for at in range(rank))
     maps = f"[affine_map<({loops}) -> ({', '.join(indices)})>, affine_map<({loops}) -> ({loops})>]"

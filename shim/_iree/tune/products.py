@@ -26,7 +26,7 @@ _MOST_FUSED = 8  # how many operators after a product are looked at
 
 
 def between_barriers(product: ir.Operation) -> ir.Value | None:
-    """The same product, with a barrier at each operand and at a result that needs one."""
+    """Put a barrier at each operand of a product, and at a result that needs one."""
     operands = [awaited(x) if is_tensor(x) and _must_be_whole(x) else x for x in product.operands]
     result = product.results[0]
     # IREE would pass a vector of dynamic length on with its padding.
@@ -41,7 +41,7 @@ def between_barriers(product: ir.Operation) -> ir.Value | None:
 
 
 def _must_be_whole(operand: ir.Value) -> bool:
-    """Whether an operand has to be in memory, on its own, before it is packed."""
+    """Return whether an operand has to be in memory, on its own, before it is packed."""
     *views, source = _way_back(operand, _VIEWS | _SLICES)
     shape = shape_of(operand)
     if _name_of(source) == "torch.vtensor.literal" or _is_a_global(source):
@@ -54,7 +54,7 @@ def _must_be_whole(operand: ir.Value) -> bool:
 
 
 def _meets_a_mask(result: ir.Value) -> bool:
-    """Whether what follows takes bools from elsewhere. IREE would tile those, and cannot."""
+    """Return whether what follows takes bools from elsewhere. IREE would tile those, and cannot."""
     derived = {result}
     level = [result]
     for _ in range(_MOST_FUSED):
@@ -70,12 +70,12 @@ def _meets_a_mask(result: ir.Value) -> bool:
 
 
 def _follows(mask: ir.Value, values: set[ir.Value]) -> bool:
-    """Whether a mask is computed from one of these values, as `isnan` of them is."""
+    """Return whether a mask is computed from one of these values, as `isnan` of them is."""
     return any(each in values for each in getattr(mask.owner, "operands", ()))
 
 
 def _way_back(value: ir.Value, through: frozenset[str]) -> Iterator[ir.Value]:
-    """A value, and each that it is made from by one of these operators."""
+    """Yield a value, and each that it is made from by one of these operators."""
     yield value
     while _name_of(value) in through:
         value = value.owner.operands[0]

@@ -50,7 +50,7 @@ class Tuning(NamedTuple):
         return bool(self.flags) or self._rewrites_any(module)
 
     def applied_to(self, module: ir.Operation) -> ir.Operation:
-        """A rewritten copy of a module, which shares its weights, or else the module itself."""
+        """Return a rewritten copy that shares the weights, or the module if nothing applies."""
         if not self._rewrites_any(module):
             return module
         copy = module.clone()

@@ -86,7 +86,7 @@ def _linked(plan: Plan) -> ExportedProgram:
 
 
 def _whole_axes(plan: Plan) -> Iterator[Axis]:
-    """The dynamic axes of the whole inputs, within the bounds of all ranks."""
+    """Yield the dynamic axes of the whole inputs, within the bounds of all ranks."""
     by_place = defaultdict(list)
     for part in plan.parts:
         for axis in part.contract.axes:
@@ -103,7 +103,7 @@ def _whole_axes(plan: Plan) -> Iterator[Axis]:
 
 
 def _spec(plan: Plan, axes: Sequence[Axis]) -> object:
-    """A spec with a hint for each axis. The ranks' contracts say what is demanded of it."""
+    """Return a spec with a hint for each axis. The ranks' contracts say what is demanded of it."""
     leaves = plan.call.leaves()
     specs: dict[TreeNode, Any] = {}
     for axis in axes:

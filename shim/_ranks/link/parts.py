@@ -64,7 +64,7 @@ class Part:
         return self.place.shard_of(name, self.tensors[name].shape)
 
     def has_same_weight(self, other: Part, name: str) -> bool:
-        """Whether two ranks have equal values, or will get them from one checkpoint."""
+        """Return whether two ranks have equal values, or will get them from one checkpoint."""
         pair = self.tensors[name], other.tensors[name]
         if any(map(_compat.has_values, pair)):
             return same_values(*pair)
@@ -72,7 +72,7 @@ class Part:
         return shard.shape is not None and shard == other.shard_of(name)
 
     def examples(self) -> list[Any] | None:
-        """The leaves of the call that it was exported with, if it has kept them."""
+        """Return the leaves of the call that it was exported with, if it has kept them."""
         example = self.program.example_inputs
         leaves = pytree.tree_leaves(example) if example else []
         return leaves if len(leaves) == len(self.inputs) else None

@@ -57,7 +57,7 @@ class Plan:
         return any(part.inputs[number] in self.written for part in self.parts)
 
     def shards(self, number: int, *, as_traced: bool) -> dict[Index, Any]:
-        """The examples of one input, as they were given or at the sizes that were traced."""
+        """Return the examples of one input, as they were given or at the sizes that were traced."""
         holders = self.inputs[number].holders()
         return {x: self._example(ranks[0], number, as_traced) for x, ranks in holders.items()}
 
@@ -113,7 +113,7 @@ class Plan:
         return next((part.rank for part, each in pairs if not same_values(first, each)), None)
 
     def _parted_against_examples(self, number: int, split: Split) -> list[int] | None:
-        """A group that gets several shards, though the examples differ only between such groups."""
+        """Find a group that gets several shards, although its examples are all the same."""
         if not split.dims or self._rank_with_another_example(number) is None:
             return None
         examples = {rank: self._example(rank, number, False) for rank in self.devices}
@@ -126,7 +126,7 @@ class Plan:
         return None
 
     def _fit_together(self, number: int, split: Split) -> bool:
-        """Whether the ranks' shapes for an input make up one tensor.
+        """Return whether the ranks' shapes for an input make up one tensor.
 
         Only a static axis that is sharded may differ in size, and only between shards.
         """

@@ -44,7 +44,7 @@ def refuse_other_weights(parts: Sequence[Part]) -> None:
 
 
 def _placed_weights(part: Part, parts: Sequence[Part]) -> Iterator[str]:
-    """The weights whose place in the whole model is known.
+    """Yield the weights whose place in the whole model is known.
 
     Beside DTensors a plain parameter is replicated, unless its module was sharded by hand. That
     shows in a matrix which differs.
@@ -97,7 +97,7 @@ def _differs(name: str, ranks: Sequence[int], by_rank: Mapping[int, Part]) -> bo
 
 
 def _origins(part: Part, paths: Sequence[str]) -> dict[Node, frozenset[str]]:
-    """For each node, the inputs and plain parameters whose values reach it past no collective."""
+    """Find, for each node, the inputs and parameters that reach it without a collective."""
     parameters = set(part.program.graph_signature.parameters) - part.place.weights.keys()
     names = {node: name for node, name in part.weights.items() if name in parameters}
     names |= dict(zip(part.inputs, paths, strict=True))
@@ -113,7 +113,7 @@ def _origins(part: Part, paths: Sequence[str]) -> dict[Node, frozenset[str]]:
 
 
 def _column_operands(part: Part) -> dict[tuple[str, int], tuple[Node, Node, tuple[int, ...]]]:
-    """Each product whose outputs are shared out, its input, and the ranks that share them.
+    """Return each product whose outputs are shared out, its input, and the ranks that share them.
 
     A product is known on all ranks by its weight, and the number of that weight's earlier uses.
     """

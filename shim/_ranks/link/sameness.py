@@ -64,11 +64,11 @@ class Sameness:
             state = after
 
     def number_of(self, value: object) -> Hashable:
-        """The number of a node or a constant, at the end of the call."""
+        """Return the number of a node or a constant, at the end of the call."""
         return self._numbers[value] if isinstance(value, Node) else repr(value)
 
     def is_random(self, value: object) -> bool:
-        """Whether a value follows from random numbers, which each rank draws for itself."""
+        """Return whether a value follows from random numbers, which each rank draws for itself."""
         return value in self._random if isinstance(value, Node) else False
 
     def _run(
@@ -179,7 +179,7 @@ def _static(values: object) -> object:
 
 
 def _equal_weights(parts: Sequence[Part]) -> Iterator[tuple[Node, Hashable]]:
-    """For each weight, its name and the first rank on which it has these values."""
+    """Yield, for each weight, its name and the first rank on which it has these values."""
     distinct: dict[str, list[Part]] = defaultdict(list)
     for part in parts:
         for node, name in part.weights.items():
@@ -191,7 +191,7 @@ def _equal_weights(parts: Sequence[Part]) -> Iterator[tuple[Node, Hashable]]:
 
 
 def _code_of(part: Part, node: Node) -> Hashable:
-    """A key for a branch of `cond` or its kin. One that draws random numbers gets its own."""
+    """Return a key for a branch of `cond` or its kin. A random branch gets a key of its own."""
     module = operator.attrgetter(str(node.target))(part.program.graph_module)
     if not isinstance(module, torch.fx.GraphModule):
         return node
@@ -201,7 +201,7 @@ def _code_of(part: Part, node: Node) -> Hashable:
 
 
 def _chance_of(node: Node) -> Node | None:
-    """The node itself if its result may differ from one run to the next."""
+    """Return the node itself if its result may differ from one run to the next."""
     if not NodeInfo(node).has_tag(torch.Tag.nondeterministic_seeded):
         return None
     arguments = NodeInfo(node).arguments
@@ -209,7 +209,7 @@ def _chance_of(node: Node) -> Node | None:
 
 
 def _base_of(node: Node) -> Node | None:
-    """The argument that the result may share its memory with."""
+    """Return the argument that the result may share its memory with."""
     _, *bases = itertools.islice(aliasing.bases_of(node), 2)
     return bases[0] if bases else None
 

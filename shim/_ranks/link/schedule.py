@@ -55,7 +55,7 @@ def schedule(parts: Sequence[Part]) -> Iterator[Step | Collective]:
 
 
 def _members(part: Part, node: Node) -> tuple[int, ...] | None:
-    """The ranks that a node waits for. None if the rank runs it alone."""
+    """Return the ranks that a node waits for, or None if the rank runs it alone."""
     if not NodeInfo(node).is_collective or transfers.only_waits(node):
         return None
     name = NodeInfo(node).group_name
@@ -74,7 +74,7 @@ def _matched(steps: list[Step]) -> Collective:
 
 
 def _outline(node: Node) -> str:
-    """What the members of one collective must have in common."""
+    """Return what the members of one collective must have in common."""
     arguments = NodeInfo(node).arguments
     tensor = arguments["input"].meta["val"]
     sizes = [size if type(size) is int else "?" for size in tensor.shape]

@@ -38,7 +38,7 @@ class Split(NamedTuple):
 
     @classmethod
     def of(cls, placements: Sequence[Placement], meshes: Mapping[int, Mesh]) -> Split:
-        """The split that placements give. `meshes` is by rank, since replicas have their own."""
+        """Make the split that placements give. Each rank has its own entry in `meshes`."""
         dims = {axis: each.dim for axis, each in enumerate(placements) if each.dim is not None}
         shape = next(iter(meshes.values())).shape
         indices = {
@@ -57,7 +57,7 @@ class Split(NamedTuple):
         return math.prod(n for each, n in zip(self.dims, self.counts, strict=True) if each == dim)
 
     def join(self, shards: Mapping[Index, Tensor], index: Index = ()) -> Tensor:
-        """The whole tensor, or that part of it whose shards begin with `index`."""
+        """Return the whole tensor, or that part of it whose shards begin with `index`."""
         if len(index) == len(self.dims):
             return shards[index]
         pieces = [self.join(shards, (*index, at)) for at in range(self.counts[len(index)])]
@@ -74,7 +74,7 @@ class Split(NamedTuple):
         return whole
 
     def _size(self, dim: int, index: Index, shapes: Mapping[Index, Sequence[int]]) -> int:
-        """The size along `dim` of the part whose shards begin with `index`."""
+        """Return the size along `dim` of the part whose shards begin with `index`."""
         level = len(index)
         if level == len(self.dims):
             return shapes[index][dim]
@@ -153,7 +153,7 @@ class Reader:
 
 
 def recorded(shardings: Mapping[int, Sharding | None]) -> Split | None:
-    """The split of a result that was a DTensor. None if it is neither sharded nor replicated."""
+    """Return the split of a DTensor result, or None if it is neither sharded nor replicated."""
     first = next(iter(shardings.values()))
     meshes = {rank: each.mesh for rank, each in shardings.items() if each}
     if first is None or len(meshes) < len(shardings):
@@ -181,7 +181,7 @@ def _is_placement(value: object) -> bool:
 
 
 def _mesh_of(parts: Sequence[Part]) -> Mesh:
-    """The recorded mesh if it has all ranks. Or else one with an axis for each process group."""
+    """Return the recorded mesh if it has all ranks, or else one with an axis for each group."""
     ranks = tuple(part.rank for part in parts)
     mesh = parts[0].place.mesh()
     if mesh and sorted(mesh.ranks) == list(ranks):

@@ -41,7 +41,7 @@ def piece_of(tensor: Tensor, dim: int, start: int, size: int) -> Tensor:
 
 
 def only_waits(node: Node) -> bool:
-    """Whether the operator gives its argument back, once the collective that made it is done."""
+    """Return whether an operator only waits for a collective, and gives its argument back."""
     return NodeInfo(node).name in ("wait_tensor", "_wrap_tensor_autograd")
 
 
@@ -51,12 +51,12 @@ def is_supported(node: Node) -> bool:
 
 
 def is_same_for_all(node: Node) -> bool:
-    """Whether all members of this collective get the same result."""
+    """Return whether all members of this collective get the same result."""
     return _SENT[NodeInfo(node).name] is _whole
 
 
 def senders(node: Node, count: int) -> Sequence[int]:
-    """The members whose inputs make up the result."""
+    """Return the members whose inputs make up the result."""
     source = NodeInfo(node).arguments.get("src")
     return range(count) if source is None else [source]
 

@@ -24,7 +24,7 @@ from .splits import Split
 
 
 def module_of(plan: Plan) -> torch.nn.Module:
-    """A module for one trace, with the weights of rank 0 under `rank0`, and so on."""
+    """Return a module for one trace, with the weights of rank 0 under `rank0`, and so on."""
 
     def forward(self: torch.nn.Module, /, *args: object, **kwargs: object) -> object:
         with traceback.preserve_node_meta():
@@ -39,7 +39,7 @@ def module_of(plan: Plan) -> torch.nn.Module:
 
 
 def _as_method(signature: Signature) -> Signature:
-    """The signature with `self`, and with defaults for what the call may have left out."""
+    """Return the signature with `self`, and with defaults for what the call may have left out."""
     variadic = Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD
     parameters = [
         each if each.kind in variadic else each.replace(default=None)
@@ -49,7 +49,7 @@ def _as_method(signature: Signature) -> Signature:
 
 
 def _weights_of(part: Part, plan: Plan) -> torch.nn.Module:
-    """A module of a rank's weights. It shares all with its program but those that are written."""
+    """Make a module of a rank's weights. It copies those that are written, and shares the rest."""
     root = torch.nn.Module()
     signature = part.program.graph_signature
     parameters = set(signature.parameters)

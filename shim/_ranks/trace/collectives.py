@@ -21,7 +21,7 @@ from ... import _compat
 from ..._calls.graph.nodes import NodeInfo
 from ..._calls.program import groups
 from ..._calls.sizes.lines import current_line
-from ..._errors import Problems, StructureError, joined
+from ..._errors import Problems, StructureError, joined, made_by
 from ..._patches import patcher
 
 _HEADLINE = "cannot export this use of torch.distributed"
@@ -119,7 +119,8 @@ def _traced_in(tree: object) -> list[torch.Tensor]:
 
 
 def _refusal(function: Callable[..., Any], reason: str) -> StructureError:
-    return StructureError(f"{_HEADLINE}\n  {function.__name__} at {current_line()}: {reason}")
+    problem = f"{function.__name__} at {current_line()}: {reason}"
+    return StructureError(f"{_HEADLINE}\n  {problem}\n{made_by('plain-collectives')}")
 
 
 def _is_untracked(tensor: torch.Tensor) -> bool:

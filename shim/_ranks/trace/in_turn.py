@@ -57,7 +57,7 @@ def refuse_unfilled(model: torch.nn.Module) -> None:
 
 
 def _unfilled(dtype: torch.dtype) -> float:
-    """The value that torch's deterministic mode gives to uninitialised memory."""
+    """Return the value that torch's deterministic mode gives to uninitialised memory."""
     if dtype.is_floating_point or dtype.is_complex:
         return torch.nan
     return True if dtype == torch.bool else torch.iinfo(dtype).max

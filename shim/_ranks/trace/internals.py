@@ -12,7 +12,7 @@ from ..._compat import flagged_as_exporting
 
 
 def tracing_mode() -> Any:
-    """A fake mode with symbols of its own, set as export sets it."""
+    """Return a fake mode with symbols of its own, set as export sets it."""
     from torch._subclasses import FakeTensorMode
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 

@@ -40,7 +40,7 @@ HEADLINE = "cannot export this tensor-parallel model"
 
 
 def is_parallel(model: object) -> bool:
-    """Whether it is a module with a DTensor among its parameters."""
+    """Return whether it is a module with a DTensor among its parameters."""
     is_loaded = any(f"torch.distributed.{each}" in sys.modules for each in ("tensor", "_tensor"))
     return (
         is_loaded
@@ -209,7 +209,7 @@ class _InPlaceOf(TorchFunctionMode):
 
     def __init__(self, traced: dict[int, torch.Tensor]) -> None:
         super().__init__()
-        # The traced stand-in for each of the model's tensors, by the id of the original.
+        # The traced tensor for each of the model's tensors, by the id of the original.
         self._traced = traced
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -62,7 +62,7 @@ class _Meeting:
         self._patience = PATIENCE
 
     def exchange(self, others: Sequence[int]) -> list[str]:
-        """The texts of those of the `others` that come in time."""
+        """Return the texts of those of the `others` that come in time."""
         start = time.monotonic()
         texts: dict[int, str] = {}
         self._store.set(f"shim/export/{self._rank}", f"{self._ticket} {self._title}")

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 def rank_of(model: torch.nn.Module, program: ExportedProgram) -> Rank | None:
-    """The place of a program of plain tensors. None if it has no collective and no shard."""
+    """Return the place of a program of plain tensors, or None if it has no collective or shard."""
     check = check_of(model)
     if check and check.rank:  # it is exported again, perhaps in another process
         names = groups.names_in(model, check.rank)
@@ -45,7 +45,7 @@ def rank_of(model: torch.nn.Module, program: ExportedProgram) -> Rank | None:
 def of_this_process(
     model: torch.nn.Module, graph: torch.fx.GraphModule, weights: dict[str, Sharding]
 ) -> Rank:
-    """The place of a model that this process has traced to this graph."""
+    """Return the place of a model that this process has traced to this graph."""
     used = _groups_in(graph)
     members = {name: group.members for name, group in used.items()}
     backends = {name: group.backend for name, group in used.items()}
@@ -54,23 +54,23 @@ def of_this_process(
 
 
 def inner_ranks(model: torch.nn.Module) -> dict[str, Rank]:
-    """The place of each submodule that was made from a rank's program, by its path."""
+    """Return the place of each submodule that was made from a rank's program, by its path."""
     modules = model.named_modules() if isinstance(model, torch.nn.Module) else ()
     checks = {path: check_of(module) for path, module in modules if path}
     return {path: check.rank for path, check in checks.items() if check and check.rank}
 
 
 @step("rank-record")
-def bind_inner_programs(model: torch.nn.Module) -> None:
+def attach_inner_programs(model: torch.nn.Module) -> None:
     """Give the programs inside a model this process's names for their groups."""
     if not groups.is_initialized():
         return
     for path, rank in inner_ranks(model).items():
-        groups.bind(model.get_submodule(path), rank)
+        groups.attach(model.get_submodule(path), rank)
 
 
 def _groups_in(module: torch.fx.GraphModule) -> dict[str, groups.Group]:
-    """Each process group that a graph names."""
+    """Return each process group that a graph names."""
     live = groups.live_groups()
     if not live:
         return {}
@@ -99,7 +99,7 @@ def sharding_of(tensor: DTensor) -> Sharding:
 
 
 def fingerprint(model: torch.nn.Module) -> str:
-    """The model's class, and a digest of the kinds of module in it, which all its ranks share."""
+    """Return the model's class and a digest of its kinds of module, which all ranks share."""
     kinds = {_kind_of(module) for module in model.modules()}
     digest = hashlib.sha256(repr(sorted(kinds)).encode()).hexdigest()
     return f"{type(model).__name__} {digest[:12]}"
@@ -113,7 +113,7 @@ def _kind_of(module: torch.nn.Module) -> str:
 
 
 def _wrapping(model: torch.nn.Module, inner: dict[str, Rank]) -> Rank:
-    """The place of a model without a process group, from the programs inside it."""
+    """Return the place of a model without a process group, from the programs inside it."""
     first = next(iter(inner.values()))
     members: dict[str, tuple[int, ...]] = {}
     weights: dict[str, Sharding] = {}

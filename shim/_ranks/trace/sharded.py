@@ -49,7 +49,7 @@ class RankExport(RecordedExport):
 
     def attempts(self) -> Iterator[Export]:
         _refuse_data_parallel(self.model)
-        place.bind_inner_programs(self.model)
+        place.attach_inner_programs(self.model)
         _use_plain_tensors(self)
         return super().attempts()
 

@@ -16,7 +16,7 @@ _contexts: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def _can_cast(cls: type, value: object) -> bool:
-    """Whether MLIR casts a value to a class. `isinstance` would miss one that is not downcast."""
+    """Return whether MLIR casts a value to a class. `isinstance` sees only downcast values."""
     try:
         cls(value)
     except ValueError:

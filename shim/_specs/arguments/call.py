@@ -42,19 +42,19 @@ class Call:
         return tuple(values[:count]), dict(zip(self.keywords, values[count:], strict=True))
 
     def values(self, new: Mapping[TreeNode, Any] = {}) -> Arguments:
-        """The call as `(args, kwargs)`, with the leaves in `new` replaced."""
+        """Return the call as `(args, kwargs)`, with the leaves in `new` replaced."""
         return self.split([node.replace(new) if new else node.value for node in self.arguments])
 
     def rebuilt(self, new: Mapping[TreeNode, Any]) -> Arguments:
-        """The same with every container new, so that a model may change them."""
+        """Return the call in new containers, so that a model may change them."""
         return self.split([node.rebuild(new) for node in self.arguments])
 
     def holding(self, leaves: Sequence[Any]) -> Arguments:
-        """The call in new containers, with a value for each leaf in order."""
+        """Return the call in new containers, with a value for each leaf in order."""
         return self.rebuilt(dict(zip(self.leaves(), leaves, strict=True)))
 
     def with_containers(self, in_spec: TreeSpec) -> Call:
-        """A program's call with real containers, since only those name their fields."""
+        """Return a program's call with real containers, since only those name their fields."""
         args, kwargs = in_spec.unflatten([leaf.value for leaf in self.leaves()])
         paths = [node.path for node in self.arguments]
         return replace(self, arguments=tuple(map(TreeNode.of, [*args, *kwargs.values()], paths)))
@@ -69,14 +69,14 @@ class Call:
         return [node for node in self.nodes() if node.kind is Kind.TENSOR]
 
     def parameters(self, signature: Signature) -> dict[str, TreeNode]:
-        """A node for each parameter, in the signature's order, whether it was passed or not."""
+        """Return a node for each parameter in the signature's order, passed or not."""
         args, kwargs = self.split(self.arguments)
         bound = signature.bind_partial(*args, **kwargs).arguments
         return {name: _parameter(name, bound.get(name)) for name in signature.parameters}
 
 
 def bind(model: object, args: object, kwargs: object = None) -> Call:
-    """The argument tree of `model(*args, **kwargs)`."""
+    """Return the argument tree of `model(*args, **kwargs)`."""
     title, signatures = _describe(model)
     if isinstance(args, torch.Tensor):
         args = (args,)
@@ -104,7 +104,7 @@ def bind(model: object, args: object, kwargs: object = None) -> Call:
 
 
 def argument_paths(signature: Signature, count: int, keywords: Iterable[str]) -> list[str]:
-    """What to call each argument. The name is the same by position and by keyword."""
+    """Return what to call each argument. The name is the same by position and by keyword."""
     by_kind: dict[Any, list[str]] = {}
     for parameter in signature.parameters.values():
         by_kind.setdefault(parameter.kind, []).append(parameter.name)
@@ -122,7 +122,7 @@ def argument_paths(signature: Signature, count: int, keywords: Iterable[str]) ->
 
 
 def _describe(model: Any) -> tuple[str, tuple[Signature, ...]]:
-    """The model's name for messages, and its signatures as `Call` holds them."""
+    """Return the model's name for messages, and its signatures as `Call` holds them."""
     if not isinstance(model, torch.nn.Module):
         function = model.func if isinstance(model, functools.partial) else model
         return getattr(function, "__qualname__", "the model"), (inspect.signature(model),)
@@ -142,7 +142,7 @@ def _describe(model: Any) -> tuple[str, tuple[Signature, ...]]:
 def _parameter(
     name: str, bound: TreeNode | tuple[TreeNode, ...] | dict[str, TreeNode] | None
 ) -> TreeNode:
-    """The node for a parameter, from what `Signature.bind` has given it."""
+    """Return the node for a parameter, from what `Signature.bind` has given it."""
     if bound is None:
         return TreeNode(name, Kind.NOT_PASSED)
     if isinstance(bound, tuple):

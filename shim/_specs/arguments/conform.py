@@ -69,18 +69,18 @@ def conform(
 def given_by_path(
     call: Call, args: tuple[object, ...], kwargs: dict[str, object]
 ) -> dict[str, Any]:
-    """The arguments of a later call, by the paths that `call` has for them."""
+    """Return the arguments of a later call, by the paths that `call` has for them."""
     paths = argument_paths(call.signatures[-1], len(args), kwargs)
     return dict(zip(paths, [*args, *kwargs.values()], strict=True))
 
 
 def was_none(node: TreeNode) -> bool:
-    """Whether the graph ignores this input, with no check of torch's to say so."""
+    """Return whether the graph ignores this input, with no check of torch's to say so."""
     return node.kind is Kind.CONSTANT and node.value is None
 
 
 def is_opaque(node: TreeNode) -> bool:
-    """Whether the node is a module, which the shim cannot look into.
+    """Return whether the node is a module, which the shim cannot look into.
 
     Torch registers the class of a module that is an input only while the program runs.
     """
@@ -147,7 +147,7 @@ def _assign_to_keywords(
 
 
 def _could_be(node: TreeNode, value: object) -> bool:
-    """Whether a value has the structure and the static sizes of an exported argument."""
+    """Return whether a value has the structure and the static sizes of an exported argument."""
     problems = Problems()
     leaves = TreeNode.of(_conform(node, value, problems), "").leaves()
     return not problems and all(map(_leaf_could_be, node.leaves(), leaves))

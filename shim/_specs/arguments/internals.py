@@ -12,7 +12,7 @@ from ..._compat import is_fake
 
 
 def is_opaque_type(cls: type) -> bool:
-    """Whether the user has told torch to pass the class's instances through a graph unread."""
+    """Return whether the user has told torch to pass instances of a class through unread."""
     registry = sys.modules.get("torch._library.opaque_object")
     return bool(getattr(registry, "is_opaque_type", lambda _: False)(cls))
 

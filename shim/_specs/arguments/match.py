@@ -68,7 +68,7 @@ def match_keys(
 
 
 def by_key(path: str, children: Mapping[Any, TreeNode]) -> TreeNode:
-    """A node for a mapping that the call implies, such as its parameters by name."""
+    """Return a node for a mapping that the call implies, such as its parameters by name."""
     return TreeNode(path, Kind.MAPPING, {}, tuple(children.values()), tuple(children), dict)
 
 

@@ -13,7 +13,7 @@ _MUTABLE = (dict, list, set, deque)
 
 
 class Snapshot:
-    """These objects' attributes and the plain containers that they hold, as they are now."""
+    """A copy of some objects' attributes, and of the plain containers that they hold."""
 
     def __init__(self, objects: Iterable[object]) -> None:
         containers = list(_containers(objects))
@@ -22,7 +22,7 @@ class Snapshot:
         self._empty = [each for each in containers if not len(each)]
 
     def restore(self, only_if: Callable[[Any], bool] = lambda _: True) -> None:
-        """Put them back in place. One yes of `only_if`, about any new value, restores them all."""
+        """Restore all of them. With `only_if`, do so only if it holds for some new value."""
         changed = [(each, before) for each, before in self._filled if _differs(each, before)]
         changed += [(each, []) for each in filter(len, self._empty)]
         stored = [value for each, before in changed for value in _added(each, before)]
@@ -45,7 +45,7 @@ def preserved(
 
 
 def contents_of(objects: Iterable[object]) -> Iterator[Any]:
-    """These objects' attributes, and what the lists and dicts among them hold."""
+    """Return the attributes of these objects, and what the lists and dicts among them hold."""
     return (value for container in _containers(objects) for value in _contents(container))
 
 

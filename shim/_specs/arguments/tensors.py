@@ -41,7 +41,7 @@ def resized(tensor: torch.Tensor, sizes: Mapping[int, int]) -> torch.Tensor:
 
 
 def dim_order(shape: Sequence[int], strides: Sequence[int]) -> tuple[tuple[int, ...], bool]:
-    """The axes from the outermost in memory, and whether they leave no gap and do not overlap."""
+    """Return the axes from the outermost in memory, and whether the tensor is packed."""
     axes = [axis for axis, size in enumerate(shape) if size != 1]
     by_stride = iter(sorted(axes, key=lambda axis: -strides[axis]))
     # An axis of size 1 may have any stride, so it keeps its place.
@@ -55,13 +55,13 @@ def dim_order(shape: Sequence[int], strides: Sequence[int]) -> tuple[tuple[int, 
 
 
 def has_order(tensor: torch.Tensor, order: Sequence[int]) -> bool:
-    """Whether a tensor is packed in memory, with its axes in this order."""
+    """Return whether a tensor is packed in memory, with its axes in this order."""
     is_usual = list(order) == sorted(order)
     return (tensor if is_usual else tensor.permute(*order)).is_contiguous()
 
 
 def in_order(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
-    """The tensor packed in memory, with its axes in this order."""
+    """Return the tensor packed in memory, with its axes in this order."""
     back = sorted(range(len(order)), key=order.__getitem__)
     return tensor.permute(*order).contiguous().permute(*back)
 

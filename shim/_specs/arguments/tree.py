@@ -53,7 +53,7 @@ class TreeNode:
 
     @classmethod
     def of(cls, value: object, path: str, above: tuple[int, ...] = ()) -> TreeNode:
-        """The tree of a Python value."""
+        """Return the tree of a Python value."""
         node_type = _compat.node_type(value)
         if node_type not in pytree.SUPPORTED_NODES:
             kind = Kind.TENSOR if isinstance(value, torch.Tensor) else Kind.CONSTANT
@@ -75,7 +75,7 @@ class TreeNode:
         return self.kind is Kind.CONSTANT
 
     def walk(self) -> Iterator[TreeNode]:
-        """This node and all below it, in the order in which torch flattens them."""
+        """Yield this node and all below it, in the order in which torch flattens them."""
         pending = [self]
         while pending:
             node = pending.pop()
@@ -89,11 +89,11 @@ class TreeNode:
         return [node for node in self.walk() if node.kind is Kind.TENSOR]
 
     def holding(self, values: Iterable[object]) -> Any:
-        """A new container like this node's, with `values` for its children."""
+        """Return a new container like this node's, with `values` for its children."""
         return pytree.SUPPORTED_NODES[self.type].unflatten_fn(list(values), self.context)
 
     def replace(self, new: Mapping[TreeNode, Any]) -> Any:
-        """The value with some leaves replaced. Only the containers above them are rebuilt."""
+        """Replace some leaves of the value, and rebuild only the containers above them."""
         if self.type is None:
             return new.get(self, self.value)
         values = [child.replace(new) for child in self.children]
@@ -102,7 +102,7 @@ class TreeNode:
         return self.holding(values)
 
     def rebuild(self, new: Mapping[TreeNode, Any]) -> Any:
-        """The value with some leaves replaced and every container new, for a model to fill."""
+        """Replace some leaves of the value, and rebuild every container for a model to fill."""
         if self.type is None:
             return new.get(self, self.value)
         return self.holding(child.rebuild(new) for child in self.children)
@@ -132,7 +132,7 @@ def _count_nodes(value: object, known: dict[int, int], depth: int) -> int:
 
 
 def build_from_spec(spec: pytree.TreeSpec, path: str, leaf: Callable[[str], TreeNode]) -> TreeNode:
-    """The tree of an exported program's input. Only its leaves have values."""
+    """Return the tree of an exported program's input. Only its leaves have values."""
     if spec.is_leaf():
         return leaf(path)
     specs = _compat.child_specs(spec)
@@ -144,7 +144,7 @@ def build_from_spec(spec: pytree.TreeSpec, path: str, leaf: Callable[[str], Tree
 
 
 def open_container(value: object) -> tuple[list[Any], tuple[Key, ...], Any]:
-    """One level of a pytree node: its children, their keys if they have any, and its context."""
+    """Flatten one level of a pytree node into its children, their keys and its context."""
     node_type = _compat.node_type(value)
     entry = pytree.SUPPORTED_NODES[node_type]
     children, context = entry.flatten_fn(value)
@@ -167,7 +167,7 @@ def is_sequence(value: object) -> TypeGuard[Sequence[object]]:
 
 
 def _keys_in_context(node_type: object, context: Any, count: int) -> tuple[Key, ...]:
-    """The keys of a node's children, where its pytree context holds them."""
+    """Return the keys of a node's children, where its pytree context holds them."""
     if node_type is namedtuple:
         return tuple(context._fields)
     if node_type is defaultdict:
@@ -190,6 +190,6 @@ def _child_paths(path: str, node_type: Any, keys: tuple[Key, ...], count: int) -
 
 
 def leaf_paths(spec: pytree.TreeSpec, path: str) -> list[str]:
-    """The path of each leaf of a spec whose root is called `path`."""
+    """Return the path of each leaf of a spec whose root is called `path`."""
     tree = build_from_spec(spec, path, lambda path: TreeNode(path, Kind.TENSOR))
     return [leaf.path for leaf in tree.leaves()]

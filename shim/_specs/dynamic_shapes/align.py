@@ -219,7 +219,7 @@ def _is_axes(spec: object) -> bool:
 
 
 def _covers(node: TreeNode, spec: Any) -> bool:
-    """Whether `spec` is one `{axis: dim}` for all tensors in a container."""
+    """Return whether `spec` is one `{axis: dim}` for all tensors in a container."""
     if not _is_axes(spec):
         return False
     # In a dict with integer keys it can be both, and then torch's reading wins.
@@ -231,6 +231,6 @@ def _covers(node: TreeNode, spec: Any) -> bool:
 
 
 def _is_foreign(spec: object) -> bool:
-    """Whether it means nothing to the shim, and perhaps something to a later torch."""
+    """Return whether it means nothing to the shim, and perhaps something to a later torch."""
     plain = isinstance(spec, Mapping | Sequence | Set | Number | torch.Tensor)
     return not (plain or is_dim(spec) or type(spec) in pytree.SUPPORTED_NODES)

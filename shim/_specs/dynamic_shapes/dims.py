@@ -42,7 +42,7 @@ class DimHint:
 
 
 def as_hint(dim: Any) -> DimHint | None:
-    """Torch's hint, or that of any copy of the shim, in one form. None for other dims."""
+    """Return torch's hint, or that of any copy of the shim, in one form, or None for other dims."""
     if type(dim).__name__ not in ("_DimHint", "DimHint"):
         return None
     name = getattr(dim, "type", dim).name  # torch's first hints were members of an enum
@@ -54,7 +54,7 @@ def is_torch_hint(dim: object) -> bool:
 
 
 def is_named(dim: object) -> bool:
-    """Whether it is a `Dim("batch")`, or a dim derived from one."""
+    """Return whether it is a `Dim("batch")`, or a dim derived from one."""
     return isinstance(dim, _compat.NamedDim)
 
 
@@ -70,30 +70,30 @@ def is_dynamic(dim: object) -> bool:
 
 
 def must_be_dynamic(dim: object) -> bool:
-    """Whether the dim demands a dynamic axis. `Dim.AUTO` leaves that to the model."""
+    """Return whether the dim demands a dynamic axis. `Dim.AUTO` leaves that to the model."""
     hint = as_hint(dim)
     return hint.type is HintType.DYNAMIC if hint else isinstance(dim, (_compat.NamedDim, str))
 
 
 def name_of(dim: Any) -> str | None:
-    """The name of a string or of a named dim. None for a hint or a number."""
+    """Return the name of a string or of a named dim, or None for a hint or a number."""
     if isinstance(dim, str):
         return dim
     return dim.__name__ if is_named(dim) else None
 
 
 def root_of(dim: object) -> Any:
-    """The `half` of `2 * half + 1`. Any other dim is its own root."""
+    """Return the `half` of `2 * half + 1`. Any other dim is its own root."""
     return getattr(dim, "root", dim)
 
 
 def derivation(dim: Any) -> tuple[int, int]:
-    """The factor and the offset that give a dim from its root."""
+    """Return the factor and the offset that give a dim from its root."""
     return (1, 0) if root_of(dim) is dim else (int(dim.fn(1) - dim.fn(0)), int(dim.fn(0)))
 
 
 def bounds_of(dim: object) -> tuple[int, int | None]:
-    """The sizes that a dim declares. As in torch, a lower bound of 2 or less admits 0 and 1."""
+    """Return the sizes that a dim declares. As in torch, a minimum up to 2 admits 0 and 1."""
     root = root_of(dim)
     factor, offset = derivation(dim)
     lower = getattr(root, "min", None) or 0
@@ -110,7 +110,7 @@ def admits(dim: object, size: int) -> bool:
 
 
 def axes_of(spec: object) -> dict[int, object]:
-    """An aligned tensor spec as `{axis: dim}`."""
+    """Return an aligned tensor spec as `{axis: dim}`."""
     if isinstance(spec, Mapping):
         return dict(spec)
     return dict(enumerate(spec)) if isinstance(spec, list | tuple) else {}

@@ -17,7 +17,7 @@ _WIDEST_SKETCH = 400
 
 
 def emit(call: Call, specs: Mapping[TreeNode, object], like: object = None) -> Any:
-    """The spec of a whole call: by position if `like` is a sequence, and otherwise by name."""
+    """Write the spec of a whole call: by position if `like` is a sequence, or else by name."""
     args, kwargs = call.split([emit_node(node, specs) for node in call.arguments])
     by_name = dict(call.signatures[0].bind_partial(*args, **kwargs).arguments)
     if not is_sequence(like):
@@ -26,7 +26,7 @@ def emit(call: Call, specs: Mapping[TreeNode, object], like: object = None) -> A
 
 
 def emit_node(node: TreeNode, specs: Mapping[TreeNode, object]) -> Any:
-    """The spec of one node, in the containers that torch wants."""
+    """Return the spec of one node, in the containers that torch wants."""
     if node.type is None or node in specs:
         return specs.get(node)
     children = [emit_node(child, specs) for child in node.children]
@@ -40,7 +40,7 @@ def emit_node(node: TreeNode, specs: Mapping[TreeNode, object]) -> Any:
 
 
 def spec_container(node: TreeNode) -> type:
-    """The class of the container in which torch wants the specs of a node's children."""
+    """Return the class of the container in which torch wants the specs of a node's children."""
     if node.kind is not Kind.REGISTERED:
         return type(node.value)
     if isinstance(node.value, dict) and _compat.MATCHES_DICT_SUBCLASS_AS_DICT:
@@ -50,7 +50,7 @@ def spec_container(node: TreeNode) -> type:
 
 
 def sketch(call: Call) -> str:
-    """A static spec on one line, with what is long or deep left out."""
+    """Return a static spec on one line, with what is long or deep left out."""
     parameters = call.parameters(call.signatures[-1])
     entries = [
         f'"{name}": {_sketch(node, depth=3)}'

@@ -46,7 +46,7 @@ def infer_shapes(model: object, examples: Iterable[tuple[Any, Any]]) -> dict[str
 
 
 def conformed(model: object, first: Call, inputs: Any) -> Any:
-    """A copy of torch's `AdditionalInputs`, with each example in the containers of the first."""
+    """Copy torch's `AdditionalInputs`, with each example in the containers of the first."""
     copy = torch.export.AdditionalInputs()
     for number, other in enumerate(_compat.examples_in(inputs), 1):
         copy.add(*_conformed(first, bind(model, *other), number))
@@ -79,7 +79,7 @@ def _headline(first: Call) -> str:
 
 
 def _like(first: Call, other: Call, number: int) -> list[TreeNode]:
-    """The leaves of `other`, in the order of those of `first`."""
+    """Return the leaves of `other`, in the order of those of `first`."""
     leaves = TreeNode.of(_conformed(first, other, number), "").leaves()
     problems = _problems_of(number)
     for ours, theirs in zip(first.leaves(), leaves, strict=False):
@@ -92,7 +92,7 @@ def _like(first: Call, other: Call, number: int) -> list[TreeNode]:
 
 
 def _describe(leaf: TreeNode) -> str:
-    """All that two examples must agree on."""
+    """Return all that two examples must agree on."""
     value = leaf.value
     if leaf.kind is Kind.TENSOR:
         dtype = str(value.dtype).removeprefix("torch.")

@@ -45,7 +45,7 @@ def resolve(model: object, call: Call, spec: object) -> Any:
 
 
 def specs_of_leaves(call: Call, spec: object) -> Specs:
-    """What the spec says about each leaf."""
+    """Return what the spec says about each leaf."""
     alignment = align(call, spec)
     if _log.isEnabledFor(logging.DEBUG):
         for node, repair in alignment.repairs.items():

@@ -14,7 +14,7 @@ from ..arguments.tree import Key, Kind, TreeNode
 def readings(
     call: Call, spec: Mapping[Key, object] | Sequence[object]
 ) -> Iterator[tuple[Pairs, Problems]]:
-    """Each way to hand the entries of `spec` to the arguments, torch's own first."""
+    """Yield each way to hand the entries of `spec` to the arguments, torch's own first."""
     found = False
     for signature in call.signatures:
         if isinstance(spec, Mapping):
@@ -43,7 +43,7 @@ def names(call: Call, signature: Signature) -> TreeNode:
 
 
 def _layouts(call: Call, signature: Signature) -> Iterator[list[TreeNode]]:
-    """What the places of a sequence can stand for: only what was passed, or every parameter."""
+    """List what the items of a sequence may mean: the passed arguments, or all parameters."""
     parameters = call.parameters(signature)
     layouts = [_spread(parameters, flat) for flat in _written_flat(parameters, signature)]
     for layout in layouts:
@@ -54,7 +54,7 @@ def _layouts(call: Call, signature: Signature) -> Iterator[list[TreeNode]]:
 
 
 def _written_flat(parameters: dict[str, TreeNode], signature: Signature) -> Iterator[list[str]]:
-    """Which of `*args` and `**kwargs` a spec may list item by item: neither, both, or one."""
+    """Yield which of `*args` and `**kwargs` a spec may list item by item: neither, both, or one."""
     stars = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
     variadic = [name for name, each in signature.parameters.items() if each.kind in stars]
     yield []

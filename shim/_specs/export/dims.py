@@ -31,7 +31,7 @@ from .state import ExampleAxis, Export, Traced
 
 @step("named-axes", otherwise=lambda *_, **__: {})
 def for_torch(export: Export, reads_auto: bool = _compat.HAS_AUTO) -> dict[ExampleAxis, object]:
-    """What to give torch for each dim that it cannot read."""
+    """Return what to give torch for each dim that it cannot read."""
     dims = [axis.dim for axis in export.axes if is_named(axis.dim)]
     named = {name_of(dim): dim for dim in [*map(root_of, dims), *dims]}
     auto_works = _compat.HINTS_MIX_WITH_DIMS or (reads_auto and not named)

@@ -16,7 +16,7 @@ _log = logging.getLogger("shim")
 
 
 def replacements(export: Export) -> dict[TreeNode, torch.Tensor]:
-    """The tensors to trace in place of the caller's: enlarged ones, and copies of repeated ones."""
+    """Return tensors to trace in place of the caller's: enlarged ones, and copies of repeats."""
     sizes: dict[TreeNode, dict[int, int]] = {}
     for axis, size in export.enlarged.items():
         sizes.setdefault(axis.node, {})[axis.index] = size

@@ -15,7 +15,7 @@ class _UnknownResult(StructureError, RuntimeError):
 
 
 def explained(export: Export, error: Exception) -> Exception:
-    """The error to raise for a failed export: torch's own with notes, or one that names a path."""
+    """Return the error for a failed export: torch's own with notes, or one that names a path."""
     _shorten_traceback(error, export.wrapper_files)
     notes = list(export.notes_on(error))
     if not (notes or isinstance(error, StructureError)):

@@ -41,7 +41,7 @@ def like_a_method(model: object, args: Any, kwargs: Any, *, is_strict: bool) -> 
 
 
 def _signature_for(forward: functools.partial[object], args: Any, kwargs: Any) -> inspect.Signature:
-    """The signature that it shows, or its true one if the call does not fit that.
+    """Return the signature that it shows, or its true one if the call does not fit that.
 
     After `update_wrapper`, a partial shows the arguments that it has bound as still to be passed.
     """

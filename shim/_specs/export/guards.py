@@ -37,7 +37,7 @@ def rename_inputs(export: Export, traced: Traced) -> None:
 def _unresolved_sources(
     export: Export, traced: Traced, constraints: Constraints
 ) -> dict[Source, Source]:
-    """The right source for each input whose own would not be resolved."""
+    """Return the right source for each input whose own would not be resolved."""
     names = _compat.stored_argument_names(traced.program)
     paths = [
         (pytree.MappingKey(name), *path)

@@ -35,7 +35,7 @@ def with_bounds(hint: Any, min: int | None = None, max: int | None = None) -> Di
 
 
 def unconstrained_dim(number: int) -> object:
-    """A named dim that stands for a hint. `relax` knows it by its name."""
+    """Return a named dim that stands for a hint. `relax` knows it by its name."""
     return Dim(f"{_UNCONSTRAINED}{number}")
 
 

@@ -27,7 +27,7 @@ def buffer_registration_hooks() -> dict[int, Callable[..., Any]]:
 
 
 def as_module_resolves(printed: list[str], paths: list[Any], names: Iterable[str]) -> list[str]:
-    """The names of inputs after the repairs that `module()` makes to its guards."""
+    """Return the names of inputs after the repairs that `module()` makes to its guards."""
     from torch.export import _unlift
 
     if not RESOLVES_STAR_ARGS_IN_GUARDS:

@@ -48,7 +48,7 @@ def undone(model: object) -> Iterator[None]:
 
 
 def _plain_objects_in(modules: list[torch.nn.Module]) -> list[object]:
-    """The plain objects that modules hold, such as a cache, but not what those hold in turn."""
+    """Find the plain objects that modules hold directly, such as a cache."""
     others = dict, torch.Tensor, torch.nn.Module, type, ModuleType, FunctionType
     held = {id(each): each for each in contents_of(modules) if not isinstance(each, others)}
     return [each for each in held.values() if type(each).__dictoffset__]

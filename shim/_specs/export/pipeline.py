@@ -115,7 +115,7 @@ def _read_or_refuse(
 
 
 def write_spec(export: Export) -> Any:
-    """The spec to give torch."""
+    """Return the spec to give torch."""
     spec = export.spec
     if is_in_force("spec-structure"):
         spec = as_torch_wants(export.call, export.specs_for_torch(), like=spec)

@@ -55,7 +55,7 @@ def _note(tx: Any, result: Callable[[], Any]) -> None:
 
 
 def _outline(variable: Any) -> Any:
-    """The containers and the user's objects that one of dynamo's variables stands for."""
+    """Return the containers and the user's objects that one of dynamo's variables stands for."""
     from torch._dynamo import variables
 
     if isinstance(variable, variables.ConstDictVariable):

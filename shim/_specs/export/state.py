@@ -78,7 +78,7 @@ class Export:
         ]
 
     def runs_its_hooks(self) -> bool:
-        """Whether the trace calls the model's forward hooks as Python, and not through dynamo."""
+        """Return whether the trace runs the model's forward hooks without dynamo."""
         is_module = isinstance(self.model, torch.nn.Module)
         is_scripted = isinstance(self.model, torch.jit.ScriptModule)
         return is_module and not (is_scripted or self.is_strict)
@@ -127,7 +127,7 @@ class Export:
         yield from ()
 
     def may_pass_next_time(self, error: Exception) -> bool:
-        """Whether a further attempt could cure this error."""
+        """Return whether a further attempt could cure this error."""
         return False
 
     @staticmethod
@@ -167,5 +167,5 @@ if hasattr(os, "register_at_fork"):
 
 @step("threads", otherwise=no_context)
 def one_at_a_time() -> AbstractContextManager[Any]:
-    """The lock that keeps two threads from tracing at once."""
+    """Return the lock that keeps two threads from tracing at once."""
     return _tracing

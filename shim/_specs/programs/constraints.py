@@ -100,7 +100,7 @@ class Constraints:
                 constraints.setdefault(symbol, shape_env.var_to_range[symbol])
 
     def source_of(self, size: int | torch.SymInt) -> Source | None:
-        """What a printed guard calls the size."""
+        """Return what a printed guard calls the size."""
         symbol = own_expr(size) if isinstance(size, torch.SymInt) else None
         return next(iter(self._shape_env.var_to_sources.get(symbol, [])), None)
 

@@ -18,19 +18,19 @@ from ..arguments.tree import Kind, TreeNode, build_from_spec
 
 
 def user_inputs(program: ExportedProgram) -> list[torch.fx.Node]:
-    """The graph's placeholders for the leaves of the call, in order."""
+    """Return the graph's placeholders for the leaves of the call, in order."""
     placeholders = [node for node in program.graph.nodes if node.op == "placeholder"]
     pairs = zip(placeholders, program.graph_signature.input_specs, strict=True)
     return [node for node, spec in pairs if spec.kind == InputKind.USER_INPUT]
 
 
 def traced_inputs(program: ExportedProgram) -> list[Any]:
-    """What the graph holds for each leaf: a fake tensor, a symbolic int or a constant."""
+    """Return what the graph holds for each leaf: a fake tensor, a symbolic int or a constant."""
     return [node.meta.get("val") for node in user_inputs(program)]
 
 
 def input_numbers(program: ExportedProgram, call: Call) -> dict[TreeNode, int]:
-    """The place of each leaf of a call that fits, among the graph's inputs."""
+    """Return the place of each leaf of a call that fits, among the graph's inputs."""
     numbers = {}
     count = 0
     # Go by the program's structure, in which a module among the arguments is several inputs.
@@ -48,7 +48,7 @@ def input_numbers(program: ExportedProgram, call: Call) -> dict[TreeNode, int]:
 
 
 def has_call(program: ExportedProgram) -> bool:
-    """Whether its inputs match its call. Not if it was put together or changed by hand."""
+    """Return whether its inputs match its call. Not if it was put together or changed by hand."""
     spec = program.call_spec.in_spec
     if spec is None or [part.type for part in child_specs(spec)] != [tuple, dict]:
         return False
@@ -57,7 +57,7 @@ def has_call(program: ExportedProgram) -> bool:
 
 
 def exported_call(program: ExportedProgram, known: Signature | None) -> Call:
-    """The call that a program was exported for. Its tensors are the graph's fake ones."""
+    """Return the call that a program was exported for. Its tensors are the graph's fake ones."""
     specs = program.graph_signature.input_specs
     kinds = (spec.arg for spec in specs if spec.kind == InputKind.USER_INPUT)
     inputs = zip(kinds, user_inputs(program), strict=True)
@@ -78,7 +78,7 @@ def exported_call(program: ExportedProgram, known: Signature | None) -> Call:
 
 
 def stored_signature(names: list[str]) -> Signature:
-    """A signature of the positional arguments. Torch does not keep the order of keywords."""
+    """Return a signature of the positional arguments. Torch does not keep the order of keywords."""
     try:
         return Signature([Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in names])
     except ValueError:  # what was recovered are not the names of parameters
@@ -86,7 +86,7 @@ def stored_signature(names: list[str]) -> Signature:
 
 
 def _stored_names(program: ExportedProgram, args: TreeSpec) -> list[str]:
-    """The names of the arguments that were passed by position, as far as they can be found."""
+    """Return the names of the arguments that were passed by position, where they are known."""
     stored = _compat.stored_argument_names(program)
     if stored:
         return stored[: args.num_children]

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def own_expr(size: torch.SymInt | torch.SymFloat | torch.SymBool) -> sympy.Expr:
-    """A size as it was made, before any of its symbols was found equal to something else."""
+    """Return a size as it was made, before any of its symbols was found equal to something else."""
     return size.node._expr
 
 
@@ -23,12 +23,12 @@ def shape_env_of_size(size: torch.SymInt | torch.SymFloat | torch.SymBool) -> Sh
 
 
 def shape_env_of(inputs: Sequence[object]) -> ShapeEnv | None:
-    """Where the symbolic sizes live, or None if all inputs are static."""
+    """Return where the symbolic sizes live, or None if all inputs are static."""
     return next((getattr(size.node, "shape_env", None) for _, size in symbolic_axes(inputs)), None)
 
 
 def sizes_of(value: object) -> Sequence[Any]:
-    """The shape of what a graph holds for an input, where a dynamic int counts as one axis."""
+    """Return the shape of a graph's input. A dynamic int counts as one axis."""
     if isinstance(value, torch.Tensor):
         return () if value.is_nested else tuple(value.shape)
     return (value,) if isinstance(value, torch.SymInt) else ()
@@ -54,7 +54,7 @@ def settled_size(size: torch.SymInt) -> sympy.Expr:
 
 
 def static_size(size: int | torch.SymInt) -> int | None:
-    """The number that a size must be, or None if it is dynamic."""
+    """Return the number that a size must be, or None if it is dynamic."""
     if not isinstance(size, torch.SymInt):
         return size
     expr = settled_size(size)

@@ -67,7 +67,7 @@ def hann_window(length: int, periodic: bool = True, **options: Any) -> Tensor:
 
 
 def _transform(x: Tensor, count: int, factor: float) -> Tensor:
-    """The first frequencies along the last axis, with a new axis for their two parts."""
+    """Return the first frequencies along the last axis, with a new axis for their two parts."""
     points = x.shape[-1]
     if points > _MOST_POINTS:
         raise NotImplementedError("too many points")

@@ -13,7 +13,7 @@ _LARGEST_EXPONENT = 8
 
 
 def _integers(x: Tensor, other: Tensor | float) -> tuple[Tensor, Tensor]:
-    """Both operands as tensors of the result's dtype."""
+    """Return both operands as tensors of the result's dtype."""
     dtype = torch.result_type(x, other)
     if dtype.is_floating_point or dtype.is_complex:
         raise NotImplementedError("only for integers")

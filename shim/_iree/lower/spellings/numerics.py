@@ -25,7 +25,7 @@ _ANGLES = {x: int(sympy.floor(2**x * _TURN / (2 * sympy.pi))) % _TURN for x in (
 
 
 def _floats(*operands: Tensor | float) -> tuple[list[Tensor], torch.dtype]:
-    """The operands as tensors of float32 or wider, and the dtype that eager gives their result."""
+    """Return the operands in float32 or wider, and the dtype that eager gives their result."""
     dtype = torch.result_type(operands[0], operands[-1])
     if not dtype.is_floating_point:
         raise NotImplementedError("only for floats")
@@ -40,7 +40,7 @@ def _as_float(x: Tensor) -> Tensor:
 
 
 def _is_negative(x: Tensor) -> Tensor:
-    """Whether the sign bit of a number is set, as it is for -0."""
+    """Return whether the sign bit of a number is set, as it is for -0."""
     return (x < 0).logical_or(x.reciprocal() < 0)
 
 
@@ -116,7 +116,7 @@ def within_one_turn(emit: Emitter, node: Node) -> Replacement | None:
 
 
 def _reduced(x: Tensor) -> Tensor:
-    """An equal angle near 0. The whole part is cut into three digits, which are summed exactly."""
+    """Return an equal angle near 0. The whole part is cut into three digits, summed exactly."""
     turned = torch.zeros_like(x, dtype=torch.int64)
     for exponent, angle in _ANGLES.items():
         digit = (x * 2.0**-exponent).long()

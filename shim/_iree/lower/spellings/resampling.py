@@ -75,7 +75,7 @@ def _scaled(size: int, factor: float) -> int:
 def _step(
     x: Tensor, axis: int, sizes: Sequence[int], factor: float | None, node: Node
 ) -> Tensor | float:
-    """How far apart two neighbours of the result lie in the input.
+    """Return how far apart two neighbours of the result lie in the input.
 
     At some sizes eager ignores a fractional factor, and goes by the sizes alone.
     """
@@ -119,7 +119,7 @@ def _resample(
 
 
 def _cubic_weights(beyond: Tensor) -> dict[int, Tensor]:
-    """The weight of each neighbour, by its offset from the one below."""
+    """Return the weight of each neighbour, by its offset from the one below."""
 
     def near(distance: Tensor) -> Tensor:
         return (distance * (_SHARPNESS + 2) - (_SHARPNESS + 3)) * distance * distance + 1

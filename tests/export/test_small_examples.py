@@ -26,14 +26,14 @@ def test_an_empty_cache(strict):
 
 
 @pytest.mark.parametrize("past", [0, 1, 5])
-def test_a_size_that_the_model_ties_to_a_widened_one(past):
+def test_a_size_that_the_model_ties_to_an_enlarged_one(past):
     model = module(lambda self, past, new, mask: torch.cat([past, new]) * mask)
     shapes = ({0: "past"}, {0: "seq"}, {0: "total"})
     program = export(model, (t(past), t(1), t(past + 1)), dynamic_shapes=shapes, strict=False)
     assert_runs(program, model, t(4), t(3), t(7))
 
 
-def test_a_derived_dim_widens_with_its_root(strict):
+def test_a_derived_dim_is_enlarged_with_its_root(strict):
     n = Dim("n", min=1, max=9)
     program = export(two(), (t(1), t(3)), dynamic_shapes=({0: n}, {0: 3 * n}), strict=strict)
     assert_runs(program, two(), t(4), t(12))

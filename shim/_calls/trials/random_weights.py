@@ -40,21 +40,21 @@ def for_meta_weights(
                 if isinstance(tensor, torch.Tensor) and tensor.is_meta:
                     undo.callback(holder.__setitem__, name, tensor)
                     with _compat.without_tracers():
-                        holder[name] = values.stand_in(tensor)
+                        holder[name] = values.values_for(tensor)
         yield
 
 
 class _Values:
-    """Makes the stand-ins. Meta tensors that are one and the same get the same values."""
+    """Makes the random weights. Meta tensors that are one and the same get the same values."""
 
     def __init__(self, device: torch.device | None) -> None:
         self._device = device
         self._generator = torch.Generator().manual_seed(0)
         self._made: dict[object, torch.Tensor] = {}
         self._pool = functools.cache(self._new_pool)
-        self.stand_in = functools.cache(self._new_stand_in)  # a tensor hashes by its identity
+        self.values_for = functools.cache(self._new_weight)  # a tensor hashes by its identity
 
-    def _new_stand_in(self, tensor: Any) -> torch.Tensor:
+    def _new_weight(self, tensor: Any) -> torch.Tensor:
         is_sharded = hasattr(tensor, "to_local")
         local = tensor.detach().to_local() if is_sharded else tensor
         key = local.untyped_storage()._cdata, local.storage_offset(), local.shape, local.dtype

@@ -17,7 +17,8 @@ class Step(torch.nn.Module):
         self.model = model
         self.cache = transformers.StaticCache(model.config, max_cache_len=256)
         heads = model.config.num_key_value_heads // ranks
-        self.cache.early_initialization(1, heads, model.config.head_dim, model.dtype, "cpu")
+        width = model.model.layers[0].self_attn.head_dim
+        self.cache.early_initialization(1, heads, width, model.dtype, "cpu")
         for number, layer in enumerate(self.cache.layers):
             for name in "keys", "values", "cumulative_length":
                 self.register_buffer(f"{name}{number}", getattr(layer, name), persistent=False)
@@ -32,7 +33,8 @@ name, dtype = sys.argv[1:]
 config = transformers.AutoConfig.from_pretrained(name)
 with init_empty_weights():
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
-plan, _, mesh = model.prepare_distribute_model(transformers.DistributedConfig(tp_size=ranks))
+sizes = {"tp_size": ranks, "ep_size": ranks if config.base_model_ep_plan else 1}
+plan, _, mesh = model.prepare_distribute_model(transformers.DistributedConfig(**sizes))
 model = model.maybe_distribute_model(model, plan, mesh)
 model.tie_weights()
 program = torch.export.export(Step(model), (torch.ones(1, 4).long(),), dynamic_shapes={1: "tokens"})

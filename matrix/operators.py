@@ -40,7 +40,7 @@ Found = dict[str, list[Outcome]]
 
 
 def alone(calls: Mapping[str, Sequence[Call]]) -> Iterator[tuple[str, list[Outcome]]]:
-    """Yield the rules that mend an operator stay on, but nothing is decomposed."""
+    """Try each operator with the rules that mend it, and without decomposing."""
     context = ir.Context()
     with mock.patch.object(operators, "goes_as_it_is"), mock.patch.object(operators, "judge"):
         for name, each in calls.items():

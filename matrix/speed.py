@@ -1,7 +1,7 @@
 """How quick compiled code is, as its processor time to eager's on one thread.
 
-`python -m matrix.speed [decoder] [models] [tokens]`. It needs transformers, torchvision and ONNX
-Runtime, and downloads three models.
+`python -m matrix.speed [decoder] [models] [tokens] [experts] [quantized]`. It needs transformers,
+torchvision, torchao and ONNX Runtime, and downloads three models.
 """
 
 from __future__ import annotations
@@ -60,8 +60,7 @@ class _First(torch.nn.Module):
 
 def decoder() -> None:
     """Three layers of SmolLM2's widths: prefill of 128 tokens, and decode of one after them."""
-    config = transformers.AutoConfig.from_pretrained(SMOLLM2, num_hidden_layers=3, vocab_size=999)
-    step = _Step(transformers.LlamaForCausalLM(config).eval())
+    step = _small_decoder()
     calls = _calls_of(step)
     programs = _programs_of(step, calls)
     linked = _linked(step)
@@ -124,6 +123,45 @@ def tokens() -> None:
                 rates = f"{1 / times[0]:.0f} tokens/s, eager {1 / times[1]:.0f}"
                 print(f"SmolLM2 in {dtype}, threads: {threads}: {rates}", flush=True)
         torch.set_num_threads(1)
+
+
+def experts() -> None:
+    """Time a block of 16 experts of Mixtral's at default settings, against eager's loop."""
+    from transformers.models.mixtral.modeling_mixtral import MixtralModel
+
+    widths = {"hidden_size": 512, "intermediate_size": 512, "num_local_experts": 16}
+    config = transformers.MixtralConfig(num_hidden_layers=1, vocab_size=9, **widths)
+    model: Any = MixtralModel(config).eval()
+    block = model.layers[0].mlp
+    many, one = torch.randn(1, 200, 512), torch.randn(1, 1, 512)
+    dynamic = torch.export.export(block, (many,), dynamic_shapes={1: "tokens"})
+    calls = {"many": (many,), "one": (one,)}
+    ours = _shipped(dict.fromkeys(calls, dynamic), calls)
+    model.set_experts_implementation("eager")
+    loop = {name: functools.partial(block, *args) for name, args in calls.items()}
+    _print_ratios(loop, {"16 experts, at 200 tokens and at 1": ours})
+
+
+def quantized() -> None:
+    """Time the decoder with torchao's weights, against the same decoder compiled in float32."""
+    from torchao import quantization
+
+    step = _small_decoder()
+    calls = _calls_of(step)
+    floats = _shipped(_programs_of(step, calls), calls)
+    configs = {
+        "int8": quantization.Int8WeightOnlyConfig(),
+        "int4": quantization.IntxWeightOnlyConfig(vars(torch)["int4"], quantization.PerGroup(32)),
+    }
+    for name, config in configs.items():
+        small = copy.deepcopy(step)
+        quantization.quantize_(small, config)
+        _print_ratios(floats, {name: _shipped(_programs_of(small, calls), calls)})
+
+
+def _small_decoder() -> _Step:
+    config = transformers.AutoConfig.from_pretrained(SMOLLM2, num_hidden_layers=3, vocab_size=999)
+    return _Step(transformers.LlamaForCausalLM(config).eval())
 
 
 def _calls_of(step: _Step) -> Calls:
@@ -243,6 +281,6 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     torch.set_grad_enabled(False)
     print(f"torch {torch.__version__}, eager with {torch.backends.cpu.get_cpu_capability()}")
-    measures = {each.__name__: each for each in (decoder, models, tokens)}
+    measures = {each.__name__: each for each in (decoder, models, tokens, experts, quantized)}
     for chosen in sys.argv[1:] or measures:
         measures[chosen]()

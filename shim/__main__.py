@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import importlib
 import json
 import os
@@ -176,4 +177,7 @@ def _show_status() -> int:
 
 
 if __name__ == "__main__":
+    if sys.argv[1:2] in (["link"], ["compile"]):
+        # A large graph has millions of objects, which Python would keep searching for cycles.
+        gc.set_threshold(100_000)
     sys.exit(main(sys.argv[1:]))

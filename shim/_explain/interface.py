@@ -167,8 +167,20 @@ def _conditions(record: Record, wording: Wording) -> Iterator[Json]:
         is_declared = root_of_name(name) and not axis.line
         if equal != name and not is_declared:
             yield _condition(f"{name} == {equal}", Guard(True, axis.line), wording)
+    seen = set()
     for each in record.contract.guards:
-        yield _condition(wording.show(each.holds), each, wording)
+        meaning = _in_lowest_terms(each.holds), each.findings
+        if meaning not in seen:
+            yield _condition(wording.show(each.holds), each, wording)
+        seen.add(meaning)
+
+
+def _in_lowest_terms(condition: Expr) -> Expr:
+    """Turn `192 * n > 192` into `n > 1`, so that a condition which repeats another is seen to."""
+    match condition:
+        case (relation, ("*", int(factor), other), int(bound)) if factor > 0 and not bound % factor:
+            return relation, other, bound // factor
+    return condition
 
 
 def _condition(text: str, guard: Guard, wording: Wording) -> Json:

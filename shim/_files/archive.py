@@ -23,6 +23,7 @@ from .._patching.changes import release_of
 from . import (
     arithmetic,
     container,
+    custom_operators,
     devices,
     graphs,
     internals,
@@ -190,8 +191,8 @@ def _load(
     is_path = isinstance(f, str | os.PathLike)
     with container.opened(f) as archive, contextlib.ExitStack() as stack:
         texts = {name: archive.record_of(name) for name in archive.graphs()} if archive else {}
-        for text in texts.values():
-            devices.register_operators(text)
+        if archive:
+            custom_operators.register(archive, texts.values())
         state.has_contracts = bool(texts) and all(map(_replaces_guards, texts.values()))
         if archive and texts:
             stack.enter_context(_checksums_checked(archive, meanwhile=is_path))
@@ -249,6 +250,12 @@ def _why_unreadable(f: File, archive: Archive | None, error: Exception) -> str |
         return (
             f"was saved by torch {writer}, and torch {torch.__version__} cannot load it. "
             f"Load it with torch {writer} or later, or export the model again on this one."
+        )
+    operators = custom_operators.missing_in(archive)
+    if operators:
+        return (
+            f"calls {operators[0]!r:.200}, which no library has registered. Import the one that "
+            "defines it first; the shim's commands take --import MODULE."
         )
     return None
 

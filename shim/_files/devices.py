@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import importlib
-import json
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -95,20 +92,6 @@ def missing_in(archive: Archive) -> str | None:
         if not getattr(backend, "is_available", bool)():
             return str(kind.decode())
     return None
-
-
-def register_operators(record: bytes | None) -> None:
-    """Import turbine if the graph has its operators. A damaged record is refused later."""
-    with contextlib.suppress(ValueError, AttributeError, RecursionError):
-        if not record or b'"devices": {' not in record or json.loads(record).get("devices") is None:
-            return
-        try:
-            importlib.import_module("iree.turbine.ops")
-            importlib.import_module("iree.turbine.aot")  # for the traits in a file of format 4
-        except ImportError as error:
-            raise ImportError(
-                f"the program spans devices, and needs iree-turbine: {error}"
-            ) from error
 
 
 def restore(program: ExportedProgram, devices: Mapping[str, int]) -> None:

@@ -17,7 +17,6 @@ import shim
 from shim import _memory
 from shim.__main__ import main
 from shim._calls.program.rank import Cut, Shard
-from shim._iree import compiled
 from shim._iree.checkpoints.matching import Checkpoint
 
 from ..parallel.ranks import on_each_rank
@@ -154,7 +153,7 @@ def test_a_collective_on_weights_alone():
 
 
 def test_weights_stay_out_beside_a_constant_argument(monkeypatch):
-    monkeypatch.setattr(compiled, "_MOST_INLINED", 0)
+    monkeypatch.setattr("shim._iree.sources._MOST_INLINED", 0)
     model, x = module(lambda self, factor, x: self.inner(x) * factor), t(2, 256)
     model.inner = nn.Linear(256, 256).requires_grad_(False)
     built = shim.compile_iree(export(model, (2, x)), target="generic")
@@ -162,10 +161,10 @@ def test_weights_stay_out_beside_a_constant_argument(monkeypatch):
 
 
 def test_large_weights_stay_out_of_the_module_and_unmarked(monkeypatch):
-    monkeypatch.setattr(compiled, "_MOST_INLINED", 0)
+    monkeypatch.setattr("shim._iree.sources._MOST_INLINED", 0)
     model, x = nn.Linear(256, 256).requires_grad_(False), t(2, 256)
     built = shim.compile_iree(export(model, (x,)), target="generic")
-    assert len(built._built.binary) < model.weight.nbytes < len(built.binary)
+    assert len(built._shipment.for_calls()[1].binary) < model.weight.nbytes < len(built.binary)
     assert aot.ExternalTensorTrait.get(model.weight) is None
     assert_same(built.main(x), model(x), rtol=1e-4, atol=1e-4)
 

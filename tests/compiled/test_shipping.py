@@ -1,9 +1,13 @@
 """Compiled code that leaves Python: its own checks, several programs, files and the cache."""
 
+import contextlib
 import platform
 import re
 import shlex
+import signal
 import subprocess
+import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -20,7 +24,7 @@ from shim._iree.run.compiler import Compiler
 from shim._iree.run.entry import as_array
 from shim._iree.run.machine import Invocation, Machine, Setup
 
-from ..support import IREE, RELEASE, ROOT, assert_same, module, reloaded, t
+from ..support import IREE, RELEASE, ROOT, assert_same, module, reloaded, slow, t
 
 pytestmark = pytest.mark.filterwarnings("error::shim.CompileWarning")
 
@@ -185,3 +189,23 @@ def test_a_float8_input():
         program = reloaded(program)
     run = quickly(program).main
     assert run(x).float().tolist() == [-2]
+
+
+@slow
+def test_sigterm_leaves_no_compiler_and_no_draft(tmp_path):
+    layers = nn.Sequential(*(nn.Linear(size, size + 1) for size in range(8, 72)))
+    torch.export.save(export(layers, (t(3, 8),)), tmp_path / "m.pt2")
+    words = ["compile", tmp_path / "m.pt2", "-o", tmp_path / "m.vmfb"]
+    words += ["--weights", tmp_path / "m.irpa"]
+    command = subprocess.Popen([sys.executable, "-m", "shim", *words], cwd=ROOT)
+    children = Path(f"/proc/{command.pid}/task/{command.pid}/children")
+    compilers = []
+    while not compilers and command.poll() is None:
+        time.sleep(0.05)
+        with contextlib.suppress(OSError):  # a child may end while it is looked at
+            lines = [Path("/proc", each, "cmdline") for each in children.read_text().split()]
+            compilers = [each for each in lines if b"model.mlirbc" in each.read_bytes()]
+    command.terminate()
+    assert command.wait() == 128 + signal.SIGTERM
+    assert not compilers[0].exists()
+    assert [each.name for each in tmp_path.iterdir()] == ["m.pt2"]

@@ -4,14 +4,11 @@ import functools
 
 import pytest
 import torch
-from iree.turbine import aot
 from torch.export import export
 from torch.nn import functional
 
 import shim
 from shim._iree.lower import registry
-from shim._iree.targets import HOST
-from shim._iree.tune.tuning import Tuning
 
 from ..support import IREE, assert_same, module, only_on, slow, t
 
@@ -186,17 +183,6 @@ def test_each_expert_multiplies_its_own_rows(ends):
     run = shim.compile_iree(export(model, example, dynamic_shapes=({0: "n"}, None))).main
     args = t(9, 8).bfloat16(), torch.tensor(ends).int()
     assert_same(run(*args), model(*args), rtol=2e-2, atol=2e-2)
-
-
-@pytest.mark.skipif(IREE < (3, 14), reason="IREE before 3.14 gets no such tuning")
-def test_one_row_through_weights_of_int8(caplog):
-    weight = torch.randint(-128, 128, (5, 70), dtype=torch.int8)
-    model, x = module(lambda self, x: x.mm(self.w.t().float()), w=weight), t(1, 70)
-    program = export(model, (x,))
-    tuned = Tuning.of(HOST).applied_to(aot.export(program).mlir_module)
-    assert "arith.sitofp" in str(tuned)
-    assert_same(shim.compile_iree(program).main(x), model(x), rtol=1e-4, atol=1e-2)
-    assert "not tuned" not in caplog.text
 
 
 @slow

@@ -134,7 +134,6 @@ CALLS = {
     "numerics.power": (torch.pow, -ints(4).float(), ints(4).float()),
     "numerics.signbit": (torch.signbit, torch.tensor([0.0, -0.0])),
     "numerics.sinh": (lambda x: x.sinh() * 1e30, torch.tensor([1e-30])),
-    "numerics.within_one_turn": (torch.sin, torch.tensor([1e9])),
     "operators.as_torch_does": (functional.logsigmoid, t(4) * 100),
     "ordering.bucket_of_a_scalar": (torch.bucketize, torch.tensor(0.5), torch.arange(4.0)),
     "ordering.largest": (lambda x: tuple(x.max(-1)), t(3, 4)),

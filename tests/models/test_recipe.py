@@ -28,5 +28,5 @@ def test_the_readmes_sharded_way_prints_eagers_tokens(tmp_path):
     assert list(map(int, printed.splitlines()[-1].split())) == eagers[0, len(prompt) :].tolist()
     assert (tmp_path / "0.pt2").stat().st_size < 20e6
     scripts = [(ROOT / "examples" / x).read_text() for x in ("export_rank.py", "generate.py")]
-    assert scripts[0].count("\n") < 40
+    assert scripts[0].count("\n") < 45
     assert scripts[1].count("\n") < 30

@@ -67,7 +67,7 @@ def decompose(
 def _contract(
     record: Record, capture: Capture, program: ExportedProgram, source: ExportedProgram
 ) -> Contract:
-    """Yield the source's contract with the new trace's answers, and its small sizes tried again."""
+    """Add the new trace's answers to the source's contract, and try its small sizes again."""
     assert record.contract
     # The one program that this trace has called is the source, whose contract is kept.
     capture.called.clear()

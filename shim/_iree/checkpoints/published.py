@@ -7,25 +7,35 @@ import functools
 import importlib
 import importlib.util
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from ..._errors import StructureError
 from ..._progress import log
 from .reading import Stored
 
 
 def converted(tensors: Mapping[str, Stored], folder: Path) -> dict[str, Stored] | None:
-    """Return the tensors as `from_pretrained` gives them to its model, or None if it cannot."""
+    """Return the tensors as `from_pretrained` gives them to its model, or None without one."""
     if not ((folder / "config.json").exists() and importlib.util.find_spec("transformers")):
         return None
     try:
-        return _converted(tensors, _model_in(folder))
-    except Exception as error:  # a model that it does not know, or a release without the mapping
+        model = _model_in(folder)
+        mapping = importlib.import_module("transformers.conversion_mapping")
+    except Exception as error:  # a model that it does not know, or a release that converts nothing
         log.debug("transformers cannot convert %s: %r", folder, error)
         return None
+    try:
+        return _converted(tensors, model, mapping.get_model_conversion_mapping(model))
+    except Exception as error:
+        # A tensor may keep its name and change its layout, so the stored ones are not safe to use.
+        raise StructureError(
+            f"transformers cannot convert {folder} for {type(model).__name__}: {error!r:.500}. To "
+            "take the tensors as they are stored, name a copy without the config.json"
+        ) from error
 
 
 def _model_in(folder: Path) -> Any:
@@ -37,10 +47,10 @@ def _model_in(folder: Path) -> Any:
         return cls._from_config(config, attn_implementation="eager", experts_implementation="eager")
 
 
-def _converted(tensors: Mapping[str, Stored], model: Any) -> dict[str, Stored]:
+def _converted(
+    tensors: Mapping[str, Stored], model: Any, transforms: Sequence[object]
+) -> dict[str, Stored]:
     loading = importlib.import_module("transformers.core_model_loading")
-    mapping = importlib.import_module("transformers.conversion_mapping")
-    transforms = mapping.get_model_conversion_mapping(model)
     renamings = [each for each in transforms if isinstance(each, loading.WeightRenaming)]
     converters = [each for each in transforms if isinstance(each, loading.WeightConverter)]
     by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}

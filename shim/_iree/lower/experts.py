@@ -63,10 +63,11 @@ def _by_expert(product: ir.Operation) -> ir.Value:
     total = mlir.create("torch.aten.size.int", "!torch.int", rows, start)
     shape = [mlir.shape_of(rows)[0], width]
     result = tensors.aten("new_zeros", shape, rows, [total, width], None, None, None, None)
-    for expert in range(count):
-        offset = tensors.aten("select.int", [], offsets, 0, expert)
-        end = mlir.create("torch.aten.Int.Tensor", "!torch.int", offset)
-        end = mlir.create("torch.prim.max.int", "!torch.int", start, end)
+    # The host reads all offsets ahead of the first product, so that it waits only once.
+    scalars = [tensors.aten("select.int", [], offsets, 0, expert) for expert in range(count)]
+    ends = [mlir.create("torch.aten.Int.Tensor", "!torch.int", each) for each in scalars]
+    for expert, given_end in enumerate(ends):
+        end = mlir.create("torch.prim.max.int", "!torch.int", start, given_end)
         end = mlir.create("torch.prim.min.int", "!torch.int", total, end)
         own = mlir.awaited(tensors.aten("slice.Tensor", [None, depth], rows, 0, start, end, 1))
         weight = tensors.cast(tensors.aten("select.int", [depth, width], weights, 0, expert), wide)

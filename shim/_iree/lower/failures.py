@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Sequence
 
 from iree.compiler import ir
 
@@ -13,7 +14,7 @@ from .value_checks import CHECK
 _FLAG = "!torch.vtensor<[],i1>"
 _NUMBER = "!torch.vtensor<[],si32>"
 _MOST_FUSED = 16  # flags in one kernel; the runtime refuses a kernel with more than 64 buffers
-_AFFINITIES = ("iree.abi.affinity", "stream.affinity", "target")
+_AFFINITIES = ("iree.abi.affinity", "stream.affinity")
 
 
 def emit_in(function: ir.Operation) -> None:
@@ -27,7 +28,7 @@ def emit_in(function: ir.Operation) -> None:
     for group in groups:
         by_device: dict[str, list[ir.Operation]] = {}
         for check in group:
-            by_device.setdefault(devices.get(check.operands[0], ""), []).append(check)
+            by_device.setdefault(devices.get(check.operands[0]) or "0", []).append(check)
         with group[0].location, ir.InsertionPoint(group[-1]):
             # All devices are read before the first check can fail.
             outcomes = [
@@ -77,31 +78,36 @@ def _number(value: int) -> ir.Value:
 
 def _devices_in(function: ir.Operation, operations: Sequence[ir.Operation]) -> dict[ir.Value, str]:
     """Return the device of each tensor: that of its transfer, its global, or else its operands."""
-    if not any(each.name == "flow.tensor.transfer" for each in operations):
+    if not any(map(_moves_to_a_device, operations)):
         return {}
     of_globals = {
-        str(each.attributes["sym_name"]).strip('"'): next(_named_in(each.attributes), "")
+        each.attributes["sym_name"].value: _device_named_in(each.attributes)
         for each in mlir.operations_in(function.parent, "util.global")
     }
     devices: dict[ir.Value, str] = {}
     if "arg_attrs" in function.attributes:
-        arguments = zip(
-            function.regions[0].blocks[0].arguments, function.attributes["arg_attrs"], strict=True
-        )
-        devices = {value: next(_named_in(attributes), "") for value, attributes in arguments}
+        named = map(_device_named_in, function.attributes["arg_attrs"])
+        devices = dict(zip(function.regions[0].blocks[0].arguments, named, strict=True))
     for operation in operations:
         if operation.name == "util.global.load":
             device = of_globals.get(operation.attributes["global"].value, "")
+        elif _moves_to_a_device(operation):
+            device = operation.operands[0].owner.attributes["value"].value
         else:
-            inherited = (
-                devices.get(each) for each in operation.operands if "tensor" in str(each.type)
-            )
-            device = next(
-                filter(None, itertools.chain(_named_in(operation.attributes), inherited)), ""
-            )
-        devices |= dict.fromkeys(operation.results, device)
+            tensors = (each for each in operation.operands if each in devices)
+            device = next(filter(None, map(devices.__getitem__, tensors)), "")
+        # A size has no device, even if it is read from a tensor.
+        devices |= {each: device for each in operation.results if "tensor" in str(each.type)}
     return devices
 
 
-def _named_in(attributes: ir.OpAttributeMap | ir.DictAttr) -> Iterator[str]:
-    return (str(attributes[name]) for name in _AFFINITIES if name in attributes)
+def _moves_to_a_device(operation: ir.Operation) -> bool:
+    """Return whether it is a transfer or a barrier, which turbine expands only after importing."""
+    is_unknown = operation.name == "torch.operator"
+    return is_unknown and "logical_device" in str(operation.attributes["name"])
+
+
+def _device_named_in(attributes: ir.OpAttributeMap | ir.DictAttr) -> str:
+    """Return the number of the device that a global or an argument is on, or nothing."""
+    texts = (str(attributes[name]) for name in _AFFINITIES if name in attributes)
+    return "".join(re.findall(r"@__device_(\d+)", next(texts, "")))

@@ -8,6 +8,7 @@ from torch.fx import Node
 
 from ..._calls.graph.nodes import NodeInfo
 from ..._calls.graph.programs import Graphs, editable
+from .in_place import without_writes
 from .rules import aten
 
 
@@ -19,6 +20,9 @@ def functional(program: ExportedProgram) -> ExportedProgram:
     calls = Graphs(program).calls()
     if not (Graphs(program).has_blocks() or any(map(_is_refused_write, calls))):
         return program
+    simple = without_writes(program)
+    if simple is not None:
+        return simple
     kept = {node.target for node in calls}
     table = {op: each for op, each in aot.current_aot_decompositions().items() if op not in kept}
     result: ExportedProgram = editable(program).run_decompositions(table)

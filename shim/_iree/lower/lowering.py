@@ -28,6 +28,7 @@ from ..._specs.programs.inputs import has_call
 from ..devices import spans_devices
 from ..errors import LoweringError
 from . import (
+    angles,
     arguments,
     assertions,
     attention,
@@ -147,6 +148,7 @@ def import_program(
         raise
     function = imported.entry_func_op
     failures.emit_in(function)
+    angles.reduce_in(function)
     experts.expand(function)
     scatters.write_into_computed(function)
     padding.hide(function)

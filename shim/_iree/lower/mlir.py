@@ -39,6 +39,11 @@ def constant_of(value: ir.Value) -> float | None:
     return attributes["value"].value if "value" in attributes else None
 
 
+def name_of(value: ir.Value) -> str:
+    """Return the name of the operation that makes a value, or nothing for an argument."""
+    return getattr(value.owner, "name", "")
+
+
 def operations_in(function: ir.Operation, *names: str) -> list[ir.Operation]:
     """Return the operations of these names in its body, in order."""
     operations = (each.operation for each in function.regions[0].blocks[0].operations)

@@ -77,7 +77,6 @@ RULES = (
     numerics.lerp,
     numerics.signbit,
     numerics.copysign,
-    numerics.within_one_turn,
     numerics.atan2,
     numerics.asinh,
     numerics.acosh,

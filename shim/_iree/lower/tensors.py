@@ -84,6 +84,29 @@ def pad(tensor: ir.Value, amounts: Sequence[tuple[int, int]], value: float = 0.0
     return aten("constant_pad_nd", shape, tensor, flat, value) if any(flat) else tensor
 
 
+def tiled(matrix: ir.Value, height: int) -> ir.Value:
+    """Lay a matrix out as `[tile, column, row in the tile, 1]`, as `linalg.mmt4d` takes it."""
+    count = shifted_quotient(size(matrix, 0), height - 1, height)
+    if isinstance(count, int):
+        rows: Size = count * height
+    else:
+        rows = mlir.create("torch.aten.mul.int", "!torch.int", count, mlir.integer(height))
+    known = shape_of(matrix)[0]
+    padded = pad(matrix, [(0, height - 1 if known is None else -known % height), (0, 0)])
+    columns = size(matrix, 1)
+    tiles = view(narrow(padded, 0, 0, rows), [count, height, columns])
+    return view(permute(tiles, [0, 2, 1]), [count, columns, height, 1])
+
+
+def elementwise(indices: Sequence[str], rank: int | None = None) -> str:
+    """Return the head of a kernel that reads its one input at these indices of `d0, d1, ...`."""
+    rank = len(indices) if rank is None else rank
+    loops = ", ".join(f"d{at}" for at in range(rank))
+    maps = f"[affine_map<({loops}) -> ({', '.join(indices)})>, affine_map<({loops}) -> ({loops})>]"
+    kinds = ", ".join(['"parallel"'] * rank)
+    return f"generic {{indexing_maps = {maps}, iterator_types = [{kinds}]}}"
+
+
 def linalg(head: str, inputs: Sequence[ir.Value], like: ir.Value, body: str = "") -> ir.Value:
     """Add an operation of linalg, from its text. That dialect's Python bindings need PyYAML."""
     operands = [

@@ -6,7 +6,7 @@ import math
 
 from iree.compiler import ir
 
-from ..lower.mlir import awaited, constant_of, dtype_of, is_tensor, shape_of
+from ..lower.mlir import awaited, constant_of, dtype_of, is_tensor, name_of, shape_of
 from ..lower.tensors import aten, cast
 
 OPERATIONS = ("torch.aten.scaled_dot_product_attention",)
@@ -52,7 +52,7 @@ def _computed_once(mask: ir.Value, dtype: str) -> ir.Value:
 
     IREE would otherwise compute it within each product, and then fail to tile that.
     """
-    is_expanded = getattr(mask.owner, "name", "") == "torch.aten.expand"
+    is_expanded = name_of(mask) == "torch.aten.expand"
     return awaited(cast(mask.owner.operands[0] if is_expanded else mask, dtype))
 
 

@@ -55,7 +55,7 @@ def as_a_product(convolution: ir.Operation, lanes: int) -> ir.Value | None:
         tensors.shifted_quotient(counts[-1], _PIXELS - 1, _PIXELS),
     ]
     windows = _windows(image, axes, tiles)
-    kernels = _kernels(weight, lanes)
+    kernels = tensors.tiled(flatten(weight, 1, rank + 1), lanes)
     total = tensors.zeros([size(windows, 0), size(kernels, 0), _PIXELS, lanes])
     product = tensors.linalg("mmt4d", [windows, kernels], total)
     # The barrier frees the windows. At dynamic sizes IREE would hold those of all layers at once.
@@ -106,19 +106,6 @@ def _windows(image: ir.Value, axes: Sequence[_Axis], tiles: Sequence[Size]) -> i
 
 def _gathered(source: ir.Value, indices: Sequence[str], like: ir.Value) -> ir.Value:
     """Return a tensor whose element at `d0, d1, ...` is the source's at these affine indices."""
-    rank = len(shape_of(like))
-    loops = ", ".join(f"d{at}" for at in range(rank))
-    maps = f"[affine_map<({loops}) -> ({', '.join(indices)})>, affine_map<({loops}) -> ({loops})>]"
-    kinds = ", ".join(['"parallel"'] * rank)
-    copy = f"generic {{indexing_maps = {maps}, iterator_types = [{kinds}]}}"
+    copy = tensors.elementwise(indices, len(shape_of(like)))
     body = "{ ^body(%element: f32, %old: f32): linalg.yield %element : f32 }"
     return tensors.linalg(copy, [source], like, body)
-
-
-def _kernels(weight: ir.Value, lanes: int) -> ir.Value:
-    """Lay the kernels out as `[tile, channel and place in the kernel, filter, 1]`."""
-    rows = flatten(weight, 1, len(shape_of(weight)) - 1)
-    filters, length = (each or 0 for each in shape_of(rows))
-    rows = tensors.pad(rows, [(0, -filters % lanes), (0, 0)])
-    count = math.ceil(filters / lanes)
-    return view(permute(view(rows, [count, lanes, length]), [0, 2, 1]), [count, length, lanes, 1])

@@ -1,4 +1,4 @@
-"""Put barriers around a tiled product, where IREE would fuse it with a neighbour and go wrong."""
+"""Put barriers around a product, where IREE would fuse it with a neighbour and go wrong."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ from collections.abc import Iterator
 
 from iree.compiler import ir
 
-from ..lower.mlir import awaited, dtype_of, is_tensor, shape_of
+from ..lower.mlir import awaited, dtype_of, is_tensor, name_of, shape_of
 from ..lower.padding import PRODUCTS
+from ..lower.tensors import aten, cast
 
 
 def _operations(names: str) -> frozenset[str]:
@@ -40,15 +41,26 @@ def between_barriers(product: ir.Operation) -> ir.Value | None:
     return awaited(new.results[0]) if hides_result else new.results[0]
 
 
+def in_float32(product: ir.Operation) -> ir.Value | None:
+    """Multiply bfloat16 as float32, with each cast in a kernel of its own, as SPIR-V needs."""
+    sources = (x for each in product.operands if is_tensor(each) for x in _way_back(each, _VIEWS))
+    old = product.results[0]
+    if dtype_of(old) == "f64" or not any(dtype_of(each) == "bf16" for each in sources):
+        return None
+    operands = [awaited(cast(x, "f32")) if is_tensor(x) else x for x in product.operands]
+    name = product.name.removeprefix("torch.aten.")
+    return cast(awaited(aten(name, shape_of(old), *operands)), dtype_of(old))
+
+
 def _must_be_whole(operand: ir.Value) -> bool:
     """Return whether an operand has to be in memory, on its own, before it is packed."""
     *views, source = _way_back(operand, _VIEWS | _SLICES)
     shape = shape_of(operand)
-    if _name_of(source) == "torch.vtensor.literal" or _is_a_global(source):
+    if name_of(source) == "torch.vtensor.literal" or _is_a_global(source):
         # A microkernel cannot read a constant that lies within its own code.
         return math.prod(each or 1 for each in shape) <= _MOST_INLINED
     # Where packing moves nothing, a microkernel reads a slice in place, and ignores its stride.
-    is_a_slice = any(_name_of(each) in _SLICES for each in views)
+    is_a_slice = any(name_of(each) in _SLICES for each in views)
     # IREE cannot fuse a softmax over two dynamic axes with its packing.
     return is_a_slice or shape[-2:] == [None, None]
 
@@ -77,15 +89,11 @@ def _follows(mask: ir.Value, values: set[ir.Value]) -> bool:
 def _way_back(value: ir.Value, through: frozenset[str]) -> Iterator[ir.Value]:
     """Yield a value, and each that it is made from by one of these operators."""
     yield value
-    while _name_of(value) in through:
+    while name_of(value) in through:
         value = value.owner.operands[0]
         yield value
 
 
 def _is_a_global(value: ir.Value) -> bool:
-    is_converted = _name_of(value) == "torch_c.from_builtin_tensor"
-    return is_converted and _name_of(value.owner.operands[0]) == "util.global.load"
-
-
-def _name_of(value: ir.Value) -> str:
-    return getattr(value.owner, "name", "")
+    is_converted = name_of(value) == "torch_c.from_builtin_tensor"
+    return is_converted and name_of(value.owner.operands[0]) == "util.global.load"

@@ -33,9 +33,10 @@ class Tuning(NamedTuple):
     def of(cls, target: Target) -> Tuning:
         """Return the tuning for a target, or what its plain code needs in order to compile."""
         rewrites: dict[str, Rewrite] = dict.fromkeys(attention.OPERATIONS, attention.as_products)
+        if target.device in ("vulkan", "metal"):
+            return cls((), [rewrites, dict.fromkeys(padding.PRODUCTS, products.in_float32)])
         if not target.is_cpu:
-            keeps_attention_fused = target.is_tuned and target.device in ("cuda", "hip")
-            return cls() if keeps_attention_fused else cls((), [rewrites])
+            return cls() if target.is_tuned else cls((), [rewrites])
         if not (target.is_tuned and FUSES_MASKS.has_installed_iree()):
             return cls()
         if target.name == "generic" or not TILES_RIGHT.has_installed_iree():
@@ -43,7 +44,8 @@ class Tuning(NamedTuple):
         lanes = next((_LANES[x] for x in _LANES if x in target.features()), _USUAL_LANES)
         as_a_product = functools.partial(convolutions.as_a_product, lanes=lanes)
         rewrites |= dict.fromkeys(convolutions.OPERATIONS, as_a_product)
-        rewrites |= dict.fromkeys(quantized.OPERATIONS, quantized.converted_inside)
+        converted_inside = functools.partial(quantized.converted_inside, lanes=lanes)
+        rewrites |= dict.fromkeys(quantized.OPERATIONS, converted_inside)
         return cls(_TILING, [rewrites, dict.fromkeys(padding.PRODUCTS, products.between_barriers)])
 
     def affects(self, module: ir.Operation) -> bool:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 
-import sympy
 import torch
 from torch import Tensor
 from torch.fx import Node
@@ -19,9 +18,6 @@ _DROP_NAN = overloads_of(
     logaddexp2"""
 ) | {aten.max.other, aten.min.other}
 _HUGE = 2**24  # from here on, `x * x + 1` rounds to `x * x`
-_TURN = 2**64  # so that a sum of angles in int64 wraps around where the circle does
-# The angle of each of these powers of 2, with `_TURN` for the full circle.
-_ANGLES = {x: int(sympy.floor(2**x * _TURN / (2 * sympy.pi))) % _TURN for x in (86, 43, 0)}
 
 
 def _floats(*operands: Tensor | float) -> tuple[list[Tensor], torch.dtype]:
@@ -96,33 +92,6 @@ def signbit(x: Tensor) -> Tensor:
 def copysign(size: Tensor, sign: Tensor | float) -> Tensor:
     (x, y), dtype = _floats(_as_float(size), sign)
     return _negated_where(_is_negative(y), x.abs()).to(dtype)
-
-
-@rule("awkward-values", aten.sin.default, aten.cos.default, aten.tan.default)
-def within_one_turn(emit: Emitter, node: Node) -> Replacement | None:
-    """Take whole turns off an angle. IREE's polynomials lose a digit for each one that it has."""
-    dtype = value_of(node).dtype
-    if dtype.is_complex or dtype == torch.float64:
-        return None
-
-    def spelt(x: Tensor) -> Tensor:
-        angle = _reduced(x.float())
-        # IREE's results are off by 2e-8 just below 0, so compute on the magnitude.
-        result = NodeInfo(node).target(angle.abs())
-        is_even = node.target is aten.cos.default
-        return (result if is_even else _negated_where(angle < 0, result)).to(dtype)
-
-    return emit.trace(spelt)
-
-
-def _reduced(x: Tensor) -> Tensor:
-    """Return an equal angle near 0. The whole part is cut into three digits, summed exactly."""
-    turned = torch.zeros_like(x, dtype=torch.int64)
-    for exponent, angle in _ANGLES.items():
-        digit = (x * 2.0**-exponent).long()
-        x = x - digit.float() * 2.0**exponent
-        turned = turned + digit * (angle - _TURN if angle >= _TURN // 2 else angle)
-    return x + turned.float() * (2 * math.pi / _TURN)
 
 
 @spelling("awkward-values", aten.atan2.default)

@@ -18,12 +18,25 @@ def main(argv: list[str], command: str = "python -m matrix") -> int:
     options = _parse(argv, command)
     chosen = options.releases or RELEASES
     releases = [each.torch for each in chosen]
-    plan = Plan(releases, options.tests, options.requirements, options.keep, options.iree)
-    runner = Runner(plan)
-    environments = list(plan.releases)
-    if not plan.tests and (options.models or not options.releases):
-        environments += [name for each in chosen for name in each.model_environments]
-        environments += [] if options.releases else [UNSUPPORTED]
+    is_whole_matrix = not (options.tests or options.releases)
+    has_models = is_whole_matrix or (options.models and not options.tests)
+    # The environments of one release follow each other, since they share its downloads.
+    environments = [
+        name for x in chosen for name in (x.torch, *(x.model_environments if has_models else ()))
+    ]
+    environments += [UNSUPPORTED] if is_whole_matrix else []
+    in_part = [each.torch for each in chosen if is_whole_matrix and not each.runs_all_tests]
+    plan = Plan(
+        releases,
+        options.tests,
+        options.requirements,
+        options.keep,
+        options.iree,
+        environments,
+        in_part,
+    )
+    runner = Runner(plan, {} if options.tests or options.iree else _recorded())
+    seconds = []
 
     def run(environment: str) -> grid.Result:
         place = f"[{environments.index(environment) + 1}/{len(environments)}] {environment}"
@@ -36,7 +49,8 @@ def main(argv: list[str], command: str = "python -m matrix") -> int:
             detail = [line for line in lines if " passed" in line][-1:]
         else:
             detail = [*lines[-25:], f"All of it is in {log}"]
-        summary = f"{place} {result.outcome} in {time.monotonic() - start:.0f} s"
+        seconds.append(took := time.monotonic() - start)
+        summary = f"{place} {result.outcome} in {took:.0f} s"
         print(summary, *detail, sep="\n    ", flush=True)
         return result
 
@@ -54,6 +68,7 @@ def main(argv: list[str], command: str = "python -m matrix") -> int:
     json = options.json or runner.work / "grid.json"
     grid.dump(results, json)
     print(f"As JSON: {json}")
+    print(f"The environments took {sum(seconds) / 60:.0f} minutes in all")
     if not (plan.tests or plan.iree):
         from . import pages  # only a clone has it
 
@@ -64,6 +79,11 @@ def main(argv: list[str], command: str = "python -m matrix") -> int:
     if noticed:
         print(f"A caller could notice {noticed} of the differences")
     return int(passed < len(results) or (noticed > 0 and not options.allow_differences))
+
+
+def _recorded() -> grid.Grid:
+    """Return the results of the last run, which a clone keeps in its manual."""
+    return grid.load(source.ROOT / "docs" / "grid.json")
 
 
 def _parse(argv: list[str], command: str) -> argparse.Namespace:

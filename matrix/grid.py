@@ -22,6 +22,7 @@ class Result:
     outcome: str  # "passed", "failed" or "not installed"
     behaviours: dict[str, dict[str, str]] = field(default_factory=dict)
     is_quick: bool = False  # whether the slow tests were switched off
+    stock_digest: str = ""  # of all that the outcomes without the shim depend on
 
 
 Grid = dict[str, Result]  # by tox environment
@@ -57,7 +58,7 @@ def as_markdown(grid: Grid) -> str:
         rows.append(
             [behaviour, *("".join(map(_MARKS.__getitem__, cell.values())) for cell in cells)]
         )
-    rows.append(["all tests, with the shim", *(result.outcome for result in releases.values())])
+    rows.append(["the run, with the shim", *(result.outcome for result in releases.values())])
     if any(result.is_quick for result in releases.values()):
         rows.append(["slow tests", *("off" if x.is_quick else "on" for x in releases.values())])
     others = [[name, result.outcome] for name, result in grid.items() if name not in releases]

@@ -14,7 +14,8 @@ class Release:
     iree: str  # of iree-base-compiler and iree-base-runtime
     python: str = "3.11"
     models: tuple[str, ...] = ()  # suites in tests/models, which also run on it
-    other_iree: str | None = None  # with which the tests of compiled code run once more
+    other_iree: str | None = None  # with which the tests of IREE's patches run once more
+    runs_all_tests: bool = False  # in a run of the whole matrix too
 
     @property
     def minor(self) -> str:
@@ -27,16 +28,22 @@ class Release:
 
 
 # The releases of IREE that the extra installs are spread over torch's. A few earlier ones stand
-# beside them, and the founding pair of 2.5.1 and 3.1 is a row of its own.
+# beside them. All tests run on the founding pair of 2.5.1 and 3.1, and on the extra's two ends.
 RELEASES = (
     Release("2.3.1", iree="3.1.0"),
     Release("2.4.1", iree="3.9.0", python="3.10", models=("sharktank",), other_iree="3.2.0"),
     Release("2.5.0", iree="3.14.0"),
-    Release("2.5.1", iree="3.1.0", models=("sharktank", "transformers"), other_iree="3.9.0"),
+    Release(
+        "2.5.1",
+        iree="3.1.0",
+        models=("sharktank", "transformers"),
+        other_iree="3.9.0",
+        runs_all_tests=True,
+    ),
     Release("2.6.0", iree="3.12.0", models=("sharktank",)),
     Release("2.7.1", iree="3.10.0", other_iree="3.3.0"),
     Release("2.8.0", iree="3.11.0"),
-    Release("2.9.1", iree="3.9.0", python="3.13", models=("sharktank",)),
+    Release("2.9.1", iree="3.9.0", python="3.13", models=("sharktank",), runs_all_tests=True),
     Release("2.10.0", iree="3.13.0", other_iree="3.8.0"),
     Release("2.11.0", iree="3.10.0"),
     Release("2.12.1", iree="3.11.0"),
@@ -48,12 +55,18 @@ RELEASES = (
         iree="3.14.0",
         models=(
             *("sharktank", "transformers", "architectures", "iree39-architectures"),
-            *("libraries", "published"),
+            *("libraries", "published", "upgrade"),
         ),
+        runs_all_tests=True,
     ),
 )
 
 UNSUPPORTED = "unsupported-2.2.2"  # the environment that shows an older torch left alone
+
+
+def torch_of(environment: str) -> str:
+    """Return the release of torch in a tox environment, which is named after it."""
+    return environment.rpartition("-")[2]
 
 
 def choose(names: str) -> list[Release]:

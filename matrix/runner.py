@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import shutil
 import subprocess
@@ -12,7 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from . import source
-from .grid import Result, read_junit
+from .grid import Grid, Result, read_junit
+from .releases import torch_of
 
 
 @dataclass(frozen=True)
@@ -22,11 +24,16 @@ class Plan:
     requirements: Sequence[str] = ()
     keep: bool = False
     iree: Sequence[str] = ()  # requirements, in place of each environment's own
+    environments: Sequence[str] = ()  # all that will run
+    in_part: Sequence[str] = ()  # the releases that run only the tests which depend on a release
 
 
 class Runner:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, earlier: Grid | None = None) -> None:
+        """Prepare a run. Stock's outcomes are taken from an `earlier` one where they still hold."""
         self.plan = plan
+        self._earlier = earlier or {}
+        self._unfinished = list(plan.environments)
         self.root = Path.cwd() if plan.tests else source.ROOT
         self.work = self.root / ".tox" / "matrix"
         self._files = self.work / "files"  # the programs that each release saves for the others
@@ -60,27 +67,56 @@ class Runner:
             if not self._tox(environment, "run", "--notest"):
                 return Result("not installed")
             tests = self.plan.tests
-            stock = dict[str, str]()
-            if environment in self.plan.releases:
-                selection = "--continue-on-collection-errors", *(tests or _ROWS_OF_THE_GRID)
-                _, stock = self._pytest(environment, "off", *selection)
+            digest = self._stock_digest(environment)
+            stock = self._on_stock(environment, digest) if environment in self.plan.releases else {}
             plugins = ["-p", "shim"] if tests else []
             if tests and len(self.plan.releases) > 1:
                 plugins += ["-p", "shim._upgrades.keeping"]
                 if environment != self.plan.releases[0]:
                     self._first_has_run.wait()
-            passed, shim = self._pytest(environment, "on", *plugins, *tests)
+            selection = _FOR_EACH_RELEASE if environment in self.plan.in_part else tests
+            passed, shim = self._pytest(environment, "on", *plugins, *selection)
             behaviours = {
                 row: {"stock": stock.get(row, "fail"), "shim": shim.get(row, "fail")}
                 for row in (stock | shim if tests else stock)
             }
             is_quick = os.environ.get("SHIM_TEST_SLOW", "1") != "1"
-            return Result("passed" if passed and has_saved else "failed", behaviours, is_quick)
+            outcome = "passed" if passed and has_saved else "failed"
+            # A failed run may have been cut short, so its outcomes are not used again.
+            return Result(outcome, behaviours, is_quick, digest if outcome == "passed" else "")
         finally:
             if environment == self.plan.releases[0]:
                 self._first_has_run.set()
-            folder = self.work / environment
-            shutil.rmtree(folder / "cache" if self.plan.keep else folder, ignore_errors=True)
+            self._clean_up(environment)
+
+    def _on_stock(self, release: str, digest: str) -> dict[str, str]:
+        """Return each row's outcome without the shim."""
+        earlier = self._earlier.get(release)
+        if earlier and digest and earlier.stock_digest == digest:
+            return {row: cell["stock"] for row, cell in earlier.behaviours.items()}
+        selection = self.plan.tests or _ROWS_OF_THE_GRID
+        return self._pytest(release, "off", "--continue-on-collection-errors", *selection)[1]
+
+    def _stock_digest(self, environment: str) -> str:
+        """Return a digest of our tests and of the releases. Another repository's tests get none."""
+        if self.plan.tests or environment not in self.plan.releases:
+            return ""
+        files = [source.CONFIGURATION, *sorted((source.ROOT / "tests").rglob("*.py"))]
+        choices = self.plan.releases, self.plan.requirements, os.environ.get("SHIM_TEST_SLOW", "1")
+        contents = [str(choices).encode(), *(each.read_bytes() for each in files)]
+        return hashlib.sha256(b"\0".join(contents)).hexdigest()[:16]
+
+    def _clean_up(self, environment: str) -> None:
+        """Remove an environment, and with the last one of its release the 5 GB of downloads."""
+        if not self.plan.keep:
+            shutil.rmtree(self.work / environment, ignore_errors=True)
+        if environment in self._unfinished:
+            self._unfinished.remove(environment)
+        if torch_of(environment) not in map(torch_of, list(self._unfinished)):
+            shutil.rmtree(self._downloads(environment), ignore_errors=True)
+
+    def _downloads(self, environment: str) -> Path:
+        return self.work / f"downloads-{torch_of(environment)}"
 
     def _wait_for_files(self, release: str) -> bool:
         """Save a release's files and wait for those it reads. Return whether it saved its own."""
@@ -127,7 +163,7 @@ class Runner:
         folder = self.work / environment
         # Whichever torch and shim the user's project pins, these are the ones on trial.
         overrides = folder / "overrides.txt"
-        torch = environment.rpartition("-")[2]
+        torch = torch_of(environment)
         pins = f"torch=={torch}", f"{source.NAME} @ {self._project.as_uri()}", *self.plan.iree
         overrides.write_text("\n".join(pins) + "\n")
         is_overridden = self.plan.requirements or self.plan.iree
@@ -137,8 +173,8 @@ class Runner:
             "MATRIX_WITH": "\n".join(self.plan.requirements),
             "SHIM_TEST_FILES": str(self._files),
             **(self._where_to_keep(environment) if self.plan.tests else {}),
-            # A shared cache would keep each release's 5 GB after its environment has gone.
-            "UV_CACHE_DIR": str(folder / "cache"),
+            # One cache for all releases would grow to 40 GB, so only the user can ask for that.
+            "UV_CACHE_DIR": os.environ.get("UV_CACHE_DIR") or str(self._downloads(environment)),
             "UV_PYTHON_INSTALL_DIR": str(self.work / "pythons"),
             **({"UV_OVERRIDE": overrides.as_uri()} if is_overridden else {}),
         }
@@ -149,6 +185,7 @@ class Runner:
 
 
 _ROWS_OF_THE_GRID = ("-m", "mends or behaviour")
+_FOR_EACH_RELEASE = ("-m", "mends or behaviour or each_release")
 
 
 def _pyenv_folders() -> list[str]:

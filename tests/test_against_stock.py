@@ -17,6 +17,8 @@ import shim
 
 from .support import RELEASE, assert_same, dim, fingerprint, reloaded, t
 
+pytestmark = pytest.mark.each_release
+
 EXAMPLES = {
     name: case
     for name, case in all_examples().items()

@@ -80,3 +80,9 @@ def test_a_checkpoint_is_refused(tmp_path):
     torch.save(t(3), path := tmp_path / "weights.pt")
     result = python("-m", "shim", "explain", path)
     assert (result.returncode, "torch.save" in result.stderr) == (1, True)
+
+
+def test_a_condition_that_repeats_another_is_left_out():
+    model = module(lambda _, x: x * 2 if x.shape[0] > 3 and x.shape[0] * 192 > 576 else x)
+    program = export(model, (t(6),), dynamic_shapes={0: "n"}, strict=False)
+    assert [each["holds"] for each in shim.explain(program).conditions] == ["n > 3"]

@@ -22,6 +22,8 @@ from ..support import (
     two,
 )
 
+pytestmark = pytest.mark.each_release
+
 
 class Positions(torch.nn.Module):
     """Its sequence axis is bounded by a table, so an unbounded `Dim` fails."""

@@ -18,6 +18,8 @@ from ..support import (
     two,
 )
 
+pytestmark = pytest.mark.each_release
+
 
 @pytest.mark.mends("aliased-examples", fails="not close")
 def test_one_tensor_as_two_examples():

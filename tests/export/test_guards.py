@@ -17,6 +17,8 @@ from ..support import (
     without_record,
 )
 
+pytestmark = pytest.mark.each_release
+
 
 def subtract(self, image, *rest, **extra):
     return image.shards[0] - image.shards[1] + rest[0] * extra["mask"]

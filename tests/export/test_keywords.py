@@ -8,6 +8,8 @@ import shim
 
 from ..support import BOTH_MODES, assert_runs, bounds, dim, input_sizes, module, t, two
 
+pytestmark = pytest.mark.each_release
+
 
 @pytest.mark.mends("keyword-bounds", fails=r"assert \[9, 50\]")
 def test_keywords_keep_their_bounds():

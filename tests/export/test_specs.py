@@ -21,6 +21,8 @@ from ..support import (
     two,
 )
 
+pytestmark = pytest.mark.each_release
+
 
 @pytest.mark.mends("default-spec", fails="Node type mismatch|mismatch between")
 def test_sharded_input_without_a_spec():

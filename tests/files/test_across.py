@@ -13,6 +13,8 @@ from shim._patching.changes import release_of
 from ..support import RELEASE, assert_same, only_on
 from . import programs
 
+pytestmark = pytest.mark.each_release
+
 GATHERED = os.environ.get("SHIM_TEST_FILES")
 FOLDERS = (
     sorted(Path(GATHERED).iterdir(), key=lambda each: release_of(each.name)) if GATHERED else []

@@ -265,3 +265,13 @@ def test_save_does_not_sort_an_ordinary_graph(monkeypatch):
     program = export(model, (t(2, 3),))
     monkeypatch.setattr(serialize, "canonicalize", lambda *_: pytest.fail("it has sorted a copy"))
     assert_runs(torch.export.load(saved(program)), model, t(2, 3))
+
+
+def test_an_operator_that_nothing_has_registered_is_named():
+    with torch.library._scoped_library("gone_again", "DEF") as library:
+        library.define("twice(Tensor x) -> Tensor")
+        library.impl("twice", lambda x: x * 2, "CompositeExplicitAutograd")
+        file = saved(export(module(lambda _, x: torch.ops.gone_again.twice(x)), (t(2),)))
+    vars(torch.ops).pop("gone_again", None)
+    with pytest.raises(shim.StructureError, match=r"'gone_again\.twice', which no library"):
+        torch.export.load(file)

@@ -12,6 +12,8 @@ from shim._patching.changes import release_of
 from ..support import RELEASE, assert_same, only_on, reloaded, saved
 from .programs import Clipped, Even, Rank, Shards, Shortcut
 
+pytestmark = pytest.mark.each_release
+
 FORMAT_1, FORMAT_2, FORMAT_3, FORMAT_4 = "8d15156", "128483a", "8c5bbe9", "848b2b3"
 FORMAT_5 = "7f4dc71"
 NAMES = "Rank0", "Rank1", "Linked"

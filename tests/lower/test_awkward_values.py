@@ -114,9 +114,8 @@ def test_the_commonest():
 
 
 @slow
-@pytest.mark.parametrize("rule", list(ON_FLOATS)[3:])
-def test_floats(rule):
-    assert_right(FLOATS, {rule: ON_FLOATS[rule]})
+def test_the_other_floats():
+    assert_right(FLOATS, dict(list(ON_FLOATS.items())[3:]))
 
 
 @slow
@@ -157,3 +156,13 @@ def test_causal_attention_hides_a_nan_in_a_later_key(target, scale):
     expected = forward(None, q, k)[:, :, :3]
     k[:, :, 3] = nan
     assert_same(run(q, k)[:, :, :3], expected, rtol=1e-4, atol=1e-4)
+
+
+@slow
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float16, torch.bfloat16])
+def test_angles_of_other_dtypes_and_without_axes(dtype):
+    def forward(self, x):
+        return x.cos(), x[1].sin(), x[:0].tan()
+
+    x = torch.tensor([3, -60000, 0]).to(dtype)
+    assert_same(compiled(forward, x)(x), forward(None, x), rtol=1e-2, atol=1e-3)

@@ -206,9 +206,16 @@ def test_the_rule_rewrites_its_call(name, monkeypatch):
     assert rule.rewrite in rewrote
 
 
+@pytest.fixture(scope="module")
+def all_calls():
+    """One module has all of them, since starting the compiler takes longer than each."""
+    programs = {f"call{at}": exported(name) for at, name in enumerate(CALLS)}
+    compiled = shim.compile_iree(programs, target="generic", check=False)
+    return {name: getattr(compiled, entry) for name, entry in zip(CALLS, programs, strict=True)}
+
+
 @slow
 @pytest.mark.parametrize("name", CALLS)
-def test_its_call_compiles_to_what_eager_computes(name):
+def test_its_call_compiles_to_what_eager_computes(name, all_calls):
     function, *args = CALLS[name]
-    compiled = shim.compile_iree(exported(name), target="generic", check=False)
-    assert_same(compiled.main(*copies(args)), function(*copies(args)), rtol=1e-4, atol=1e-4)
+    assert_same(all_calls[name](*copies(args)), function(*copies(args)), rtol=1e-4, atol=1e-4)

@@ -7,7 +7,7 @@ import pytest
 
 from matrix import __main__ as command
 from matrix import grid, pages, runner
-from matrix.releases import RELEASES, choose, iree_requirements
+from matrix.releases import IREE_RELEASES, RELEASES, choose, iree_requirements
 from shim._patches import NEWEST_TESTED, SUPPORTED
 
 from ..support import ROOT, slow
@@ -109,10 +109,10 @@ def test_the_grid_as_a_table_and_as_json(tmp_path):
         "2.6.0": grid.Result("not installed"),
     }
     assert grid.as_markdown(results).splitlines()[2:] == [
-        "| behaviour                | 2.5.1  | 2.6.0         |",
-        "| ------------------------ | ------ | ------------- |",
-        "| shards                   | ✗✓     |               |",
-        "| all tests, with the shim | passed | not installed |",
+        "| behaviour              | 2.5.1  | 2.6.0         |",
+        "| ---------------------- | ------ | ------------- |",
+        "| shards                 | ✗✓     |               |",
+        "| the run, with the shim | passed | not installed |",
     ]
     grid.dump(results, tmp_path / "grid.json")
     assert grid.load(tmp_path / "grid.json") == results
@@ -135,3 +135,46 @@ def test_the_grid_says_where_the_slow_tests_were_off(tmp_path):
     assert grid.read_junit(report, qualified=False) == {}
     results = {"2.5.1": grid.Result("passed", is_quick=True), "2.6.0": grid.Result("passed")}
     assert grid.as_markdown(results).split()[-6:] == ["tests", "|", "off", "|", "on", "|"]
+
+
+def test_stocks_outcomes_are_kept_while_the_tests_and_releases_are_the_same(tmp_path, monkeypatch):
+    (tmp_path / "tests").mkdir()
+    (tmp_path / "tests/test_one.py").write_text("first")
+    monkeypatch.setattr(runner.source, "ROOT", tmp_path)
+    monkeypatch.setattr(runner.Runner, "_wait_for_files", lambda *_: True)
+    monkeypatch.setattr(runner.Runner, "_tox", lambda *_: True)
+    passes = []
+
+    def run_pytest(self, environment, shim, *arguments):
+        passes.append(shim)
+        return True, {"row": "pass" if shim == "on" else "fail"}
+
+    def run(earlier, *releases):
+        passes.clear()
+        return {"2.5.1": runner.Runner(runner.Plan(releases), earlier).run("2.5.1")}
+
+    monkeypatch.setattr(runner.Runner, "_pytest", run_pytest)
+    first = run({}, "2.5.1")
+    assert (run(first, "2.5.1"), passes) == (first, ["on"])
+    run(first, "2.4.1", "2.5.1")
+    assert passes == ["off", "on"]
+    (tmp_path / "tests/test_one.py").write_text("second")
+    run(first, "2.5.1")
+    assert passes == ["off", "on"]
+
+
+def test_the_environments_of_a_release_share_its_downloads(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    both = ["2.5.1", "sharktank-2.5.1"]
+    running = runner.Runner(runner.Plan(["2.5.1"], tests=["."], environments=both))
+    (folder,) = {running._downloads(each) for each in both}
+    folder.mkdir()
+    running._clean_up(both[0])
+    assert folder.exists()
+    running._clean_up(both[1])
+    assert not folder.exists()
+
+
+def test_all_tests_run_on_the_founding_pair_and_at_both_ends_of_the_extra():
+    whole = [(each.minor, each.iree) for each in RELEASES if each.runs_all_tests]
+    assert whole == [("2.5", "3.1.0"), ("2.9", "3.9.0"), (NEWEST_TESTED, IREE_RELEASES[-1])]

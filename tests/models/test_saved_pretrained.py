@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers as tf
 from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 
 import shim
 
@@ -42,3 +43,14 @@ def test_published_names_are_converted(name, tmp_path):
         each.zero_()
     run = shim.compile_iree(torch.export.export(wrapper, (x,)), checkpoint=tmp_path).main
     assert_same(run(x), expected, rtol=1e-3, atol=1e-4)
+
+
+def test_a_conversion_that_fails_is_refused(tmp_path):
+    cls, config, options, x = MODELS["mixtral"]
+    model = getattr(tf, cls)(getattr(tf, config)(**SMALL, **options)).eval()
+    model.save_pretrained(tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    name = next(each for each in tensors if each.endswith("experts.3.w1.weight"))
+    save_file(tensors | {name: torch.ones(2, 2)}, tmp_path / "model.safetensors")
+    with pytest.raises(shim.StructureError, match="transformers cannot convert"):
+        shim.compile_iree(torch.export.export(model, (x,)), checkpoint=tmp_path)

@@ -20,6 +20,8 @@ from shim._patching.changes import Add, Hook, release_of
 
 from ..support import IREE, RELEASE, ROOT, module, slow, t
 
+pytestmark = pytest.mark.each_release
+
 PATCHES = list(TABLE.patches.values())
 CHANGES = {x for patch in PATCHES for x in patch.changes_on(RELEASE, IREE) if x.mend}
 

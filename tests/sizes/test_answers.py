@@ -13,6 +13,8 @@ from shim._patches import patcher
 
 from ..support import BOTH_MODES, ROUTES, assert_same, module, only_on, t
 
+pytestmark = pytest.mark.each_release
+
 TORCHS_GUARDS = "DID NOT RAISE|Guard failed|Expected input"
 
 

@@ -21,6 +21,8 @@ from ..support import (
     two,
 )
 
+pytestmark = pytest.mark.each_release
+
 
 def runs(program, but=""):
     return [make(program) for name, make in ROUTES.items() if name != but]

@@ -9,6 +9,8 @@ import shim
 
 from ..support import Batch, Pair, Replicated, Split, dim, module, only_on, t, two
 
+pytestmark = pytest.mark.each_release
+
 B = dim()
 S, R = {0: B}, {1: B}
 X = t(4, 4)

@@ -1,15 +1,19 @@
 """`diff` says what has changed between two programs, and whether a caller could notice."""
 
 import json
+import sys
 
 import pytest
 import torch
+from torch.distributed import _functional_collectives as funcol
 from torch.export import Dim, export
 
 import shim
 from shim.__main__ import main
 
-from ..support import ROOT, module, t, without_record
+from ..files.programs import Even
+from ..parallel.ranks import on_each_rank
+from ..support import ROOT, module, only_on, t, without_record
 
 
 def program(forward=lambda self, x: x * self.gain, largest=64, gain=2.0, width=3):
@@ -66,3 +70,30 @@ def test_the_command(tmp_path, capsys):
     assert main(["diff", str(old), str(new), "--json"]) == 1
     assert json.loads(capsys.readouterr().out)["is_noticeable"]
     assert main(["diff", str(old), str(ROOT / "README.md")]) == 2
+
+
+STORED = ROOT / "tests/files/stored"
+
+
+@only_on("2.9", because="releases that read the later of the files")
+def test_files_of_two_releases():
+    old, new = (STORED / f"7f4dc71-{each}-Even.pt2" for each in ("2.3.1", "2.9.1"))
+    assert Even.__module__ in sys.modules  # the files name its classes
+    found = shim.diff(old, new)
+    assert not found.is_noticeable
+    assert "the numbers agree" in str(found)
+
+
+@only_on("2.9", because="linking")
+def test_ranks_and_linked_programs():
+    def ranks(gain):
+        def forward(self, x):
+            return funcol.all_reduce(x * self.gain, "sum", torch.distributed.group.WORLD)
+
+        return on_each_rank(lambda rank: program(forward, gain=gain + rank))
+
+    old, same, other = ranks(2.0), ranks(2.0), ranks(3.0)
+    assert "each rank without its peers" in str(shim.diff(old[1], same[1]))
+    assert shim.diff(old[1], other[1]).results
+    assert not shim.diff(shim.link(old), shim.link(same)).is_noticeable
+    assert shim.diff(shim.link(old), shim.link(other)).results

@@ -155,7 +155,8 @@ def record(results: grid.Grid) -> None:
     grid.dump(merged, DOCS / "grid.json")
     head = (
         "# Release grid\n\n`python -m matrix` writes this page and [grid.json](grid.json). "
-        "A row is one test,\nrun on torch's wheels from PyPI, on Linux x86-64.\n\n"
+        "A row is one test,\nrun on torch's wheels from PyPI, on Linux x86-64. "
+        "[CONTRIBUTING.md](../CONTRIBUTING.md) says which other tests each release runs.\n\n"
     )
     (DOCS / "grid.md").write_text(
         head + totals(merged) + grid.as_markdown(merged), encoding="utf-8"

@@ -1,7 +1,7 @@
 """How quick compiled code is, as its processor time to eager's on one thread.
 
-`python -m matrix.speed [decoder] [models] [tokens] [experts] [quantized]`. It needs transformers,
-torchvision, torchao and ONNX Runtime, and downloads three models.
+`python -m matrix.speed [decoder] [checks] [models] [tokens] [experts] [quantized]`. It needs
+transformers, torchvision, torchao and ONNX Runtime, and downloads three models.
 """
 
 from __future__ import annotations
@@ -73,6 +73,17 @@ def decoder() -> None:
         "the default binary, linked": _shipped(linked, calls, _RANKS),
     }
     _print_ratios({name: functools.partial(step, *args) for name, args in calls.items()}, sides)
+
+
+def checks() -> None:
+    """Time the decoder's default binary, against one without the checks of sizes and indices."""
+    step = _small_decoder()
+    calls = _calls_of(step)
+    programs = _programs_of(step, calls)
+    with _built(programs, "--flag=--iree-opt-strip-assertions") as setup:
+        unchecked = _runs_on(Machine(setup), calls)
+    sides = {"with the checks": _shipped(programs, calls)}
+    _print_ratios(unchecked, sides)
 
 
 def models() -> None:
@@ -281,6 +292,8 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     torch.set_grad_enabled(False)
     print(f"torch {torch.__version__}, eager with {torch.backends.cpu.get_cpu_capability()}")
-    measures = {each.__name__: each for each in (decoder, models, tokens, experts, quantized)}
+    measures = {
+        each.__name__: each for each in (decoder, checks, models, tokens, experts, quantized)
+    }
     for chosen in sys.argv[1:] or measures:
         measures[chosen]()

@@ -264,7 +264,7 @@ def test_verify_agrees_with_the_check_on_a_tie():
 def test_a_failure_without_a_name_is_searched_for_and_not_tried_three_times(monkeypatch):
     def crash_on_a_sine(self, target, timeout=None):
         tried.append(timeout)
-        if "aten.sin" in str(self.mlir):
+        if "math.sin" in str(self.mlir):
             raise compiler.CompileError(["the compiler crashes"])
 
     tried = []

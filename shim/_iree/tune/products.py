@@ -45,7 +45,7 @@ def in_float32(product: ir.Operation) -> ir.Value | None:
     """Multiply bfloat16 as float32, with each cast in a kernel of its own, as SPIR-V needs."""
     sources = (x for each in product.operands if is_tensor(each) for x in _way_back(each, _VIEWS))
     old = product.results[0]
-    if dtype_of(old) == "f64" or not any(dtype_of(each) == "bf16" for each in sources):
+    if dtype_of(old) not in ("bf16", "f32") or all(dtype_of(each) != "bf16" for each in sources):
         return None
     operands = [awaited(cast(x, "f32")) if is_tensor(x) else x for x in product.operands]
     name = product.name.removeprefix("torch.aten.")

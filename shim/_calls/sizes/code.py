@@ -171,7 +171,14 @@ def _is_of_the_model(filename: str, name: str) -> bool:
     if filename == "<string>":  # `python -c`, or a method that a dataclass has generated
         return not name.startswith(("__", "<lambda>"))
     is_standard = filename.startswith(_STANDARD) and "-packages" not in filename
-    return is_users(filename) and not (is_standard or any(x in filename for x in _SYMBOLIC))
+    is_library = is_standard or any(each in filename for each in _SYMBOLIC)
+    return is_users(filename) and not (is_library or _is_of_another_copy(filename))
+
+
+def _is_of_another_copy(filename: str) -> bool:
+    """Return whether a file belongs to a vendored shim, whose state no trial may put back."""
+    before, package, _ = filename.rpartition(os.path.join(os.sep, "shim", ""))
+    return bool(package) and os.path.exists(os.path.join(before + package, "_patching", "swap.py"))
 
 
 def _forget_fakes(function: Any) -> None:

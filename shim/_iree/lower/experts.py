@@ -45,7 +45,7 @@ def is_grouped_product(node: Node) -> bool:
 def expand(function: ir.Operation) -> None:
     """Replace each grouped product by one product for each expert."""
     for operation in mlir.operations_in(function, "torch.operator"):
-        if str(operation.attributes["name"]).strip('"').removeprefix("torch.") in _NAMES:
+        if mlir.operator_of(operation) in _NAMES:
             mlir.replace(operation, _by_expert)
 
 
@@ -63,7 +63,7 @@ def _by_expert(product: ir.Operation) -> ir.Value:
     total = mlir.create("torch.aten.size.int", "!torch.int", rows, start)
     shape = [mlir.shape_of(rows)[0], width]
     result = tensors.aten("new_zeros", shape, rows, [total, width], None, None, None, None)
-    # The host reads all offsets ahead of the first product, so that it waits only once.
+    # The host reads all offsets ahead of the first product, so that no read waits for a product.
     scalars = [tensors.aten("select.int", [], offsets, 0, expert) for expert in range(count)]
     ends = [mlir.create("torch.aten.Int.Tensor", "!torch.int", each) for each in scalars]
     for expert, given_end in enumerate(ends):

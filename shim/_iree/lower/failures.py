@@ -53,8 +53,7 @@ def strip(function: ir.Operation) -> None:
 
 
 def _is_check(operation: ir.Operation) -> bool:
-    is_unknown = operation.name == "torch.operator"
-    return is_unknown and str(operation.attributes["name"]) == f'"torch.{CHECK}"'
+    return mlir.operator_of(operation) == str(CHECK)
 
 
 def _read(checks: Sequence[ir.Operation]) -> list[ir.Value]:
@@ -103,8 +102,7 @@ def _devices_in(function: ir.Operation, operations: Sequence[ir.Operation]) -> d
 
 def _moves_to_a_device(operation: ir.Operation) -> bool:
     """Return whether it is a transfer or a barrier, which turbine expands only after importing."""
-    is_unknown = operation.name == "torch.operator"
-    return is_unknown and "logical_device" in str(operation.attributes["name"])
+    return "logical_device" in mlir.operator_of(operation)
 
 
 def _device_named_in(attributes: ir.OpAttributeMap | ir.DictAttr) -> str:

@@ -7,7 +7,7 @@ is read afterwards. Updating a cache is such a write. Torch's functionalization 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 
 import torch
 from torch.export import ExportedProgram
@@ -45,7 +45,8 @@ def without_writes(program: ExportedProgram) -> ExportedProgram | None:
     if not _store_written_buffers(copy, writes):
         return None
     order = {node: at for at, node in enumerate(copy.graph.nodes)}
-    if not all(_make_functional(each, order, copy) for each in writes):
+    buffers = copy.graph_signature.inputs_to_buffers
+    if not all(_make_functional(each, order, buffers) for each in writes):
         return None
     Graphs(copy).rename_outputs()
     copy.graph_module.recompile()
@@ -68,15 +69,14 @@ def _store_written_buffers(program: ExportedProgram, writes: list[Node]) -> bool
     return sum(each in written for each in weights.values()) == len(buffers)
 
 
-def _make_functional(write: Node, order: Mapping[Node, int], program: ExportedProgram) -> bool:
+def _make_functional(write: Node, order: Mapping[Node, int], buffers: Container[str]) -> bool:
     """Turn one write into a new value for all later readers. Return whether that is possible."""
     twin = _FUNCTIONAL.get(write.target)
     if twin is None:
         return False
     target = write.all_input_nodes[0]
     sources = _closure([target], _viewed_by)
-    is_a_buffer = target.name in program.graph_signature.inputs_to_buffers
-    if not is_a_buffer and any(each.op != "call_function" for each in sources):
+    if target.name not in buffers and any(each.op != "call_function" for each in sources):
         return False
 
     def is_later(node: Node) -> bool:

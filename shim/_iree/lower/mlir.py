@@ -44,6 +44,12 @@ def name_of(value: ir.Value) -> str:
     return getattr(value.owner, "name", "")
 
 
+def operator_of(operation: ir.Operation) -> str:
+    """Return the name of the operator that IREE's dialect lacks, if this operation calls one."""
+    is_unknown = operation.name == "torch.operator"
+    return operation.attributes["name"].value.removeprefix("torch.") if is_unknown else ""
+
+
 def operations_in(function: ir.Operation, *names: str) -> list[ir.Operation]:
     """Return the operations of these names in its body, in order."""
     operations = (each.operation for each in function.regions[0].blocks[0].operations)

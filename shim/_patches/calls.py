@@ -328,6 +328,12 @@ PATCHES = (
         ),
     ),
     Patch(
+        "lstm-states",
+        Releases("2.3", "2.12"),
+        "The final states of a decomposed LSTM have an axis too many, unless oneDNN runs it.",
+        (Hook(f"{_DECOMPOSITIONS}:one_layer_lstm", "_calls.export.recurrence:one_layer"),),
+    ),
+    Patch(
         "meta-weights",
         SUPPORTED,
         "A model on the meta device does not export with ordinary inputs.",

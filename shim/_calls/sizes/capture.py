@@ -47,6 +47,7 @@ _HOOKS = (
     "rounded-sizes",
     "negative-remainders",
     "ignored-factors",
+    "lstm-states",
 )
 
 current: ContextVar[Capture | None] = ContextVar("capture", default=None)

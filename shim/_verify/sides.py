@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from .._calls.fields import copied_arguments
 from .._calls.program.calls import CallCheck
 from .._calls.trials import subjects
 from .._calls.trials.comparison import Side
+from .._calls.trials.kernels import WithSafeKernels
 from .._calls.trials.running import Copies, Subject
 from .._specs.arguments.call import Arguments, Call
 from .verdict import Verdict
@@ -48,6 +49,13 @@ def side_of(function: Callable[..., object], call: Call) -> Side:
 
     paths = [leaf.path for leaf in call.leaves()]
     return Side(subject._replace(state=state), functools.partial(_arguments, call), paths)
+
+
+def raise_unless_safe(side: Side, leaves: Sequence[object]) -> None:
+    """Raise, as the CPU would, if a call would assert on a GPU. That would end all use of it."""
+    if any(torch.is_tensor(each) and each.is_cuda for each in leaves):
+        with suppress(NotImplementedError):  # `cond` does not run under a mode
+            side.within(WithSafeKernels).run(leaves)
 
 
 def _arguments(call: Call, leaves: Sequence[Any]) -> Arguments:

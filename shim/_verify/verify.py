@@ -20,7 +20,7 @@ from .._calls.trials.tolerance import Tolerance, in_float64
 from .._errors import CallError, SizeError
 from .._specs.arguments.call import bind
 from .._specs.arguments.conform import conform_or_raise
-from .sides import CompiledFunction, side_of
+from .sides import CompiledFunction, raise_unless_safe, side_of
 from .sizes import SizesToTry
 from .verdict import Right, Wrong
 
@@ -125,6 +125,8 @@ class Comparison:
             return True
         leaves = self._example if is_example else subjects.resized_to(self._example, shapes)
         try:
+            if not is_example:
+                raise_unless_safe(self._model, leaves)
             expected = self._model.run(leaves)
         except Exception as error:
             if is_example:

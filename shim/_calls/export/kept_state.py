@@ -12,8 +12,6 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import torch
-
 from ..._errors import Problems
 from ..._patches.steps import step
 from ..sizes.contract import Finding
@@ -146,7 +144,8 @@ def _in_a_row(
             if number == len(calls) - 2:
                 _put_counters_forward(pair)
             before = [] if goes_on or number < 2 else [each.as_now() for each in states]
-            torch.default_generator.manual_seed(len(outcomes))
+            for generator in running.torch_generators():
+                generator.manual_seed(len(outcomes))
             outcome = unrestored.attempt(leaves)
             if outcome is None:
                 break

@@ -39,7 +39,7 @@ class Outcome(NamedTuple):
     results: dict[str, Any]  # the output's leaves and the inputs, which may have been written to
     state: Mapping[str, torch.Tensor] = {}  # weights and buffers, after the call
     changed: Set[str] = frozenset()  # the names in `state` that the call changed
-    is_random: bool = False  # whether it has drawn from torch's generator
+    is_random: bool = False  # whether it has drawn from one of torch's generators
 
     def compared(self, other: Outcome) -> dict[str, Any]:
         """Return the results to compare, and the shared state that either side has changed."""
@@ -106,15 +106,25 @@ def run(subject: Subject, arguments: Arguments, inputs: Mapping[str, torch.Tenso
     generators = generators_preserved() if subject.is_alone else nullcontext()
     with subject.state_preserved() as copies, generators, torch.no_grad():
         before = {name: copies.get(id(each), each) for name, each in subject.state().items()}
-        chance = torch.get_rng_state()
+        chance = generator_states()
         output = TreeNode.of(subject.function(*args, **kwargs), "output")
-        is_random = not torch.equal(chance, torch.get_rng_state())
+        is_random = chance != generator_states()
         results = {leaf.path: _copied(leaf.value) for leaf in output.leaves()}
         after = subject.state()
         changed = {name for name in after if not _is_same(after[name], before.get(name))}
         state = after | {name: _copied(after[name]) for name in changed}
     results |= {f"{path} after the call": tensor for path, tensor in inputs.items()}
     return Outcome(results, state, changed, is_random)
+
+
+def torch_generators() -> list[torch.Generator]:
+    """Return the default generator of the CPU, and of each GPU once CUDA is in use."""
+    of_gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+    return [torch.default_generator, *of_gpus]
+
+
+def generator_states() -> list[list[int]]:
+    return [each.get_state().tolist() for each in torch_generators()]
 
 
 def python_generators() -> PythonState:

@@ -11,6 +11,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ... import _compat
+from .running import generator_states
 
 _HALVES = (torch.float16, torch.bfloat16)
 _WIDER = {**dict.fromkeys((*_HALVES, torch.float32), torch.float64), torch.cfloat: torch.cdouble}
@@ -200,5 +201,5 @@ def run_noting_chance(operator: object, run: Callable[[], Any]) -> tuple[Any, bo
     """
     if torch.Tag.nondeterministic_seeded not in getattr(operator, "tags", ()):
         return run(), False
-    before = torch.get_rng_state()
-    return run(), not torch.equal(before, torch.get_rng_state())
+    before = generator_states()
+    return run(), before != generator_states()

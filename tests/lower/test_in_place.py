@@ -32,6 +32,10 @@ def writes_to_a_temporary(self, x):
     return before, y[:3] * 3
 
 
+def writes_to_a_projection(self, x):
+    return torch.nn.functional.linear(x, self.cache).relu_(), x * 2
+
+
 def reads_an_earlier_view(self, x):
     y = x * 2
     row = y[0]
@@ -69,7 +73,9 @@ def exported(forward):
     return model, export(copy.deepcopy(model), (t(4, 3),), strict=False)
 
 
-@pytest.mark.parametrize("forward", [updates_a_cache, writes_twice, writes_to_a_temporary])
+@pytest.mark.parametrize(
+    "forward", [updates_a_cache, writes_twice, writes_to_a_temporary, writes_to_a_projection]
+)
 def test_simple_writes_give_the_models_results_and_state(forward):
     model, program = exported(forward)
     functional = without_writes(program)

@@ -6,7 +6,7 @@ shares that memory, it still has the old value where the model would see the new
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -68,8 +68,17 @@ def _memory_of(leaf: object) -> int:
     return id(leaf)
 
 
-def share_elements(one: torch.Tensor, other: torch.Tensor) -> bool:
-    return _memory_of(one) == _memory_of(other) and _overlap(one, other)
+def overlapping(
+    tensors: Iterable[torch.Tensor], others: Iterable[torch.Tensor]
+) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Yield each pair of two different tensors, one from each side, that share an element."""
+    holders: dict[int, list[torch.Tensor]] = {}
+    for other in others:
+        holders.setdefault(_memory_of(other), []).append(other)
+    for tensor in tensors:
+        for other in holders.get(_memory_of(tensor), ()):
+            if tensor is not other and _overlap(tensor, other):
+                yield tensor, other
 
 
 def _overlap(one: torch.Tensor, other: torch.Tensor) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Mapping
 
 import torch
@@ -11,7 +10,7 @@ from torch.fx import Node
 
 from ..graph.aliasing import written_placeholders
 from . import internals
-from .aliases import share_elements
+from .aliases import overlapping
 
 
 class Weights(dict[str, torch.Tensor]):
@@ -39,12 +38,11 @@ class Weights(dict[str, torch.Tensor]):
         """Say which written tensor shares elements with a weight that is read, if any does."""
         read = {name for node, name in self.placeholders().items() if node.users}
         used = {tensor: name for name, tensor in self.items() if name in read}
-        for (tensor, name), other in itertools.product(written.items(), used):
-            if tensor is not other and share_elements(tensor, other):
-                return (
-                    f"{name} and {used[other]} share memory, which the program writes. "
-                    "Keep one of them, and make the view in `forward`"
-                )
+        for tensor, other in overlapping(written, used):
+            return (
+                f"{written[tensor]} and {used[other]} share memory, which the program writes. "
+                "Keep one of them, and make the view in `forward`"
+            )
         return None
 
     def program_with(self, change: Callable[[torch.Tensor], torch.Tensor]) -> ExportedProgram:

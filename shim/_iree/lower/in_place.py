@@ -104,11 +104,11 @@ def _viewed_by(node: Node) -> list[Node]:
 
 
 def _may_be_a_view(node: Node) -> bool:
-    """Return whether a result may share an operand's memory. Any composite operator's may."""
+    """Return whether a result may share an operand's memory. Most composite operators' may."""
     if node.target is operator.getitem:
         return _may_be_a_view(node.all_input_nodes[0])
     info = NodeInfo(node)
-    if not (info.is_operator and info.gives_tensors):
+    if not (info.is_operator and info.gives_tensors) or node.target is aten.linear.default:
         return False
     return len(list(bases_of(node))) > 1 or bool(internals.composite_kernel(info.target))
 

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import itertools
 import re
+import sys
+import types
 from collections.abc import Callable
 
 from iree.compiler import ir
+from iree.compiler._mlir_libs import _mlir
 from iree.compiler.dialects import arith
 
 Shape = list[int | None]  # None is a dynamic size
@@ -17,6 +20,12 @@ _TENSOR_TYPE = re.compile(r"!torch\.vtensor<\[(.*)\],(.+)>")
 FAILURE = "util.status.check_ok"
 _OK = 0
 _FAILED_PRECONDITION = 9
+
+# Torch's dialects have no Python module, and MLIR's bindings would search the disk for one at each
+# operation and each type that they return. An empty module ends that search.
+_mlir.globals.append_dialect_search_prefix(__name__)
+for _dialect in f"{__name__}.torch", f"{__name__}.torch_c":
+    sys.modules[_dialect] = types.ModuleType(_dialect)
 
 
 def create(name: str, result: ir.Type | str, *operands: ir.Value) -> ir.Value:

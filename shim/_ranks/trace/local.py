@@ -10,8 +10,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-import math
-import operator
 import sys
 from collections.abc import Collection
 from typing import Any
@@ -21,7 +19,6 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from ... import _compat
-from ..._calls.graph.nodes import NodeInfo
 from ..._calls.program.rank import Rank, Sharding
 from ..._calls.program.reads import Reads
 from ..._calls.sizes import capture
@@ -34,7 +31,7 @@ from ..._patches import patcher
 from ..._specs.arguments.call import Arguments
 from ..._specs.arguments.tree import TreeNode
 from ..._specs.programs.symbols import shape_env_of, sizes_of, static_size
-from . import collectives, internals, place
+from . import collectives, internals, place, tidying
 
 HEADLINE = "cannot export this tensor-parallel model"
 
@@ -150,12 +147,8 @@ class _Trace:
         ):
             trace = make_fx(lambda shards, tensors: self._call_model(shards, tensors))
             self.graph = trace(shards, [inputs[at] for at in self.tensors])
-            _erase_dead_code(self.graph.graph)
+            tidying.tidy(self.graph.graph)
         collectives.refuse_unrecorded(self.graph, self._is_lost)
-        for node in self.graph.graph.nodes:  # 2.13 and 2.14 record one `mul` of three sizes
-            if node.target is operator.mul and len(node.args) > 2:
-                node.target = math.prod
-                node.args = (node.args,)
         self.reads = Reads.of(traced, inputs)
         self.contract = traced.contract(self.graph, inputs, {}, is_first_trace=True)
         fixed = {}
@@ -227,22 +220,6 @@ def _check_vocabulary(tokens: Any, table: Any) -> None:
         local = tokens.to_local() if is_dtensor(tokens) else tokens
         is_known = (local >= 0).logical_and(local < table.shape[0])
         torch._assert_async(is_known.all(), f"a token is outside the vocabulary of {len(table)}")
-
-
-def _erase_dead_code(graph: torch.fx.Graph) -> None:
-    """Erase the pure nodes that nothing reads.
-
-    To learn a result's shape, DTensor calls each operator on empty tensors of the whole size.
-    """
-    for node in reversed(graph.nodes):
-        if NodeInfo(node).namespace == "aten":
-            schema = NodeInfo(node).schema
-            is_pure = bool(schema.returns) and not schema.is_mutable
-        else:
-            is_size = isinstance(node.meta.get("val"), torch.SymInt | torch.SymBool)
-            is_pure = is_size or node.target is operator.getitem
-        if is_pure and node.op == "call_function" and not node.users:
-            graph.erase_node(node)
 
 
 def _shard_of(tensor: Any) -> torch.Tensor:

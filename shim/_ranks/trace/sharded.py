@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 import torch
 import torch.distributed as dist
@@ -60,7 +61,8 @@ class RankExport(RecordedExport):
 
     @contextmanager
     def prepared(self, call: Arguments) -> Iterator[None]:
-        with super().prepared(call):
+        collections = _without_full_collections() if self.shards else nullcontext()
+        with collections, super().prepared(call):
             _trace_first(self, call)
             yield
 
@@ -81,6 +83,17 @@ class RankExport(RecordedExport):
     @staticmethod
     def traceable_collectives() -> AbstractContextManager[object]:
         return collectives.recorded(even_in_eager=True)
+
+
+@contextmanager
+def _without_full_collections() -> Iterator[None]:
+    """Put off the search of all objects for cycles, which takes a tenth of a rank's two traces."""
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(young, middle, 1_000_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, middle, old)
 
 
 @step("data-parallel")

@@ -128,6 +128,20 @@ def test_convolutions_as_products(target, shapes, caplog):
 
 
 @tiles
+@pytest.mark.parametrize("shapes", [None, {0: "batch", 2: "tokens"}], ids=["static", "dynamic"])
+def test_a_batch_is_projected_as_one_matrix(shapes, caplog):
+    model = nn.Sequential(nn.Linear(24, 20), nn.ReLU(), nn.Linear(20, 1, bias=False))
+    program = export(model, (t(1, 3, 5, 24),), dynamic_shapes=shapes)
+    built = shim.compile_iree(program, check=False)
+    assert b"mmt4d" in built.binary
+    assert b"batch_mmt4d" not in built.binary
+    for batch, tokens in [(1, 1), (4, 17)] if shapes else [(1, 5)]:
+        x = t(batch, 3, tokens, 24)
+        assert_same(built.main(x), model(x), rtol=1e-4, atol=1e-4)
+    assert "tuned" not in caplog.text
+
+
+@tiles
 def test_a_fallback_to_slower_code_is_said_each_time(monkeypatch, caplog, tmp_path):
     def fail_if_tuned(self, target):
         if target.is_tuned:

@@ -1,4 +1,4 @@
-"""Put barriers around a product, where IREE would fuse it with a neighbour and go wrong."""
+"""Give a product the form that IREE tiles best, and barriers where fusing would go wrong."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from iree.compiler import ir
 
 from ..lower.mlir import awaited, dtype_of, is_tensor, name_of, shape_of
 from ..lower.padding import PRODUCTS
-from ..lower.tensors import aten, cast
+from ..lower.tensors import aten, cast, flatten, size, view
 
 
 def _operations(names: str) -> frozenset[str]:
@@ -24,6 +24,19 @@ _VIEWS = _operations(
 ) | {"torch.prims.convert_element_type", "torch.tensor_static_info_cast"}
 _MOST_INLINED = 128  # the elements of a constant that IREE may copy into a kernel
 _MOST_FUSED = 8  # how many operators after a product are looked at
+
+
+def of_rows(linear: ir.Operation) -> ir.Value | None:
+    """Project a batch as one matrix. IREE would make a batched product of it, which is slower."""
+    x, weight, bias = linear.operands
+    *batch, _ = shape_of(x)
+    if len(batch) < 2 or len(shape_of(weight)) != 2 or 0 in shape_of(x):
+        return None
+    if is_tensor(bias) and len(shape_of(bias)) > 1:
+        return None
+    rows = flatten(x, 0, len(batch) - 1)
+    result = aten("linear", [shape_of(rows)[0], shape_of(weight)[0]], rows, weight, bias)
+    return view(result, [*(size(x, at) for at in range(len(batch))), size(weight, 0)])
 
 
 def between_barriers(product: ir.Operation) -> ir.Value | None:

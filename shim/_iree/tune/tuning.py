@@ -46,7 +46,8 @@ class Tuning(NamedTuple):
         rewrites |= dict.fromkeys(convolutions.OPERATIONS, as_a_product)
         converted_inside = functools.partial(quantized.converted_inside, lanes=lanes)
         rewrites |= dict.fromkeys(quantized.OPERATIONS, converted_inside)
-        return cls(_TILING, [rewrites, dict.fromkeys(padding.PRODUCTS, products.between_barriers)])
+        barriers = dict.fromkeys(padding.PRODUCTS, products.between_barriers)
+        return cls(_TILING, [rewrites, {"torch.aten.linear": products.of_rows}, barriers])
 
     def affects(self, module: ir.Operation) -> bool:
         return bool(self.flags) or self._rewrites_any(module)

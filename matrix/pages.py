@@ -156,7 +156,9 @@ def record(results: grid.Grid) -> None:
     head = (
         "# Release grid\n\n`python -m matrix` writes this page and [grid.json](grid.json). "
         "A row is one test,\nrun on torch's wheels from PyPI, on Linux x86-64. "
-        "[CONTRIBUTING.md](../CONTRIBUTING.md) says which other tests each release runs.\n\n"
+        "[CONTRIBUTING.md](../CONTRIBUTING.md) says which other tests each release runs.\n"
+        "A test whose file stock torch cannot import has no cell, though it runs with the shim. "
+        "So it is with\nturbine on 2.5.0 and 2.6.0, which need the patch `importer-dtype`.\n\n"
     )
     (DOCS / "grid.md").write_text(
         head + totals(merged) + grid.as_markdown(merged), encoding="utf-8"

@@ -13,15 +13,12 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from ..._compat import RELEASE, SHIM_FOLDER, TORCH_FOLDER, never_compile
 from ..._patching.swap import swap
-
-if TYPE_CHECKING:
-    pass
 
 HOOK_FILES = (
     os.path.join(SHIM_FOLDER, "_patching", "swap.py"),

@@ -18,7 +18,12 @@ from ... import _compat
 from . import internals
 from .code import unwatched
 
-_PIPELINE = os.path.join(_compat.SHIM_FOLDER, "_export", "")  # where a trace begins
+# The files in which a trace begins. The frames beyond them are the caller's, and not the model's.
+_STARTS_OF_A_TRACE = (
+    os.path.join(_compat.SHIM_FOLDER, "_specs", "export", "pipeline.py"),
+    os.path.join(_compat.SHIM_FOLDER, "_specs", "export", "entries.py"),
+    os.path.join(_compat.SHIM_FOLDER, "_calls", "export", "decomposing.py"),
+)
 
 
 def current_line() -> str:
@@ -65,7 +70,7 @@ forget_lines = _summary_of.cache_clear  # a file may be edited between two trace
 def frames_of_the_model() -> Iterator[FrameType]:
     """Yield the user's frames within the trace, from the innermost."""
     frame: FrameType | None = sys._getframe()
-    while frame and not frame.f_code.co_filename.startswith(_PIPELINE):
+    while frame and frame.f_code.co_filename not in _STARTS_OF_A_TRACE:
         if internals.is_users(frame.f_code.co_filename):
             yield frame
         frame = frame.f_back

@@ -1,10 +1,12 @@
-"""An operator gets a line of the model's, and never one of the code that asked for the trace."""
+"""An operator gets a line of the model's, and the search for that line harms no trace."""
+
+import gc
 
 import pytest
-from torch import nn
+from torch import fx, nn
 from torch.export import export
 
-from ..support import t
+from ..support import assert_same, module, t
 
 pytestmark = pytest.mark.each_release
 
@@ -31,3 +33,17 @@ def test_a_method_of_any_name_gives_its_line():
 
     (frame,) = innermost_frames(export(Sine(), (t(2, 3),), strict=False))
     assert frame.endswith("in compute")
+
+
+def test_a_decomposition_survives_garbage_collection(monkeypatch):
+    model = module(lambda self, x: nn.functional.scaled_dot_product_attention(x, x, x))
+    program = export(model, (t(2, 2, 5, 8),), dynamic_shapes=({2: "seq"},))
+    run_node = fx.Interpreter.run_node
+
+    def collect_and_run(self, node):
+        if node.op == "output":
+            gc.collect()
+        return run_node(self, node)
+
+    monkeypatch.setattr(fx.Interpreter, "run_node", collect_and_run)
+    assert_same(program.run_decompositions().module()(x := t(2, 2, 3, 8)), model(x))

@@ -29,7 +29,9 @@ _STARTS_OF_A_TRACE = (
 def current_line() -> str:
     """Return the user's line that is being interpreted or run, or else the call of export."""
     interpreted = [(each.filename, each.lineno) for each in reversed(internals.model_stack())]
-    running = ((each.f_code.co_filename, n) for each, n in traceback.walk_stack(sys._getframe()))
+    # A local that held this very frame would make a cycle, with each caller's tensors in it.
+    # Collecting that clears their weak references, by which the tracer finds their proxies.
+    running = ((each.f_code.co_filename, n) for each, n in traceback.walk_stack(sys._getframe(1)))
     recorded = _frames_in(torch.fx.traceback.get_current_meta().get("stack_trace"))
     return _first_own(interpreted) or _first_own(recorded) or _first_own(running)
 
